@@ -1,0 +1,5 @@
+import sys
+
+from mmavg.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The averaging backend. It needs torch only."""

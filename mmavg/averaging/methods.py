@@ -1,0 +1,118 @@
+"""Averaging methods that keep nothing but the average: each gives a new sample's weight."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mmavg.averaging.store import Store
+from mmavg.errors import check_between
+
+AvgFn = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Method:
+    def weight(self, n_averaged: int) -> float:
+        """The share of the next sample, after at least one earlier sample."""
+        raise NotImplementedError
+
+    def update(self, store: Store, n_averaged: int) -> None:
+        if n_averaged == 0:
+            store.pull_averaged()
+        else:
+            store.lerp(self.weight(n_averaged))
+
+    def describe(self) -> dict[str, Any]:
+        """The name and the settings, as plain values."""
+        settings = {key: value for key, value in vars(self).items() if not key.startswith('_')}
+        return {'name': type(self).__name__, **settings}
+
+    def __repr__(self) -> str:
+        return format_method(self.describe())
+
+
+def format_method(description: dict[str, Any]) -> str:
+    settings = (
+        f'{key}={value:g}' if isinstance(value, float) else f'{key}={value}'
+        for key, value in description.items()
+        if key != 'name'
+    )
+    return f'{description["name"]}({", ".join(settings)})'
+
+
+class Uniform(Method):
+    """The equal mean of all samples (SWA, arXiv 1803.05407)."""
+
+    def weight(self, n_averaged: int) -> float:
+        return 1 / (n_averaged + 1)
+
+
+class Exponential(Method):
+    """An exponential moving average. As in MMEngine, `momentum` is the new sample's weight."""
+
+    def __init__(self, momentum: float) -> None:
+        self.momentum = check_between('momentum', momentum, 0, 1)
+
+    def weight(self, n_averaged: int) -> float:
+        return self.momentum
+
+
+class Power(Method):
+    """The power-function EMA of arXiv 2312.02696, whose window grows with the run.
+
+    `sigma_rel` is the window's standard deviation as a share of the samples so far.
+    """
+
+    def __init__(self, sigma_rel: float) -> None:
+        # A uniform mean, the widest profile, has the deviation 1 / sqrt(12).
+        self.sigma_rel = check_between('sigma_rel', sigma_rel, 0, 12**-0.5)
+        self._gamma = power_exponent(self.sigma_rel)
+
+    @property
+    def gamma(self) -> float:
+        return self._gamma
+
+    def weight(self, n_averaged: int) -> float:
+        # 1 - (1 - 1/t)^(g+1), in a form that keeps its digits when t is large.
+        return -math.expm1((self._gamma + 1) * math.log1p(-1 / (n_averaged + 1)))
+
+
+def power_exponent(sigma_rel: float) -> float:
+    """Solve sigma_rel^2 = (g+1) / ((g+2)^2 (g+3)) for g >= 0, where the right side falls."""
+    low, high = 0.0, 1 / sigma_rel
+    for _ in range(100):
+        g = (low + high) / 2
+        if (g + 1) / ((g + 2) ** 2 * (g + 3)) > sigma_rel**2:
+            low = g
+        else:
+            high = g
+    return low
+
+
+class Weighted(Method):
+    """The mean with one given positive weight for each sample."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.weights = [check_between('Each weight', weight, 0) for weight in weights]
+
+    def weight(self, n_averaged: int) -> float:
+        return self.weights[n_averaged] / math.fsum(self.weights[: n_averaged + 1])
+
+
+class PerTensor(Method):
+    """A user's `avg_fn`."""
+
+    def __init__(self, avg_fn: AvgFn) -> None:
+        self._avg_fn = avg_fn
+
+    def update(self, store: Store, n_averaged: int) -> None:
+        if n_averaged == 0:
+            store.pull_averaged()
+            return
+        devices = {block.kind.device for block in store.averaged_blocks}
+        counts = {device: torch.full((), n_averaged, device=device) for device in devices}
+        for average, current in store.pairs():
+            average.copy_(self._avg_fn(average, current, counts[average.device]))

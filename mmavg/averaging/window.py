@@ -1,0 +1,72 @@
+"""The mean of the latest samples."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from mmavg.averaging.memory import WeightMemory
+from mmavg.averaging.methods import Method
+from mmavg.averaging.store import Store
+from mmavg.errors import check_int
+
+# Subtracting a snapshot whose squared norm is this far above the rest would leave its rounding
+# error behind in the mean.
+_OUTLIER_RATIO = 1e3
+
+
+class Window(Method):
+    """The equal mean of the latest `k` samples (LAWA, arXiv 2209.14981), kept on the CPU.
+
+    A sample adds itself and subtracts the one that leaves. Every `k`-th sample rebuilds the mean
+    instead, so rounding cannot build up and the cost per sample still does not grow with `k`.
+    """
+
+    def __init__(self, k: int) -> None:
+        self.k = check_int('k', k, 1)
+        self._memory = WeightMemory(self.k)
+
+    @property
+    def snapshots(self) -> list[dict[str, Tensor]]:
+        """Oldest first."""
+        return self._memory.get_attr('model_state')
+
+    def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:
+        self._memory = WeightMemory(self.k)
+        for step, snapshot in enumerate(snapshots, n_averaged - len(snapshots)):
+            self._memory.update(step, snapshot)
+
+    def update(self, store: Store, n_averaged: int) -> None:
+        entering = store.sources_on_host()
+        leaving = self.snapshots[0] if len(self._memory) == self.k else None
+        self._memory.adopt(n_averaged, entering)
+        if leaving is None:
+            _fold(store, entering, len(self._memory))
+        elif (n_averaged + 1) % self.k == 0 or not self._slide(store, entering, leaving):
+            for count, snapshot in enumerate(self.snapshots, 1):
+                _fold(store, snapshot, count)
+
+    def _slide(self, store: Store, entering: dict[str, Any], leaving: dict[str, Any]) -> bool:
+        for block in store.averaged_blocks:
+            new, old = block.flatten(entering), torch.cat(block.flatten(leaving))
+            change = torch.cat(new)
+            if not _energy(old) <= _OUTLIER_RATIO * _energy(change):  # Also true of NaN.
+                return False
+            block.flat.add_(block.gather([change.sub_(old)]), alpha=1 / self.k)
+        return True
+
+
+def _energy(flat: Tensor) -> float:
+    return float(torch.vdot(flat, flat).real)
+
+
+def _fold(store: Store, snapshot: Mapping[str, Tensor], count: int) -> None:
+    # A running lerp leaves constant tensors bit-identical, which a sum and a division do not.
+    for block in store.averaged_blocks:
+        sample = block.gather(block.flatten(snapshot))
+        if count == 1:
+            block.flat.copy_(sample)
+        else:
+            block.flat.lerp_(sample, 1 / count)

@@ -1,0 +1,40 @@
+"""Errors that a user can mend, which the commands print as one line, and argument checks."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any, Sequence
+
+
+class InputError(ValueError):
+    """A bad argument, config or file. The message names the cause and the remedy."""
+
+
+class WriteError(OSError):
+    """A file could not be written. Any earlier file of that name is whole."""
+
+
+def check_int(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f'{name} must be an integer of at least {minimum}, not {value!r}.')
+    return int(value)
+
+
+def check_between(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
+        below = '' if high == math.inf else f' and below {high:g}'
+        raise InputError(f'{name} must be a number above {low:g}{below}, not {value!r}.')
+    return float(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f'{name} must be True or False, not {value!r}.')
+    return value
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in tuple(choices):
+        raise InputError(f'{name} must be {" or ".join(map(repr, choices))}, not {value!r}.')
+    return value

@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r"__version__ = '(.+)'", (HERE / 'mmavg/version.py').read_text())[0]
+
+setup(
+    name='mmavg',
+    version=VERSION,
+    description='Weight averaging (SWA, LAWA, EMA) for MMDetection and any MMEngine project',
+    long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
+    long_description_content_type='text/markdown',
+    license='Apache-2.0',
+    python_requires='>=3.8',
+    packages=find_packages(include=['mmavg', 'mmavg.*']),
+    package_data={'mmavg': ['py.typed']},
+    # Not mmengine: mmengine-lite and onedl-mmengine provide it too, and pip would overwrite them.
+    install_requires=['torch>=2.1', 'numpy'],
+    extras_require={
+        'det': [
+            'mmengine>=0.10.7,<0.11',
+            'mmdet>=3.3,<3.4',
+            'mmcv-lite>=2.1,<2.2',  # mmdet 3.3 refuses 2.2.
+            'torchvision',
+            'safetensors',
+            'setuptools<81',  # mmengine finds `mmdet::` configs through pkg_resources.
+        ],
+        'dev': ['pytest', 'pytest-xdist', 'ruff', 'mypy', 'build'],
+        'bench': ['timm>=1.0', 'ema-pytorch'],
+    },
+    entry_points={'console_scripts': ['mmavg = mmavg.cli:main']},
+)
