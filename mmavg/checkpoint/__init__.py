@@ -1,0 +1,1 @@
+"""The file format: writing, safe reading and other tools' layouts."""

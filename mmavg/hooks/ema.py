@@ -1,0 +1,163 @@
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from mmengine.runner import Runner
+
+from mmavg.averaging.methods import Exponential, Method, Power, Uniform
+from mmavg.averaging.warm_up import ExpMomentum, MomentumAnnealing
+from mmavg.errors import InputError, check_between, check_bool, check_choice, check_int
+from mmavg.hooks import resuming, run_facts
+from mmavg.hooks.arguments import refuse_together
+from mmavg.hooks.base import AveragingHook
+from mmavg.registry import HOOKS
+
+_PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
+_WARM_UPS = {'MomentumAnnealingEMA': (MomentumAnnealing, 100), 'ExpMomentumEMA': (ExpMomentum, 2000)}
+
+
+@HOOKS.register_module()
+class EMAHook(AveragingHook):
+    """An exponential moving average that leaves the plain keys and checkpoints raw.
+
+    Args:
+        momentum: The weight of the new sample; 0.0002 unless one of the next two is given.
+        half_life: The iterations after which a sample's weight has halved.
+        sigma_rel: The width of a power-function EMA, as a share of the run so far.
+
+    The other named arguments are those of MMEngine's EMAHook. docs/reference.md describes them,
+    and the arguments that all hooks share.
+    """
+
+    def __init__(
+        self,
+        *,
+        momentum: float | None = None,
+        half_life: float | None = None,
+        sigma_rel: float | None = None,
+        ema_type: Any = _PLAIN,
+        gamma: float | None = None,
+        update_buffers: bool | None = None,
+        strict_load: bool = False,
+        begin_iter: int = 0,
+        begin_epoch: int = 0,
+        **shared: Any,
+    ) -> None:
+        optional = dict(
+            momentum=momentum,
+            half_life=half_life,
+            sigma_rel=sigma_rel,
+            gamma=gamma,
+            update_buffers=update_buffers,
+            begin_iter=check_int('begin_iter', begin_iter, 0) or None,
+            begin_epoch=check_int('begin_epoch', begin_epoch, 0) or None,
+        )
+        given = [*shared, *(name for name, value in optional.items() if value is not None)]
+        refuse_together(given, 'momentum', 'half_life', 'sigma_rel')
+        refuse_together(given, 'begin', 'begin_iter', 'begin_epoch')
+        refuse_together(given, 'mode', 'update_buffers')
+        averages_buffers = update_buffers is not None and check_bool('update_buffers', update_buffers)
+        shared.setdefault('mode', 'state_dict' if averages_buffers else 'parameters')
+        shared.setdefault('by_epoch', False)
+        if begin_iter:
+            if shared['by_epoch']:
+                raise InputError('begin_iter needs by_epoch=False. Give begin, in epochs.')
+            shared['begin'] = begin_iter - 1
+        super().__init__(**shared)
+
+        self.ema_type = _check_ema_type(ema_type, given)
+        self.momentum = Exponential(0.0002 if momentum is None else momentum).momentum
+        self.half_life = None if half_life is None else check_between('half_life', half_life, 0)
+        self.sigma_rel = None if sigma_rel is None else Power(sigma_rel).sigma_rel
+        self.gamma = None if gamma is None else check_between('gamma', gamma, 0)
+        self.strict_load = check_bool('strict_load', strict_load)
+        self.begin_epoch = begin_epoch
+
+    def _resolve_begin(self, runner: Runner) -> int:
+        if not self.begin_epoch:
+            return super()._resolve_begin(runner)
+        if self.begin_epoch > runner.max_epochs:
+            raise InputError(
+                f'begin_epoch={self.begin_epoch}, but the run has {runner.max_epochs} epoch(s). '
+                'Lower it, or give begin_iter in an iteration-based loop.'
+            )
+        if self.by_epoch or not run_facts.counts_epochs(runner):
+            return self.begin_epoch - 1
+        return run_facts.iteration_at(runner, self.begin_epoch - 1)
+
+    def _first_due(self, begin: int) -> int:
+        return begin + 1
+
+    def _make_method(self, runner: Runner) -> Method:
+        if self.ema_type == _UNIFORM:
+            return Uniform()
+        if self.sigma_rel is not None:
+            return Power(self.sigma_rel)
+        momentum = self.momentum
+        if self.half_life is not None:
+            momentum = -math.expm1(-math.log(2) * self._spacing(runner) / self.half_life)
+            momentum = min(momentum, 1 - 1e-12)
+        if self.ema_type == _PLAIN:
+            return Exponential(momentum)
+        method_class, default_gamma = _WARM_UPS[self.ema_type]
+        return method_class(momentum, self.gamma or default_gamma, self.cadence.spacing)
+
+    def _spacing(self, runner: Runner) -> int:
+        """Iterations between samples."""
+        return self.cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
+
+    def before_train(self, runner: Runner) -> None:
+        super().before_train(runner)
+        if isinstance(self._method, Exponential):
+            self._warn_of_useless_momentum(runner, self._method)
+
+    def _warn_of_useless_momentum(self, runner: Runner, method: Exponential) -> None:
+        samples = (self.cadence.last - self.cadence.first) // self.cadence.spacing + 1
+        advice = (
+            f'Set sigma_rel=0.05, which fits any run length, or '
+            f'half_life={max(1, samples * self._spacing(runner) // 20)}.'
+        )
+        if method.momentum > 0.5:
+            if self.half_life is None:
+                advice = f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
+            self._log(
+                runner,
+                f'each new sample has the weight {method.momentum:g}, so almost nothing is '
+                f'averaged. {advice}',
+                'warning',
+            )
+            return
+        first_share = 1.0
+        for n_averaged in range(1, samples):
+            first_share *= 1 - method.weight(n_averaged)
+            if first_share <= 0.5:
+                return
+        self._log(
+            runner,
+            f'with momentum={method.momentum:g}, the first of {samples} samples will still make '
+            f'up {first_share:.0%} of the average when training ends. {advice}',
+            'warning',
+        )
+
+    def _adopt_stock_average(self, runner: Runner, loaded: resuming.Loaded) -> bool:
+        if not loaded.stock_average or not loaded.stock_steps:
+            return False
+        state = {f'module.{name}': value for name, value in loaded.stock_average.items()}
+        state['n_averaged'] = torch.tensor(math.ceil(loaded.stock_steps / self._spacing(runner)))
+        resuming.load_average(self._new_average(runner), state, self.prefix, self.strict_load)
+        self._sampled = [self.cadence.first, self._position(runner)]
+        self._log(runner, f"took over the stock EMAHook's average of {self.n_averaged} samples.")
+        return True
+
+
+def _check_ema_type(ema_type: Any, given: list[str]) -> str:
+    """The bare name of a type that a config gives as a class or with a scope."""
+    name = str(getattr(ema_type, '__name__', ema_type)).rpartition('.')[2]
+    check_choice('ema_type', name, (_PLAIN, *_WARM_UPS, _UNIFORM))
+    unused = {_PLAIN: ['gamma'], _UNIFORM: ['momentum', 'half_life', 'sigma_rel', 'gamma']}
+    for argument in unused.get(name, ['sigma_rel']):
+        if argument in given:
+            raise InputError(f'{argument} has no meaning with ema_type={name!r}. Remove one.')
+    return name

@@ -1,0 +1,160 @@
+"""Adding an SWA phase to a config."""
+
+from __future__ import annotations
+
+import copy
+import math
+from fractions import Fraction
+from typing import Any, Iterator, Mapping
+
+from mmengine.config import Config
+from mmengine.logging import print_log
+
+from mmavg.errors import InputError, check_between, check_choice, check_int
+
+_POLICIES = {'cyclic': 'CyclicSWALR', 'constant': 'ConstantSWALR'}
+
+
+def add_swa_phase(
+    cfg: Config | dict[str, Any],
+    epochs: int = 12,
+    lr: float | None = None,
+    policy: str = 'cyclic',
+    *,
+    load_from: str | None = None,
+) -> Config:
+    """A copy of an epoch-based config with `epochs` more epochs, whose ends are averaged.
+
+    A phase that the config has already is replaced.
+
+    Args:
+        lr: The peak rate. It defaults to the optimizer's, and `auto_scale_lr` scales it too.
+        policy: `'cyclic'` or `'constant'`.
+        load_from: Run only the added epochs, from these weights with a fresh optimizer.
+    """
+    check_int('The number of SWA epochs', epochs, 1)
+    check_choice('policy', policy, list(_POLICIES))
+    cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+    _check_epoch_based(cfg)
+    old_total = cfg.train_cfg.max_epochs
+    base = phase_settings(cfg).get('begin', old_total)
+    begin = 0 if load_from else base
+
+    phase = dict(type=f'mmavg.{_POLICIES[policy]}', begin=begin, convert_to_iter_based=True)
+    if lr is not None:
+        phase['lr'] = check_between('The SWA learning rate', lr, 0)
+    old = cfg.get('param_scheduler')
+    if isinstance(old, Mapping) and 'type' not in old:  # One list for each optimizer.
+        cfg.param_scheduler = {name: _extended(each, begin, phase) for name, each in old.items()}
+    else:
+        cfg.param_scheduler = _extended(old, begin, phase)
+
+    cfg.train_cfg.max_epochs = begin + epochs
+    earlier = [each for each in cfg.train_cfg.get('dynamic_intervals') or () if each[0] <= begin]
+    cfg.train_cfg.dynamic_intervals = [*earlier, (begin + 1, 1)]
+    if load_from:
+        cfg.train_cfg.val_begin = 1
+        cfg.load_from, cfg.resume = str(load_from), False
+
+    cfg.default_hooks = cfg.get('default_hooks') or {}
+    for hook in hook_configs(cfg):
+        _keep_timing(hook, old_total, base + epochs, skipped=base - begin)
+    _add_hooks(cfg, begin)
+    return cfg
+
+
+def phase_settings(cfg: Config) -> dict[str, Any]:
+    """`begin`, `epochs`, `lr` and `policy` of the config's SWA phase; empty if it has none."""
+    schedulers = cfg.get('param_scheduler')
+    if isinstance(schedulers, Mapping) and 'type' not in schedulers:
+        schedulers = next(iter(schedulers.values()), None)
+    for scheduler in _as_list(schedulers):
+        for policy, name in _POLICIES.items():
+            if type_name(scheduler) == name:
+                begin = scheduler.get('begin', 0)
+                epochs = cfg.train_cfg.max_epochs - begin
+                return dict(begin=begin, epochs=epochs, lr=scheduler.get('lr'), policy=policy)
+    return {}
+
+
+def hook_configs(cfg: Config) -> Iterator[dict[str, Any]]:
+    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
+    return (hook for hook in hooks if isinstance(hook, Mapping))  # type: ignore[misc]
+
+
+def type_name(part: Mapping[str, Any]) -> str:
+    kind = part.get('type')
+    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+
+
+def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
+    kind = hook.get('type')
+    is_ours = str(getattr(kind, '__module__', kind)).startswith('mmavg.')
+    return type_name(hook) in ('SWAHook', 'LAWAHook') or (type_name(hook) == 'EMAHook' and is_ours)
+
+
+def _check_epoch_based(cfg: Config) -> None:
+    loop = cfg.get('train_cfg')
+    if not loop:
+        raise InputError('An SWA phase needs a config with train_cfg.')
+    if loop.get('max_epochs') is None or type_name(loop) == 'IterBasedTrainLoop':
+        interval = max(1, loop.get('max_iters', 48000) // 48)
+        raise InputError(
+            'An SWA phase needs an epoch-based config. To average this one, add: default_hooks = '
+            f"dict(swa=dict(type='mmavg.SWAHook', by_epoch=False, begin=0.75, interval={interval}))"
+        )
+
+
+def _as_list(schedulers: Any) -> list[Any]:
+    return [schedulers] if isinstance(schedulers, Mapping) else list(schedulers or ())
+
+
+def _extended(schedulers: Any, begin: int, phase: dict[str, Any]) -> list[dict[str, Any]]:
+    """The phase comes last, since MMEngine restores the others' state by position."""
+    kept = []
+    for scheduler in _as_list(schedulers) if begin else ():
+        if type_name(scheduler) in _POLICIES.values():
+            continue
+        if type_name(scheduler) == 'OneCycleLR':  # It overwrites the groups' initial rates.
+            phase = {**phase, 'reference_lr': scheduler['eta_max'] / scheduler.get('div_factor', 25)}
+        # An open end would follow the longer run, and stretch the base schedule.
+        if 'end' in scheduler:
+            kept.append(scheduler)
+        elif scheduler.get('by_epoch', True):
+            kept.append({**scheduler, 'end': begin})
+        else:
+            wrapper = dict(type='mmavg.EndAtEpoch', end=begin, convert_to_iter_based=True)
+            kept.append({**wrapper, 'scheduler': scheduler})
+    return [*kept, dict(phase)]
+
+
+def _keep_timing(hook: dict[str, Any], old_total: int, new_total: int, skipped: int) -> None:
+    """Keep a hook's events where they were, though the end moves or the start is `skipped`."""
+    name = type_name(hook)
+    if name == 'YOLOXModeSwitchHook':
+        hook['num_last_epochs'] = hook.get('num_last_epochs', 15) + new_total - old_total
+    elif name == 'PipelineSwitchHook':
+        hook['switch_epoch'] = max(0, hook['switch_epoch'] - skipped)
+    elif skipped and (name == 'EMAHook' or is_averaging_hook(hook)):
+        for key in ('begin', 'begin_iter', 'begin_epoch'):
+            hook.pop(key, None)
+    elif is_averaging_hook(hook) and isinstance(hook.get('begin'), float):
+        epochs = Fraction(str(hook['begin'])) * old_total
+        by_epoch = hook.get('by_epoch', name != 'EMAHook')
+        # Just above the exact share, so that rounding it down gives the same iteration.
+        hook['begin'] = math.floor(epochs) if by_epoch else float(epochs / new_total) * (1 + 1e-12)
+
+
+def _add_hooks(cfg: Config, begin: int) -> None:
+    hooks = cfg.default_hooks
+    swa = hooks.pop('swa', None) or {}
+    if swa and type_name(swa) != 'SWAHook':
+        hooks['before_swa'], swa = swa, {}
+    for key in ('by_epoch', 'interval', 'swa_interval'):
+        swa.pop(key, None)
+    taken = {hook.get('prefix', 'swa_') for hook in hook_configs(cfg) if is_averaging_hook(hook)}
+    if swa.get('prefix', 'swa_') in taken:
+        swa['prefix'] = 'swa_phase_'
+        print_log("Another hook has the prefix swa_, so the phase's is swa_phase_.", 'current')
+    hooks['swa'] = {**swa, 'type': 'mmavg.SWAHook', 'begin': begin}
+    hooks['swa_phase'] = dict(type='mmavg.SWAPhaseHook')

@@ -1,0 +1,1 @@
+"""Scoring weights on a Runner's data, for the hooks and the offline commands alike."""
