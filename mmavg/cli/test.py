@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import argparse
+import copy
+
+from mmengine.config import Config
+from mmengine.logging import print_log
+
+from mmavg.cli import options
+from mmavg.compat.checkpoint_loading import guarded_checkpoint_loading
+from mmavg.errors import InputError
+from mmavg.hooks import SWAHook
+from mmavg.hooks.base import AveragingHook
+from mmavg.requirements import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config', help=options.CONFIG_HELP)
+    parser.add_argument('checkpoint', help='raw or averaged checkpoint')
+    parser.add_argument('--work-dir', help='folder for the log and the metrics')
+    parser.add_argument('--out', metavar='FILE.pkl', help='dump the predictions')
+    parser.add_argument('--show', action='store_true', help='show the predictions')
+    parser.add_argument('--show-dir', help='save painted images here, under the log folder')
+    parser.add_argument('--wait-time', type=float, default=2, help='seconds to show each image')
+    parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
+    options.add_config_options(parser)
+    options.add_launcher_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.out and not args.out.endswith(('.pkl', '.pickle')):
+        raise InputError(f'--out must end in .pkl or .pickle, not {args.out}.')
+    options.check_exists(args.checkpoint)
+    cfg = options.load_run_config(args)
+    if not cfg.get('test_dataloader'):
+        raise InputError(f'{args.config} has no test_dataloader. Add one, with test_evaluator.')
+    cfg.load_from, cfg.resume = args.checkpoint, False
+    if args.out or args.show or args.show_dir or args.tta:
+        require('mmdet', 'Each of --out, --show, --show-dir and --tta')
+    if args.show or args.show_dir:
+        from mmdet.engine.hooks.utils import trigger_visualization_hook
+
+        cfg = trigger_visualization_hook(cfg, args)
+    if args.tta:
+        _enable_tta(cfg)
+    with guarded_checkpoint_loading(args.trust_checkpoints):
+        runner = options.build_runner(cfg)
+        if not any(isinstance(hook, AveragingHook) for hook in runner.hooks):
+            runner.register_hook(SWAHook())  # In a test it only logs which weights are scored.
+        if args.out:
+            from mmdet.evaluation import DumpDetResults
+
+            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
+        runner.test()
+
+
+def _enable_tta(cfg: Config) -> None:
+    dataset = cfg.test_dataloader.dataset
+    while 'dataset' in dataset:
+        dataset = dataset.dataset
+    if 'tta_pipeline' in cfg:
+        dataset.pipeline = cfg.tta_pipeline
+    else:
+        print_log('The config has no tta_pipeline, so --tta uses a horizontal flip.', 'current')
+        flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
+        keys = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'flip')
+        pack = dict(type='PackDetInputs', meta_keys=(*keys, 'flip_direction'))
+        augment = dict(type='TestTimeAug', transforms=[flips, [pack]])
+        dataset.pipeline = [*copy.deepcopy(dataset.pipeline[:-1]), augment]
+    merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+    cfg.model = {**cfg.get('tta_model', dict(type='DetTTAModel', tta_cfg=merging)), 'module': cfg.model}

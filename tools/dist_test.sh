@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# NNODES, NODE_RANK, MASTER_ADDR and PORT describe a run on several machines.
+set -eu
+if [ $# -lt 3 ]; then
+    echo "usage: $0 CONFIG CHECKPOINT GPUS [arguments of test.py]" >&2
+    exit 2
+fi
+
+exec python -m torch.distributed.run \
+    --nnodes="${NNODES:-1}" \
+    --node_rank="${NODE_RANK:-0}" \
+    --master_addr="${MASTER_ADDR:-127.0.0.1}" \
+    --master_port="${PORT:-29500}" \
+    --nproc_per_node="$3" \
+    "$(dirname "$0")/test.py" "${@:1:2}" --launcher pytorch "${@:4}"
