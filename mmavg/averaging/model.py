@@ -197,7 +197,7 @@ class AveragedModel(nn.Module):
                 for name, tensor in snapshot.items():
                     destination[f'{prefix}window.{index}.{name}'] = tensor
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: Mapping[str, Any],
         prefix: str,

@@ -54,7 +54,7 @@ def averaged_checkpoint(
         for key, value in state_dict.items()
     )
     weights._metadata = getattr(state_dict, '_metadata', OrderedDict())
-    meta = {KEY: {'format': FORMAT, **info}}
+    meta: dict[str, Any] = {KEY: {'format': FORMAT, **info}}
     # MMDetection takes a present key for a usable one, so unknown values are left out.
     meta.update({k: v for k, v in (('dataset_meta', dataset_meta), ('cfg', cfg)) if v})
     return {'meta': plain(meta), 'state_dict': weights}

@@ -62,7 +62,7 @@ def read_checkpoint(
             f'{name} holds a {type(checkpoint).__name__}. Give a checkpoint or a state dict.'
         )
     check_versions(checkpoint, name)
-    return checkpoint  # type: ignore[return-value]
+    return checkpoint
 
 
 def _read_safetensors(path: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from mmengine.logging import print_log
 
@@ -49,6 +50,14 @@ def numbered_series(folder: PathLike) -> dict[str, dict[int, Path]]:
 
 def averaged_files(folder: PathLike, prefix: str) -> dict[int, Path]:
     return numbered_series(folder).get(f'{prefix}model_', {})
+
+
+def peek_info(path: Path) -> dict[str, Any] | None:
+    """What an averaged file says of itself; None for a missing, unreadable or other file."""
+    try:
+        return averaged_info(read_checkpoint(path, lazy=True)) if path.is_file() else None
+    except (DamagedFileError, UntrustedFileError):
+        return None
 
 
 def training_series(folder: PathLike) -> dict[str, dict[int, Path]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from importlib import import_module
 from typing import Sequence
 
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument('command', choices=_COMMANDS, help='see mmavg COMMAND --help')
     argv = sys.argv[1:] if argv is None else list(argv)
     name = parser.parse_args(argv[:1]).command
+    _silence_upstream_deprecations()
     try:
         require('mmengine', f'mmavg {name}')
         command = import_module(f'mmavg.cli.{name}')
@@ -45,3 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f'mmavg {name}: interrupted', file=sys.stderr)
         return 130
     return 0
+
+
+def _silence_upstream_deprecations() -> None:
+    """MMEngine and MMDetection set these off again and again, and users cannot mend them."""
+    warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+    warnings.filterwarnings('ignore', r'`torch\.cuda\.amp\.\w+\(args', FutureWarning)
+    warnings.filterwarnings('ignore', r'torch\.meshgrid: in an upcoming release')

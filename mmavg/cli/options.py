@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Mapping
 
+import torch
 from mmengine.config import Config, DictAction
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import Runner
@@ -37,12 +38,12 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_launcher_options(parser: argparse.ArgumentParser, default: str = 'none') -> None:
+def add_launcher_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--launcher',
         choices=['none', 'pytorch', 'slurm', 'mpi'],
-        default=default,
-        help='job launcher',
+        default='pytorch' if torch.distributed.is_torchelastic_launched() else 'none',
+        help='job launcher (default: pytorch under torchrun, else none)',
     )
     parser.add_argument('--local_rank', '--local-rank', type=int, default=0, help='set by torch')
 
@@ -53,6 +54,16 @@ def add_metric_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         '--rule', choices=['greater', 'less'], help='which is better (default: from the name)'
+    )
+
+
+def add_refresh_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--update-bn',
+        type=int,
+        default=0,
+        metavar='N',
+        help='estimate BatchNorm statistics anew on N training batches',
     )
 
 

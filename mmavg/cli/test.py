@@ -68,4 +68,7 @@ def _enable_tta(cfg: Config) -> None:
         augment = dict(type='TestTimeAug', transforms=[flips, [pack]])
         dataset.pipeline = [*copy.deepcopy(dataset.pipeline[:-1]), augment]
     merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
-    cfg.model = {**cfg.get('tta_model', dict(type='DetTTAModel', tta_cfg=merging)), 'module': cfg.model}
+    cfg.model = {
+        **cfg.get('tta_model', dict(type='DetTTAModel', tta_cfg=merging)),
+        'module': cfg.model,
+    }

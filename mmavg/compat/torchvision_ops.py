@@ -34,6 +34,7 @@ def use_torchvision_ops() -> bool:
     sys.modules[_EXTENSION] = extension
 
     # Replacing whole autograd functions lets torchvision supply the backward passes.
+    op: Any
     for module_name, function_class, op in (
         ('roi_align', 'RoIAlignFunction', roi_align),
         ('deform_conv', 'DeformConv2dFunction', deform_conv2d),

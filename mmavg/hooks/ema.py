@@ -15,7 +15,10 @@ from mmavg.hooks.base import AveragingHook
 from mmavg.registry import HOOKS
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
-_WARM_UPS = {'MomentumAnnealingEMA': (MomentumAnnealing, 100), 'ExpMomentumEMA': (ExpMomentum, 2000)}
+_WARM_UPS = {
+    'MomentumAnnealingEMA': (MomentumAnnealing, 100),
+    'ExpMomentumEMA': (ExpMomentum, 2000),
+}
 
 
 @HOOKS.register_module()
@@ -58,7 +61,9 @@ class EMAHook(AveragingHook):
         refuse_together(given, 'momentum', 'half_life', 'sigma_rel')
         refuse_together(given, 'begin', 'begin_iter', 'begin_epoch')
         refuse_together(given, 'mode', 'update_buffers')
-        averages_buffers = update_buffers is not None and check_bool('update_buffers', update_buffers)
+        averages_buffers = update_buffers is not None and check_bool(
+            'update_buffers', update_buffers
+        )
         shared.setdefault('mode', 'state_dict' if averages_buffers else 'parameters')
         shared.setdefault('by_epoch', False)
         if begin_iter:
@@ -121,7 +126,9 @@ class EMAHook(AveragingHook):
         )
         if method.momentum > 0.5:
             if self.half_life is None:
-                advice = f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
+                advice = (
+                    f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
+                )
             self._log(
                 runner,
                 f'each new sample has the weight {method.momentum:g}, so almost nothing is '

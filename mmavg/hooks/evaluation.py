@@ -55,7 +55,11 @@ class AveragedEvalHook(Hook):
         if seen is None:
             return
         best, merit = self.plain_best, Criterion(seen['key'], seen['rule']).merit
-        if best is None or best['key'] != seen['key'] or merit(seen['score']) > merit(best['score']):
+        if (
+            best is None
+            or best['key'] != seen['key']
+            or merit(seen['score']) > merit(best['score'])
+        ):
             self.plain_best = seen
 
     def _settle_criterion(self, runner: Runner, metrics: Mapping[str, Any], prefix: str) -> None:

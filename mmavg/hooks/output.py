@@ -9,8 +9,7 @@ from mmengine.logging import print_log
 from mmengine.runner import Runner
 
 from mmavg.checkpoint.format import averaged_info, write_averaged
-from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
-from mmavg.checkpoint.work_dir import averaged_files, best_name, model_name
+from mmavg.checkpoint.work_dir import averaged_files, best_name, model_name, peek_info
 from mmavg.errors import WriteError
 from mmavg.files import partial_name
 from mmavg.ranks import on_rank_zero
@@ -34,7 +33,7 @@ class AveragedFiles:
         return self._folder / model_name(self._prefix, step)
 
     def recorded_run_id(self) -> str | None:
-        return on_rank_zero(lambda: (_peek(self.best_path) or {}).get('run_id'))
+        return on_rank_zero(lambda: (peek_info(self.best_path) or {}).get('run_id'))
 
     def start(self, runner: Runner, run_id: str, resumed_at: int) -> None:
         self._run_id = run_id
@@ -46,14 +45,14 @@ class AveragedFiles:
                 leftover.unlink()
         if not resumed_at:
             return None, None
-        if self.best_path.is_file() and _peek(self.best_path) is None:
+        if self.best_path.is_file() and peek_info(self.best_path) is None:
             aside = self.best_path.with_name(f'{self.best_path.name}.{runner.timestamp}.unread')
             self.best_path.rename(aside)
             runner.logger.warning(f'Cannot read the score to beat; the file is now {aside}.')
         return self._own(self.best_path), self._own(self.model_path(resumed_at))
 
     def _own(self, path: Path) -> dict[str, Any] | None:
-        info = _peek(path)
+        info = peek_info(path)
         return info if info is not None and info.get('run_id') == self._run_id else None
 
     def write(
@@ -103,10 +102,3 @@ class AveragedFiles:
             own = [path for number, path in files.items() if number <= step and self._own(path)]
             for path in own[: -self._max_keep]:
                 path.unlink()
-
-
-def _peek(path: Path) -> dict[str, Any] | None:
-    try:
-        return averaged_info(read_checkpoint(path, lazy=True)) if path.is_file() else None
-    except (DamagedFileError, UntrustedFileError):
-        return None

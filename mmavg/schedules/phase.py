@@ -116,7 +116,10 @@ def _extended(schedulers: Any, begin: int, phase: dict[str, Any]) -> list[dict[s
         if type_name(scheduler) in _POLICIES.values():
             continue
         if type_name(scheduler) == 'OneCycleLR':  # It overwrites the groups' initial rates.
-            phase = {**phase, 'reference_lr': scheduler['eta_max'] / scheduler.get('div_factor', 25)}
+            phase = {
+                **phase,
+                'reference_lr': scheduler['eta_max'] / scheduler.get('div_factor', 25),
+            }
         # An open end would follow the longer run, and stretch the base schedule.
         if 'end' in scheduler:
             kept.append(scheduler)

@@ -17,7 +17,9 @@ _OPEN_END = 10**9
 
 def all_schedulers(runner: Runner) -> list[Any]:
     built: Any = runner.param_schedulers or []
-    return [each for group in built.values() for each in group] if isinstance(built, dict) else built
+    return (
+        [each for group in built.values() for each in group] if isinstance(built, dict) else built
+    )
 
 
 def _cosine(start: float, end: float, progress: float) -> float:

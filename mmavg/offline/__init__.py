@@ -1,0 +1,1 @@
+"""Working on a finished run: averaging its checkpoints, searching and reporting."""
