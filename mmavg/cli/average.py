@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from mmavg.averaging.methods import Method, Power, Uniform, Weighted, format_method
@@ -8,7 +9,7 @@ from mmavg.checkpoint.format import require_safetensors, write_averaged
 from mmavg.cli import options
 from mmavg.errors import InputError, check_int
 from mmavg.offline import selection
-from mmavg.offline.average import Average, average_files, average_from_state
+from mmavg.offline.average import Average, average_files, average_from_state, read_raw_weights
 from mmavg.offline.scorer import open_scorer
 
 
@@ -66,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
         average = _from_state(args, paths, is_folder)
     else:
         paths = _select(args, paths, is_folder)
-        average = average_files(paths, _method(args, paths), args.trust_checkpoints)
+        read = partial(read_raw_weights, trust=args.trust_checkpoints)
+        average = average_files(paths, _method(args, paths), read)
     if cfg is not None:
         with open_scorer(cfg) as scorer:
             scorer.load(average)

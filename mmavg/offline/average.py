@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Dict, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from mmavg.errors import InputError
 
 # The name by which --from-state picks a stock EMAHook's average from among ours.
 STOCK = 'stock'
+Weights = Tuple[Dict[str, Any], Mapping[str, Any]]
+Reader = Callable[[Path], Weights]
 
 
 class NonFiniteError(InputError):
@@ -42,7 +44,7 @@ class Average:
         return averaged_checkpoint(self.state_dict, self.info, dataset_meta, meta.get('cfg'))
 
 
-def read_raw_weights(path: Path, trust: bool) -> tuple[dict[str, Any], Mapping[str, Any]]:
+def read_raw_weights(path: Path, trust: bool = False) -> Weights:
     """The finite raw weights and the meta. Nothing else is read from disk."""
     checkpoint = read_checkpoint(path, trust=trust, lazy=True)
     weights = layouts.raw_weights(checkpoint)
@@ -55,27 +57,30 @@ def read_raw_weights(path: Path, trust: bool) -> tuple[dict[str, Any], Mapping[s
     return weights, checkpoint.get('meta') or {}
 
 
-def average_files(paths: Sequence[Path], method: Method, trust: bool = False) -> Average:
+def average_files(
+    paths: Sequence[Path], method: Method, read: Reader = read_raw_weights
+) -> Average:
     average = RunningAverage(method)
     dtypes: dict[str, torch.dtype] = {}
     masks: set[str] = set()
     for path in paths:
-        weights, meta = read_raw_weights(path, trust)
+        weights, meta = read(path)
         tensors = _tensors(weights)
         if dtypes:
             _check_alike(tensors, path, average.store.tensors, paths[0])
         masks |= _masks(tensors)
-        for name, tensor in tensors.items():
-            dtypes[name] = torch.promote_types(tensor.dtype, dtypes.get(name, tensor.dtype))
+        dtypes = {
+            n: torch.promote_types(t.dtype, dtypes.get(n, t.dtype)) for n, t in tensors.items()
+        }
         average.store.bind(tensors, masks)
         average.update()
+        result = copy.copy(weights)
+        result.update(average.store.tensors)
         # Every reference goes before the next file opens, so that its pages are unmapped.
         average.store.release()
-        weights.update(dict.fromkeys(tensors))
-        del tensors, tensor
-    weights.update((name, each.to(dtypes[name])) for name, each in average.store.tensors.items())
-    info = _info(paths, method.describe(), 'state_dict', len(paths))
-    return Average(weights, info, meta)
+        del weights, tensors
+    result.update((name, result[name].to(dtype)) for name, dtype in dtypes.items())
+    return Average(result, _info(paths, method.describe(), 'state_dict', len(paths)), meta)
 
 
 def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
@@ -119,11 +124,11 @@ def _info(paths: Sequence[Path], method: Any, mode: str | None, samples: int) ->
 
 
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
-    return OrderedDict(
-        (name, value)
+    return {
+        name: value
         for name, value in weights.items()
         if isinstance(value, Tensor) and value.layout == torch.strided
-    )
+    }
 
 
 def _masks(tensors: Mapping[str, Tensor]) -> set[str]:

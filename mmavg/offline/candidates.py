@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
 from mmavg.averaging.methods import Power, Uniform
-from mmavg.offline.average import STOCK, Average, average_files, average_from_state
+from mmavg.offline.average import STOCK, Average, Reader, average_files, average_from_state
 from mmavg.offline.selection import step_of
 
 _SIGMA_RELS = (0.1, 0.05, 0.15, 0.2, 0.25)
@@ -39,11 +39,11 @@ class Candidate:
             return len(self.paths)
         return max(1.0, math.sqrt(12) * self.sigma_rel * len(self.paths))
 
-    def build(self, trust: bool) -> Average:
+    def build(self, read: Reader, trust: bool) -> Average:
         if self.kind == 'stock':
             return average_from_state(self.paths[-1], STOCK, trust)
         method = Uniform() if self.sigma_rel is None else Power(self.sigma_rel)
-        return average_files(self.paths, method, trust)
+        return average_files(self.paths, method, read)
 
 
 def _profiles(paths: tuple[Path, ...]) -> list[Candidate]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable
@@ -15,7 +16,7 @@ from mmavg.checkpoint.layouts import STOCK_EMA_KEY
 from mmavg.checkpoint.reading import DamagedFileError, read_checkpoint
 from mmavg.errors import InputError, check_int
 from mmavg.files import atomic_write
-from mmavg.offline.average import Average, NonFiniteError, read_raw_weights
+from mmavg.offline.average import Average, NonFiniteError, Weights, read_raw_weights
 from mmavg.offline.candidates import Candidate, explore
 from mmavg.offline.logs import read_log
 from mmavg.offline.plots import plot_search
@@ -42,6 +43,7 @@ class Search:
     say: Callable[[str], None] = print
 
     _results: dict[Candidate, dict[str, float]] = field(default_factory=dict, init=False)
+    _mapped: dict[Path, Weights] = field(default_factory=dict, init=False)
     _criterion: Criterion | None = field(default=None, init=False)
 
     def run(self) -> str:
@@ -50,7 +52,7 @@ class Search:
         check_int('--update-bn', self.update_bn, 0)
         if not self.cfg.get('val_dataloader'):
             raise InputError('The config has no val_dataloader, and a search scores on it.')
-        paths = on_rank_zero(self._usable_checkpoints)
+        paths = self._usable_checkpoints()
         self._known = on_rank_zero(self._earlier_scores)
         has_stock_ema = STOCK_EMA_KEY in read_checkpoint(paths[-1], trust=self.trust, lazy=True)
         with open_scorer(self.cfg) as scorer:
@@ -84,10 +86,11 @@ class Search:
         )
 
     def _usable_checkpoints(self) -> list[Path]:
+        self.say(f'Checking the checkpoints in {self.folder}')
         paths = []
-        for path in checkpoints_in(self.folder):
+        for path in on_rank_zero(lambda: checkpoints_in(self.folder)):
             try:
-                read_raw_weights(path, self.trust)
+                self._read(path)
                 paths.append(path)
             except (DamagedFileError, NonFiniteError) as error:
                 self.say(f'Left out: {error}')
@@ -98,6 +101,13 @@ class Search:
             )
         return paths
 
+    def _read(self, path: Path) -> Weights:
+        """Unpickling is slow, so mapped files stay open. The system can drop their pages."""
+        weights = self._mapped.get(path) or read_raw_weights(path, self.trust)
+        if zipfile.is_zipfile(path):
+            self._mapped[path] = weights
+        return weights
+
     def _logged_merits(self) -> dict[int, float]:
         try:
             log = read_log(self.folder)
@@ -107,7 +117,7 @@ class Search:
         return {step: criterion.merit(score) for step, score in log.curve(criterion).items()}
 
     def _build(self, candidate: Candidate, scorer: Scorer) -> Average:
-        average = candidate.build(self.trust)
+        average = candidate.build(self._read, self.trust)
         if self.update_bn and len(candidate.paths) > 1:
             scorer.refresh(average, self.update_bn)
         return average
