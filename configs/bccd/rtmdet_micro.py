@@ -7,6 +7,7 @@ metainfo = dict(classes=('RBC', 'WBC', 'Platelets'))
 layers = dict(norm_cfg=dict(type='BN'), act_cfg=dict(type='SiLU', inplace=True))
 model = dict(
     type='RTMDet',
+    use_syncbn=False,  # SyncBatchNorm cannot train on a CPU.
     data_preprocessor=dict(
         type='DetDataPreprocessor',
         mean=[103.53, 116.28, 123.675],

@@ -46,6 +46,7 @@ def _model() -> dict[str, Any]:
     layers = dict(norm_cfg=dict(type='BN'), act_cfg=dict(type='SiLU', inplace=True))
     return dict(
         type='RTMDet',
+        use_syncbn=False,
         data_preprocessor=dict(type='DetDataPreprocessor', mean=[96] * 3, std=[64] * 3),
         backbone=dict(
             type='CSPNeXt',

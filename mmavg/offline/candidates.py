@@ -94,5 +94,5 @@ def explore(
         if (merit := try_out(Candidate('soup', trial))) >= soup_merit:
             soup, soup_merit = trial, merit
 
-    for candidate in profiles:
+    for candidate in (*profiles, *(Candidate('single', (path,)) for path in others)):
         try_out(candidate)

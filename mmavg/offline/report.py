@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
 
 from mmavg.averaging.methods import format_method
 from mmavg.checkpoint.layouts import STOCK_EMA_KEY
@@ -86,22 +85,18 @@ def _averaged_standing(
     step = _best_step(curve, criterion)
     paths = [folder / best_name(prefix)]
     paths += [path for number, path in averaged_files(folder, prefix).items() if number == step]
-    files = [(path, info) for path in paths if (info := peek_info(path)) is not None]
-    standings = [_file_standing(prefix, path, info, criterion) for path, info in files]
-    if step is not None:
-        # Unless the log agrees, the file is what an earlier run left in this folder.
-        standings = [row for row in standings if _agrees(row, curve)]
-        standings = standings or [Standing(prefix, curve[step], step, None)]
-    scored = [row for row in standings if row.score is not None]
-    return max(scored, key=lambda row: criterion.merit(row.score), default=None)
-
-
-def _file_standing(prefix: str, path: Path, info: dict[str, Any], criterion: Criterion) -> Standing:
-    name = f'{prefix} {format_method(info["method"])}'
-    return Standing(name, criterion.score(info['metrics']), info['step'], str(path))
-
-
-def _agrees(row: Standing, curve: dict[int, float]) -> bool:
-    if row.score is None or row.step not in curve:
-        return True
-    return math.isclose(row.score, curve[row.step], rel_tol=1e-6)
+    standings = []
+    for path in paths:
+        info = peek_info(path)
+        score = criterion.score(info['metrics']) if info else None
+        if info is None or score is None:
+            continue
+        # A hook's file that the log does not bear out is what an earlier run left in this folder.
+        if 'sources' in info or math.isclose(
+            score, curve.get(info['step'], math.nan), rel_tol=1e-6
+        ):
+            name = f'{prefix} {format_method(info["method"])}'
+            standings.append(Standing(name, score, info['step'], str(path)))
+    if step is not None and not standings:
+        return Standing(prefix, curve[step], step, None)
+    return max(standings, key=lambda row: criterion.merit(row.score), default=None)

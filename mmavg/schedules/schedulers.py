@@ -53,6 +53,11 @@ class PhaseLR(_ParamScheduler):
         lr = default_lr if lr is None else check_between('lr', lr, 0)
         self.scale = lr / (reference_lr or default_lr)
         self.begin_epoch = check_int('begin', begin, 0)
+        if begin >= end:
+            raise InputError(
+                f'{type(self).__name__} has begin={begin}, but ends with epoch {end}. Lower begin, '
+                'or raise train_cfg.max_epochs.'
+            )
         super().__init__(optimizer, 'lr', begin * epoch_length, end * epoch_length, by_epoch=False)
 
     @classmethod

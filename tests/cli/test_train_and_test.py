@@ -1,0 +1,96 @@
+import json
+import pickle
+
+import pytest
+from support import detectors
+from support.commands import error_of, mmavg, run, saved
+from support.reference import assert_same
+from support.runs import ROOT, averaged
+
+
+@pytest.fixture
+def config(swa, tmp_path):
+    return saved(swa.config(hook=None, epochs=2), tmp_path / 'config.py')
+
+
+def logged(folder):
+    return list(map(json.loads, max(folder.glob('*/*/scalars.json')).read_text().splitlines()))
+
+
+def test_the_one_line_and_the_two_scripts(swa, config, tmp_path):
+    child = tmp_path / 'child.py'
+    child.write_text("_base_ = 'config.py'\ndefault_hooks = dict(swa=dict(type='mmavg.SWAHook'))\n")
+    assert 'toy/swa_mAP' in run('python', ROOT / 'tools/train.py', child)
+    best = max(row.get('toy/swa_mAP', 0) for row in logged(swa.folder))
+    output = run('python', ROOT / 'tools/test.py', child, swa.best)
+    assert f'toy/mAP: {best:.4f}' in output and 'Testing averaged weights' in output
+
+
+def test_swa_flags_extend_a_finished_run(swa, config):
+    mmavg('train', config)
+    mmavg('train', config, '--resume', '--swa', 3, '--swa-lr', 0.03, '--swa-policy', 'constant')
+    assert averaged(swa.file(5))['meta']['mmavg']['sampled'] == [3, 5]
+    assert logged(swa.folder)[-2]['lr'] == pytest.approx(0.03)
+
+
+def test_swa_from_takes_an_averaged_file_and_resumes(swa, config, tmp_path):
+    mmavg('train', config, '--swa', 1)
+    options = ('--swa-from', swa.best, '--work-dir', tmp_path / 'phase', '--resume')
+    mmavg('train', config, *options, '--swa', 2)
+    mmavg('train', config, *options, '--swa', 3)
+    file = averaged(tmp_path / 'phase/swa_model_3.pth')
+    assert file['meta']['mmavg']['sampled'] == [1, 3]
+    assert file['state_dict']['norm.num_batches_tracked'] == 12 + 12
+
+
+def test_a_config_saved_on_windows_gives_the_same_run(swa, config, tmp_path):
+    mmavg('train', config, '--swa', 1)
+    config.write_bytes(b'\xef\xbb\xbf' + config.read_bytes().replace(b'\n', b'\r\n'))
+    mmavg('train', config, '--swa', 1, '--work-dir', tmp_path / "it's ü")
+    files = (swa.best, tmp_path / "it's ü/swa_best.pth")
+    assert_same(*(averaged(path)['state_dict'] for path in files))
+
+
+@pytest.mark.parametrize(
+    'options, words',
+    [
+        (['--resume', 'gone.pth'], 'gone.pth does not exist'),
+        (['--swa-from', 'gone.pth'], 'gone.pth does not exist'),
+        (['--swa', 0], 'SWA epochs'),
+        (['--swa-lr', 0.1], '--swa N'),
+        (['--auto-scale-lr'], 'base_batch_size'),
+        (['--cfg-options', 'default_hooks.swa.type=mmavg.SwaHook'], 'no mmavg.SwaHook'),
+        (['--cfg-options', 'default_hooks.a.type=LAWAHook', 'default_hooks.a.k=0'], 'k must'),
+    ],
+)
+def test_a_bad_request_gives_one_line_before_training(swa, config, capsys, options, words):
+    assert words in error_of(capsys, 'train', config, *options)
+    assert not swa.folder.exists()
+
+
+def test_missing_and_wrong_files_are_named(swa, config, tmp_path, capsys):
+    assert 'gone.py does not exist' in error_of(capsys, 'train', tmp_path / 'gone.py')
+    assert 'gone.pth does not exist' in error_of(capsys, 'test', config, tmp_path / 'gone.pth')
+    mmavg('train', config, '--swa', 1)
+    assert 'load_from' in error_of(capsys, 'train', config, '--resume', swa.best)
+    assert 'overwrite' in error_of(capsys, 'train', config, '--swa-from', swa.checkpoint(2))
+    config.write_text('model = dict(')
+    assert 'SyntaxError' in error_of(capsys, 'train', config)
+
+
+@pytest.mark.det
+def test_mmdetection_s_test_flags(shapes, tmp_path):
+    name = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
+    cfg = detectors.shrunk(name, shapes, tmp_path)
+    cfg.pop('tta_pipeline')
+    config = saved(cfg, tmp_path / 'config.py')
+    mmavg('train', config, '--swa', 1)
+    out, best = tmp_path / 'out.pkl', tmp_path / 'swa_best.pth'
+    mmavg('test', config, best, '--out', out, '--show-dir', 'painted')
+    plain = pickle.loads(out.read_bytes())
+    assert len(plain) == len(list(tmp_path.glob('*/painted/*.png'))) == 2
+    mmavg('test', config, best, '--out', out, '--tta')
+    scores = (
+        each[0]['pred_instances']['scores'] for each in (plain, pickle.loads(out.read_bytes()))
+    )
+    assert len(set(str(each.tolist()) for each in scores)) == 2

@@ -1,0 +1,70 @@
+import itertools
+import time
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+from mmengine.logging import MMLogger
+from mmengine.registry import DefaultScope
+from support import detectors
+from support.runs import Case
+
+from mmavg.compat import use_torchvision_ops
+
+_CLOCK = itertools.count(int(time.time()))
+# Tensors here are tiny, and parallel test workers would fight over threads.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('cuda') and not torch.cuda.is_available():
+        pytest.skip('needs a GPU')
+    if item.get_closest_marker('det') or item.get_closest_marker('compiled'):
+        if find_spec('mmdet') is None:
+            pytest.skip('needs MMDetection')
+        use_torchvision_ops()
+    if item.get_closest_marker('compiled'):
+        folders = find_spec('mmcv').submodule_search_locations
+        if PathFinder.find_spec('_ext', folders) is None:
+            pytest.skip('needs compiled mmcv')
+
+
+@pytest.fixture(autouse=True)
+def independent_runners():
+    """MMEngine names a run, and its process-wide logger and message hub, by the second."""
+    clock = mock.Mock(wraps=time, time=lambda: next(_CLOCK))
+    loggers = set(MMLogger._instance_dict)
+    with mock.patch.multiple('mmengine.runner.runner', time=clock, collect_env=dict):
+        yield
+    DefaultScope._instance_dict.clear()
+    for name in set(MMLogger._instance_dict) - loggers:
+        for handler in MMLogger._instance_dict.pop(name).handlers:
+            handler.close()
+
+
+@pytest.fixture(params=['swa', 'lawa', 'ema'])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=['epoch', 'iter'])
+def loop(request):
+    return request.param
+
+
+@pytest.fixture
+def case(kind, loop, tmp_path):
+    """Each of the three hooks in each of the two loops."""
+    return Case(kind, loop, tmp_path / 'run')
+
+
+@pytest.fixture
+def swa(tmp_path):
+    return Case('swa', 'epoch', tmp_path / 'run')
+
+
+@pytest.fixture(scope='session')
+def shapes(tmp_path_factory):
+    return detectors.shapes(tmp_path_factory.mktemp('shapes'))

@@ -1,0 +1,106 @@
+"""Two real processes, on gloo and loopback."""
+
+import json
+
+import pytest
+import torch
+from support import detectors
+from support.commands import finish, free_port, mmavg, run, saved, start
+from support.reference import assert_same, differs
+from support.runs import ROOT, Case, averaged, toy_config
+
+KINDS = ('swa', 'lawa', 'ema')
+
+
+def probes(folder):
+    return [torch.load(folder / f'rank_{rank}.probe', weights_only=True) for rank in (0, 1)]
+
+
+def assert_ranks_agree(folder, step):
+    first, second = probes(folder)
+    assert differs(first['raw'], second['raw'])  # In their BatchNorm statistics.
+    for kind in KINDS:
+        assert_same(first['scored'][f'{kind}_'], second['scored'][f'{kind}_'])
+        file = averaged(folder / f'{kind}_model_{step}.pth')
+        assert_same(file['state_dict'], second['scored'][f'{kind}_'])
+    assert f'swa_model_{step}.pth' in first['written'] and not second['written']
+
+
+def three_hooks(folder, loop, **settings):
+    hooks = [Case(kind, loop, folder).hook(prefix=f'{kind}_') for kind in KINDS]
+    hooks[0]['update_bn'] = 2
+    return toy_config(folder, loop, custom_hooks=[*hooks, dict(type='RankProbe')], **settings)
+
+
+def scores_in(folder):
+    return json.loads(max(folder.glob('*/*.json')).read_text())
+
+
+@pytest.mark.det
+def test_a_detector_trains_on_two_ranks_and_goes_on_with_one(shapes, tmp_path):
+    folder = tmp_path / 'run'
+    cfg = detectors.learning_config(shapes, folder, epochs=4)
+    cfg.train_dataloader.batch_size = 4
+    cfg.default_hooks.swa.update(begin=2, update_bn=4)
+    config = saved(cfg, tmp_path / 'config.py')
+    cfg.custom_hooks = [dict(type='RankProbe')]
+    run(ROOT / 'tools/dist_train.sh', saved(cfg, tmp_path / 'probed.py'), 2)
+    assert_ranks_agree(folder, 4)
+
+    last_line = max(folder.glob('*/vis_data/scalars.json')).read_text().splitlines()[-1]
+    logged = json.loads(last_line)
+    for kind in ('swa', 'ema'):
+        mmavg('test', config, folder / f'{kind}_model_4.pth', '--work-dir', tmp_path / kind)
+        assert scores_in(tmp_path / kind)['coco/bbox_mAP'] == logged[f'coco/{kind}_bbox_mAP'] > 0
+
+    mmavg('train', config, '--resume', '--cfg-options', 'train_cfg.max_epochs=5')
+    counts = [averaged(folder / f'{k}_model_5.pth')['meta']['mmavg']['n_averaged'] for k in KINDS]
+    assert counts == [3, 5, 4 * 32 + 64]
+
+
+def test_the_slurm_launcher_resumes_a_one_process_run(loop, tmp_path):
+    settings = dict(train_dataloader__dataset__size=32)
+    first = three_hooks(tmp_path, loop, epochs=2, **settings)
+    first.custom_hooks.pop()
+    mmavg('train', saved(first, tmp_path / 'first.py'))
+    config = saved(three_hooks(tmp_path, loop, **settings), tmp_path / 'config.py')
+    job = dict(SLURM_NTASKS='2', SLURM_NODELIST='localhost', MASTER_PORT=free_port())
+    command = ('python', ROOT / 'tools/train.py', config, '--resume', '--launcher', 'slurm')
+    ranks = [start(*command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job) for rank in '01']
+    for process in ranks:
+        finish(process)
+    step = 6 if loop == 'epoch' else 24
+    assert_ranks_agree(tmp_path, step)
+    infos = [averaged(tmp_path / f'{kind}_model_{step}.pth')['meta']['mmavg'] for kind in KINDS]
+    assert [info['n_averaged'] for info in infos] == [6, 6, 32 if loop == 'epoch' else 24]
+
+
+def test_a_write_error_on_rank_zero_ends_every_rank(tmp_path):
+    for blocked in ('swa_model_2.pth', 'swa_model_6.pth'):
+        (tmp_path / blocked).mkdir()
+    config = saved(three_hooks(tmp_path, 'epoch'), tmp_path / 'config.py')
+    job = dict(WORLD_SIZE='2', MASTER_PORT=free_port())
+    command = ('python', ROOT / 'tools/train.py', config, '--launcher', 'pytorch')
+    # Without torchrun, which would kill a rank that hangs.
+    for process in [start(*command, RANK=rank, LOCAL_RANK=rank, **job) for rank in '01']:
+        assert f'error: Could not write {tmp_path}/swa_model_6.pth' in finish(process, False)
+    assert (tmp_path / 'swa_model_5.pth').is_file() and (tmp_path / 'ema_model_6.pth').is_file()
+
+
+def test_search_and_test_on_two_ranks_agree_with_one(swa, tmp_path):
+    swa.train()
+    config = saved(swa.config(), tmp_path / 'config.py')
+    mmavg('search', config, swa.folder, '--out-dir', tmp_path / 'one')
+    torchrun = ('python', '-m', 'torch.distributed.run', '--nproc_per_node=2')
+    torchrun += ('--master_addr=127.0.0.1', f'--master_port={free_port()}')
+    output = run(
+        *torchrun, ROOT / 'tools/search.py', config, swa.folder, '--out-dir', tmp_path / 'two'
+    )
+    assert output.count('Winner:') == 1
+    one, two = (averaged(tmp_path / name / 'swa_search_best.pth') for name in ('one', 'two'))
+    assert_same(one['state_dict'], two['state_dict'])
+
+    best = tmp_path / 'two/swa_search_best.pth'
+    run(ROOT / 'tools/dist_test.sh', config, best, 2, '--work-dir', tmp_path / 'test')
+    score = one['meta']['mmavg']['metrics']['toy/mAP']
+    assert scores_in(tmp_path / 'test')['toy/mAP'] == pytest.approx(score)

@@ -1,0 +1,131 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from support.commands import error_of, mmavg, saved
+from support.runs import Case, averaged, loader
+from support.toy import Fit, Toy
+
+from mmavg.cli import main
+from mmavg.offline.candidates import explore
+
+
+@pytest.fixture
+def search(loop, tmp_path):
+    case = Case('swa', loop, tmp_path / 'run')
+    case.train(hook=None, optim_wrapper__optimizer__lr=0.3)
+
+    def run(*options, **settings):
+        mmavg('search', saved(case.config(**settings), tmp_path / 'cfg.py'), case.folder, *options)
+        return json.loads((case.folder / 'swa_search.json').read_text())
+
+    run.case, run.best = case, case.folder / 'swa_search_best.pth'
+    return run
+
+
+def count_calls(monkeypatch, owner, name, interrupt_at=None):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        if len(calls) + 1 == interrupt_at:
+            raise KeyboardInterrupt
+        calls.append(1)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+@pytest.mark.parametrize('update_bn', [0, 2])
+def test_the_winner_is_the_best_and_its_file_gives_its_score(
+    search, capsys, monkeypatch, update_bn
+):
+    logs, builds = set(search.case.folder.glob('*/')), count_calls(monkeypatch, Toy, '__init__')
+    result = search('--update-bn', update_bn)
+    assert len(builds) == 1
+    assert {path for path in search.case.folder.glob('*/') if path.is_dir()} <= logs
+    assert {each['kind'] for each in result['candidates']} >= {'single', 'last', 'power', 'soup'}
+    best = max(each['val']['toy/mAP'] for each in result['candidates'])
+    assert averaged(search.best)['meta']['mmavg']['metrics'] == {'toy/mAP': best}
+    output = capsys.readouterr().out
+    assert 'selected on the validation data' in output and 'is the validation split' in output
+    assert search.case.runner(load_from=str(search.best)).val() == {'toy/mAP': best}
+    assert (search.case.folder / 'swa_search.png').read_bytes().startswith(b'\x89PNG')
+
+
+def test_a_different_test_split_scores_the_winner(search):
+    other = dict(test_dataloader=loader(seed=2))
+    winner = search('--budget', 3, **other)['winner']
+    tested = search.case.runner(load_from=str(search.best), **other).test()
+    assert winner['test'] == tested != winner['val']
+
+
+def test_an_unlabelled_test_split_is_not_scored(search, capsys, monkeypatch):
+    monkeypatch.setattr(Fit, 'format_only', True, raising=False)
+    assert search('--budget', 2, test_dataloader=loader(seed=2))['winner']['test'] is None
+    assert 'no labels' in capsys.readouterr().out
+
+
+def test_an_interrupted_search_goes_on_until_something_changes(search, tmp_path, monkeypatch):
+    config = saved(search.case.config(), tmp_path / 'cfg.py')
+    with monkeypatch.context() as patch:
+        count_calls(patch, Fit, 'compute_metrics', interrupt_at=4)
+        assert main(['search', str(config), str(search.case.folder), '--budget', '8']) == 130
+    calls = count_calls(monkeypatch, Fit, 'compute_metrics')
+    assert (len(search('--budget', 8)['candidates']), len(calls)) == (8, 5)
+    search('--budget', 8, val_dataloader=loader(seed=3), test_dataloader=loader(seed=3))
+    assert len(calls) == 5 + 8
+
+
+def test_a_truncated_checkpoint_is_left_out(search, capsys):
+    search.case.checkpoint(6).write_bytes(b'PK')
+    assert search('--budget', 1)['winner']['name'] == search.case.checkpoint(5).name
+    assert f'Left out: {search.case.checkpoint(6)}' in capsys.readouterr().out
+
+
+def test_a_stock_ema_is_a_candidate_too(swa, tmp_path):
+    settings = dict(hook=None, custom_hooks=[dict(type='EMAHook', momentum=0.2)])
+    logged = swa.train(**settings).recorder.metrics[-1]
+    mmavg('search', saved(swa.config(**settings), tmp_path / 'cfg.py'), swa.folder, '--budget', 2)
+    raw, stock = json.loads((swa.folder / 'swa_search.json').read_text())['candidates']
+    assert raw['val'] != stock['val'] == logged
+
+
+@pytest.mark.parametrize(
+    'options, words',
+    [
+        (['--budget', 0], '--budget'),
+        (['--metric', 'AP50'], 'toy/mAP'),
+        (['--cfg-options', 'model.outputs=2'], 'head.weight'),
+    ],
+)
+def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
+    config = saved(search.case.config(), tmp_path / 'cfg.py')
+    assert words in error_of(capsys, 'search', config, search.case.folder, *options)
+    assert not search.best.exists()
+
+
+@pytest.mark.parametrize('seed', range(30))
+def test_exploring_keeps_the_budget_and_repeats_nothing(seed):
+    draw = random.Random(seed)
+    paths = [Path(f'epoch_{number}.pth') for number in range(1, draw.randint(3, 40))]
+    budget, tried = draw.randint(1, 30), []
+    explore(paths, {}, False, budget, lambda each: tried.append(each) or draw.random())
+    assert tried[0].paths == (paths[-1],)
+    assert min(budget, len(paths)) <= len(tried) <= budget
+    assert len({(each.paths, each.sigma_rel) for each in tried}) == len(tried)
+
+
+def test_the_soup_is_greedy():
+    values = {1: 0.8, 2: 5.0, 3: 1.3, 4: 9.0, 5: 0.4}
+    paths, soups = [Path(f'epoch_{number}.pth') for number in values], []
+
+    def merit(candidate):
+        numbers = [int(path.stem[6:]) for path in candidate.paths]
+        if candidate.kind == 'soup':
+            soups.append(numbers)
+        return -abs(sum(map(values.get, numbers)) / len(numbers) - 1)
+
+    explore(paths, {}, False, 99, merit)
+    assert soups == [[1, 3], [1, 3, 5], [1, 2, 3], [1, 3, 4]]

@@ -1,0 +1,74 @@
+"""Running mmavg's commands as a user does."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from mmavg.cli import main
+from support.runs import ROOT
+
+
+def mmavg(*arguments):
+    assert main(list(map(str, arguments))) == 0
+
+
+def error_of(capsys, *arguments):
+    """The one line with which a command fails."""
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def saved(cfg, path):
+    cfg = cfg.copy()
+    cfg.custom_imports = dict(imports=['support.toy', 'support.probe'])
+    path.write_text(''.join(f'{key} = {value!r}\n' for key, value in cfg.to_dict().items()))
+    return path
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(('127.0.0.1', 0))
+        return str(listener.getsockname()[1])
+
+
+def start(*command, **variables):
+    """A process on the CPU and on loopback, in which `python` is this interpreter."""
+    paths = [ROOT, ROOT / 'tests', *filter(None, [os.environ.get('PYTHONPATH')])]
+    environment = {
+        **os.environ,
+        'PATH': f'{Path(sys.executable).parent}{os.pathsep}{os.environ["PATH"]}',
+        'PYTHONPATH': os.pathsep.join(map(str, paths)),
+        'OMP_NUM_THREADS': '1',
+        'CUDA_VISIBLE_DEVICES': '',
+        'GLOO_SOCKET_IFNAME': 'lo',
+        'MASTER_ADDR': '127.0.0.1',
+        'PORT': free_port(),
+        **variables,
+    }
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, succeeds=True):
+    try:
+        output, _ = process.communicate(timeout=420)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
+    assert (process.returncode == 0) == succeeds, output[-4000:]
+    return output
+
+
+def run(*command, succeeds=True, **variables):
+    return finish(start(*command, **variables), succeeds)

@@ -1,0 +1,113 @@
+"""A regression model with BatchNorm and a tied layer, whose training uses no randomness."""
+
+import random
+
+import numpy as np
+import torch
+from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
+from mmengine.model import BaseModel
+from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS
+from torch import nn
+
+
+@MODELS.register_module()
+class Toy(BaseModel):
+    def __init__(self, outputs=1, dropout=0.0):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            self.stem = nn.Linear(3, 4)
+            self.norm = nn.BatchNorm1d(4)
+            self.dropout = nn.Dropout(dropout)
+            self.shared = self.again = nn.Linear(4, 4)
+            self.head = nn.Linear(4, outputs)
+
+    def predict(self, x):
+        return self.head(self.again(self.shared(self.dropout(self.norm(self.stem(x)))).tanh()))
+
+    def forward(self, x, y, mode='tensor'):
+        errors = (self.predict(x) - y).square().mean(1)
+        return {'loss': errors.mean()} if mode == 'loss' else errors.tolist()
+
+
+@DATASETS.register_module()
+class Points(torch.utils.data.Dataset):
+    metainfo = {'classes': ('point',), 'palette': np.array([[1, 2, 3]])}
+
+    def __init__(self, size=16, seed=0, noise=0.0):
+        self.x = torch.randn(size, 3, generator=torch.Generator().manual_seed(seed))
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x = self.x[index]
+        if self.noise:
+            x = x + self.noise * (random.random() + np.random.rand() + torch.rand(()))
+        return {'x': x, 'y': x.sum().sin()[None]}
+
+
+@METRICS.register_module()
+class Fit(BaseMetric):
+    """`script` lists what the evaluations return in place of the real score."""
+
+    default_prefix = 'toy'
+
+    def __init__(self, script=None):
+        super().__init__()
+        self.script = script and list(script)
+
+    def process(self, data_batch, data_samples):
+        self.results.extend(data_samples)
+
+    def compute_metrics(self, results):
+        if self.script is not None:
+            entry = self.script.pop(0)
+            return dict(entry) if isinstance(entry, dict) else {'mAP': entry}
+        return {'mAP': 1 / (1 + sum(results) / len(results))}
+
+
+def snapshot(model):
+    return {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+
+
+@HOOKS.register_module()
+class Recorder(Hook):
+    """The raw weights after each iteration, the rates before it, and what later hooks see."""
+
+    priority = 'ABOVE_NORMAL'
+
+    def __init__(self):
+        self.states, self.rates, self.metrics = {}, [], []
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.rates.append([group['lr'] for group in runner.optim_wrapper.optimizer.param_groups])
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        self.states[runner.iter + 1] = snapshot(getattr(runner.model, 'module', runner.model))
+
+    def after_val_epoch(self, runner, metrics=None):
+        self.metrics.append(metrics)
+
+
+class At(Hook):
+    """Calls `action(runner)` at a stage, at every iteration count or at one."""
+
+    def __init__(self, stage, action, iteration=None, priority='HIGH'):
+        self.priority = priority
+
+        def act(runner, **kwargs):
+            if iteration is None or runner.iter + (stage == 'after_train_iter') == iteration:
+                action(runner)
+
+        setattr(self, stage, act)
+
+
+class Stop(Exception):
+    pass
+
+
+def stop(runner):
+    raise Stop

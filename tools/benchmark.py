@@ -1,0 +1,49 @@
+#!/usr/bin/env python
+"""Measure mmavg's time and memory, beside other libraries. docs/speed.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from benchmarks import growth, update, validation
+
+from mmavg.compat import use_torchvision_ops
+
+PARTS = {
+    'update': update.measure,
+    'memory': growth.measure_memory,
+    'window': growth.measure_window,
+    'validation': validation.measure,
+    'offline': growth.measure_offline,
+}
+
+
+def hardware(device: str) -> str:
+    if device == 'cuda':
+        return torch.cuda.get_device_name()
+    info = Path('/proc/cpuinfo').read_text().partition('model name')[2]
+    name = info.partition(': ')[2].partition('\n')[0] or platform.machine()
+    return f'{name}, {torch.get_num_threads()} thread(s)'
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('--only', nargs='+', choices=PARTS, default=list(PARTS))
+    args = parser.parse_args()
+    warnings.simplefilter('ignore')
+    use_torchvision_ops()
+    # A Runner takes the GPU if there is one. CUDA_VISIBLE_DEVICES= measures the CPU.
+    device = 'cuda' if torch.cuda.is_available() else 'cpu'
+    packages = ('torch', 'mmengine', 'timm', 'ema-pytorch')
+    print(f'{hardware(device)}; {", ".join(f"{name} {version(name)}" for name in packages)}')
+    for part in args.only:
+        print(f'\n{PARTS[part](device)}', flush=True)
+
+
+if __name__ == '__main__':
+    main()
