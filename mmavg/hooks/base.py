@@ -93,6 +93,7 @@ class AveragingHook(Hook):
 
     def before_run(self, runner: Runner) -> None:
         checks.check_runner(runner)
+        resuming.load_averaged_file_for_scoring(runner)
         resuming.point_at_newest_checkpoint(runner)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:

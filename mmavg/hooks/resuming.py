@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -14,7 +15,7 @@ from mmavg.averaging.methods import Method, format_method
 from mmavg.averaging.model import AveragedModel
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import KEY, averaged_info, check_versions
-from mmavg.checkpoint.work_dir import NOT_RESUMABLE, find_resumable
+from mmavg.checkpoint.work_dir import NOT_RESUMABLE, find_resumable, peek_info
 from mmavg.errors import InputError
 from mmavg.hooks import run_facts
 from mmavg.ranks import on_rank_zero
@@ -74,6 +75,13 @@ def point_at_newest_checkpoint(runner: Runner) -> None:
     if runner._resume and runner._load_from is None and not runner._has_loaded:
         path = on_rank_zero(lambda: find_resumable(runner.work_dir))
         runner._load_from = None if path is None else str(path)
+
+
+def load_averaged_file_for_scoring(runner: Runner) -> None:
+    """The config that a resumed run dumps says resume=True, and test.py leaves that on."""
+    only_scores = runner._train_loop is None or isinstance(runner._train_loop, dict)
+    if only_scores and runner._resume and runner._load_from:
+        runner._resume = peek_info(Path(runner._load_from)) is None
 
 
 def keep_other_work_dirs_intact(runner: Runner) -> None:

@@ -120,6 +120,12 @@ def test_an_averaged_file_is_never_resumed(case):
     assert min(case.train(resume=True).recorder.states) == 9
 
 
+def test_an_averaged_file_is_scored_under_a_config_that_says_resume(case):
+    case.train(epochs=2)
+    tested = case.runner(resume=True, load_from=str(case.best)).test()
+    assert tested == averaged(case.best)['meta']['mmavg']['metrics']
+
+
 def test_a_truncated_checkpoint_gives_way_to_the_newest_readable_one(case):
     states = case.train(epochs=4).recorder.states
     case.checkpoint(4).write_bytes(case.checkpoint(4).read_bytes()[:2000])

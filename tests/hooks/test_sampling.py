@@ -160,7 +160,7 @@ def test_a_model_that_cannot_be_deep_copied_works(case):
 
 
 def test_a_compiled_model_works(case):
-    runner = case.runner()
+    runner = case.runner(optim_wrapper__optimizer__momentum=0)  # torch 2.1 cannot trace it.
     runner.cfg.compile = dict(backend='eager')
     runner.train()
     assert 'has been "compiled"' in log_text(runner)
