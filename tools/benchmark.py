@@ -16,9 +16,10 @@ from mmavg.compat import use_torchvision_ops
 
 PARTS = {
     'update': update.measure,
-    'memory': growth.measure_memory,
     'window': growth.measure_window,
     'validation': validation.measure,
+    # Last, since they change how memory is allocated.
+    'memory': growth.measure_memory,
     'offline': growth.measure_offline,
 }
 

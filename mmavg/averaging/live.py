@@ -53,7 +53,7 @@ class LiveTensors:
         self._owners = [owner for owner, _ in slots]
         self._keys = [key for _, key in slots]
         self._held = list(map(getitem, self._owners, self._keys))
-        self._watched = list(self.tensors.values())
+        self._watched = list({id(tensor): tensor for tensor in self.tensors.values()}.values())
         self._addresses = list(map(_data_ptr, self._watched))
 
     def describes(self, model: nn.Module) -> bool:

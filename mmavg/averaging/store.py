@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import AbstractSet, Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import AbstractSet, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+
+from mmavg.averaging.flat import concatenate, empty, joiner, lerp_all, transfer
 
 _CPU = torch.device('cpu')
 # Bounds the scratch memory of a transfer or a cast.
 _BLOCK_ELEMENTS = 1 << 22
 # On a CPU, gathering tensors below this size costs less than one kernel call for each.
-_SMALL_ELEMENTS = 1 << 12
+_SMALL_ELEMENTS = 1 << 14
 
 
 class _Spec(NamedTuple):
@@ -49,23 +51,15 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def transfer(flat: Tensor, device: torch.device) -> Tensor:
-    """Move a flat tensor, through pinned memory between a GPU and the host."""
-    if flat.is_cuda and device.type == 'cpu':
-        return torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True).copy_(flat)
-    if flat.device.type == 'cpu' and device.type == 'cuda':
-        return flat.pin_memory().to(device, non_blocking=True)
-    return flat.to(device)
-
-
 class Block:
     def __init__(self, kind: _Kind, specs: dict[str, _Spec]) -> None:
         self.kind = kind
         self.specs = specs
         self.sizes = [spec.shape.numel() for spec in specs.values()]
-        self.flat = torch.empty(sum(self.sizes), dtype=kind.dtype, device=kind.device)
+        self.flat = empty(sum(self.sizes), kind.dtype, kind.device)
         self.parts = list(self.flat.split(self.sizes))
         self.sources: list[Tensor] = []
+        self._join: Callable[[], Tensor] | None = None
         self.is_alike = (kind.source_device, kind.source_dtype) == (kind.device, kind.dtype)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
@@ -84,14 +78,23 @@ class Block:
         return flattened
 
     def gather(self, parts: list[Tensor]) -> Tensor:
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        flat = parts[0] if len(parts) == 1 else concatenate(parts)
         return transfer(flat, self.kind.device).to(self.kind.dtype)
 
+    def bind(self, sources: list[Tensor]) -> None:
+        self.sources = sources
+        self._join = joiner(sources) if sources and self.kind.small else None
+
+    def current(self) -> Tensor:
+        """The sources as one flat tensor, on this block's device and in its dtype."""
+        parts = self.sources if self._join is None else [self._join()]
+        return parts[0] if self.is_alike and len(parts) == 1 else self.gather(parts)
+
     def pull(self) -> None:
-        if self.is_alike:
+        if self.is_alike and not self.kind.small:
             torch.cat(self.sources, out=self.flat)
         else:
-            self.flat.copy_(self.gather(self.sources))
+            self.flat.copy_(self.current())
 
     def push(self, flat: Tensor, parts: list[Tensor]) -> None:
         flat = transfer(flat.to(self.kind.source_dtype), self.kind.source_device)
@@ -138,7 +141,7 @@ class Store:
         direct: dict[_Kind, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         self._gathered_blocks = []
         for block in self.blocks:
-            block.sources = block.flatten(sources)
+            block.bind(block.flatten(sources))
         for block in self.averaged_blocks:
             if block.is_alike and not block.kind.small:
                 direct[block.kind][0].extend(block.parts)
@@ -151,7 +154,7 @@ class Store:
         """Let go of the sources until the next `bind`."""
         self._bound, self._direct = {}, []
         for block in self.blocks:
-            block.sources = []
+            block.bind([])
 
     def _lay_out(self, specs: dict[str, _Spec], sources: Mapping[str, Tensor]) -> None:
         kinds: dict[_Kind, list[str]] = defaultdict(list)
@@ -191,28 +194,28 @@ class Store:
 
     def lerp(self, weight: float) -> None:
         for averages, sources in self._direct:
-            torch._foreach_lerp_(averages, sources, weight)
+            lerp_all(averages, sources, weight)
         for block in self._gathered_blocks:
-            block.flat.lerp_(block.gather(block.sources), weight)
+            block.flat.lerp_(block.current(), weight)
 
     def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each averaged tensor, with its source on the same device and in the same dtype."""
         for block in self.averaged_blocks:
-            current = block.views(block.gather(block.sources))
+            current = block.views(block.current())
             yield from ((self.tensors[name], tensor) for name, tensor in current.items())
 
     def sources_on_host(self) -> dict[str, Tensor]:
         """A copy of the averaged sources, widened, in pageable host memory."""
         views = {}
         for block in self.averaged_blocks:
-            flat = torch.cat(block.sources)
+            flat = concatenate(block.sources)
             flat = transfer(flat, _CPU).to(block.kind.dtype, copy=flat.is_cuda)
             views.update(block.views(flat))
         return {n: views[s.tied_to] for n, s in self._layout[1].items() if s.tied_to in views}
 
     def back_up_sources(self) -> list[Tensor]:
         """The sources' exact bits, one flat tensor per block, on the store's device."""
-        return [transfer(torch.cat(block.sources), block.kind.device) for block in self.blocks]
+        return [transfer(concatenate(block.sources), block.kind.device) for block in self.blocks]
 
     def push(self, flats: Sequence[Tensor] | None = None) -> None:
         """Write the stored values, or a back-up, into the sources."""

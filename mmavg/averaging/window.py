@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from mmavg.averaging.flat import concatenate, lerp_all
 from mmavg.averaging.memory import WeightMemory
 from mmavg.averaging.methods import Method
 from mmavg.averaging.store import Store
@@ -50,23 +51,26 @@ class Window(Method):
 
     def _slide(self, store: Store, entering: dict[str, Any], leaving: dict[str, Any]) -> bool:
         for block in store.averaged_blocks:
-            new, old = block.flatten(entering), torch.cat(block.flatten(leaving))
-            change = torch.cat(new)
-            if not _energy(old) <= _OUTLIER_RATIO * _energy(change):  # Also true of NaN.
+            new, old = block.flatten(entering), block.flatten(leaving)
+            if not _energy(old) <= _OUTLIER_RATIO * _energy(new):  # Also true of NaN.
                 return False
-            block.flat.add_(block.gather([change.sub_(old)]), alpha=1 / self.k)
+            change = concatenate(new)
+            torch._foreach_sub_(change.split(block.sizes), old)
+            block.flat.add_(block.gather([change]), alpha=1 / self.k)
         return True
 
 
-def _energy(flat: Tensor) -> float:
-    return float(torch.vdot(flat, flat).real)
+def _energy(parts: list[Tensor]) -> float:
+    return sum(torch.vdot(part, part).item().real for part in parts)
 
 
 def _fold(store: Store, snapshot: Mapping[str, Tensor], count: int) -> None:
     # A running lerp leaves constant tensors bit-identical, which a sum and a division do not.
     for block in store.averaged_blocks:
-        sample = block.gather(block.flatten(snapshot))
+        parts = block.flatten(snapshot)
         if count == 1:
-            block.flat.copy_(sample)
+            block.flat.copy_(block.gather(parts))
+        elif block.flat.is_cpu:
+            lerp_all(block.parts, [part.to(block.flat) for part in parts], 1 / count)
         else:
-            block.flat.lerp_(sample, 1 / count)
+            block.flat.lerp_(block.gather(parts), 1 / count)

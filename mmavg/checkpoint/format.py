@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import OrderedDict
 from importlib import import_module
 from numbers import Integral, Real
@@ -71,12 +72,12 @@ def require_safetensors() -> ModuleType:
 def write_averaged(checkpoint: Mapping[str, Any], path: PathLike) -> None:
     with atomic_write(path) as stream:
         if str(path).endswith('.safetensors'):
-            stream.write(_as_safetensors(checkpoint))
+            _write_safetensors(checkpoint, stream.name)
         else:
             torch.save(checkpoint, stream)
 
 
-def _as_safetensors(checkpoint: Mapping[str, Any]) -> bytes:
+def _write_safetensors(checkpoint: Mapping[str, Any], path: str) -> None:
     tensors = {}
     for key, value in checkpoint['state_dict'].items():
         if not isinstance(value, torch.Tensor):
@@ -84,4 +85,9 @@ def _as_safetensors(checkpoint: Mapping[str, Any]) -> bytes:
         # The format refuses tensors that share a storage.
         tensors[key] = value.clone(memory_format=torch.contiguous_format)
     metadata = {'format': 'pt', 'meta': json.dumps(checkpoint['meta'])}
-    return require_safetensors().torch.save(tensors, metadata)
+    library, mode = require_safetensors(), os.stat(path).st_mode
+    try:
+        library.torch.save_file(tensors, path, metadata)  # In memory it would take two more copies.
+    except library.SafetensorError as error:
+        raise OSError(str(error)) from None
+    os.chmod(path, mode)  # The library may have put a private file in its place.

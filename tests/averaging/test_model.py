@@ -152,6 +152,10 @@ def leave_gaps(model):
     model[3].weight.data = torch.randn(9, 32)[:, ::2]
 
 
+def regrow_storage(model):
+    model[1].running_var.resize_(10**6).resize_(4)  # As quantization observers do.
+
+
 CHANGES = [
     rebind,
     replace_parameter,
@@ -159,6 +163,7 @@ CHANGES = [
     replace_module,
     transpose_in_memory,
     leave_gaps,
+    regrow_storage,
     nn.Module.double,
     nn.Module.bfloat16,
     nn.Module.share_memory,

@@ -33,6 +33,8 @@ class _Meter:
 
     def __init__(self, device: str) -> None:
         self._on_gpu = device == 'cuda'
+        # M_MMAP_THRESHOLD: large blocks that are freed then leave the resident set at once.
+        ctypes.CDLL(None).mallopt(-3, 1 << 17)
         self._start = 0
         self._start = self.now()
         if self._on_gpu:
@@ -106,7 +108,7 @@ def measure_memory(device: str) -> str:
 
 def measure_window(device: str) -> str:
     model, rows = detector(MODEL).to(device), []
-    for k in (2, 4, 8, 16):
+    for k in (4, 8, 16, 32):
         average = AveragedModel(model, mode='state_dict', method=Window(k))
         times = [seconds(lambda: average.update_parameters(model), device) for _ in range(k + 32)]  # noqa: B023
         rows.append([k, f'{1000 * mean(times[k:]):.0f}'])
