@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 import warnings
 from importlib.metadata import version
@@ -12,13 +13,10 @@ from pathlib import Path
 import torch
 from benchmarks import growth, update, validation
 
-from mmavg.compat import use_torchvision_ops
-
 PARTS = {
     'update': update.measure,
     'window': growth.measure_window,
     'validation': validation.measure,
-    # Last, since they change how memory is allocated.
     'memory': growth.measure_memory,
     'offline': growth.measure_offline,
 }
@@ -37,7 +35,7 @@ def main() -> None:
     parser.add_argument('--only', nargs='+', choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     warnings.simplefilter('ignore')
-    use_torchvision_ops()
+    os.environ['PYTHONWARNINGS'] = 'ignore'  # For the processes that measure memory.
     # A Runner takes the GPU if there is one. CUDA_VISIBLE_DEVICES= measures the CPU.
     device = 'cuda' if torch.cuda.is_available() else 'cpu'
     packages = ('torch', 'mmengine', 'timm', 'ema-pytorch')

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Mapping
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from mmavg.files import atomic_write
 from mmavg.offline.candidates import Candidate
@@ -90,7 +90,7 @@ def plot_search(
             ring: Any = dict(color='black', fillstyle='none', markersize=14, label='Winner')
             axes.plot(winner.window, scored[winner], 'o', **ring)
         axes.set_xscale('log', base=2)
-        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_major_formatter('{x:g}')
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set_xlabel('Window in checkpoints (for a power EMA: the mean with the same spread)')
         axes.set_ylabel(f'{criterion.key} on the validation set')

@@ -1,11 +1,16 @@
 import json
 import pickle
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
 
 import pytest
+import torch
 from support import detectors
 from support.commands import error_of, mmavg, run, saved
 from support.reference import assert_same
 from support.runs import ROOT, averaged
+from support.toy import Toy
 
 
 @pytest.fixture
@@ -41,6 +46,19 @@ def test_swa_from_takes_an_averaged_file_and_resumes(swa, config, tmp_path):
     file = averaged(tmp_path / 'phase/swa_model_3.pth')
     assert file['meta']['mmavg']['sampled'] == [1, 3]
     assert file['state_dict']['norm.num_batches_tracked'] == 12 + 12
+
+
+def test_swa_from_takes_a_model_zoo_url(swa, config, tmp_path, monkeypatch):
+    weights = {**Toy().state_dict(), 'norm.num_batches_tracked': torch.tensor(100)}
+    zoo = {'state_dict': weights, 'meta': {'CLASSES': ('point',), 'epoch': 12}}
+    torch.save(zoo, tmp_path / 'zoo.pth', _use_new_zipfile_serialization=False)
+    monkeypatch.setenv('TORCH_HOME', str(tmp_path / 'cache'))
+    monkeypatch.setenv('no_proxy', '127.0.0.1')
+    handler = partial(SimpleHTTPRequestHandler, directory=str(tmp_path))
+    with HTTPServer(('127.0.0.1', 0), handler) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        mmavg('train', config, '--swa-from', f'http://127.0.0.1:{server.server_port}/zoo.pth')
+    assert averaged(swa.file(12))['state_dict']['norm.num_batches_tracked'] == 100 + 12 * 4
 
 
 def test_a_config_saved_on_windows_gives_the_same_run(swa, config, tmp_path):

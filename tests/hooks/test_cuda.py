@@ -39,10 +39,7 @@ def test_an_update_does_not_make_the_host_wait(case):
     before = At('after_train_iter', mode('error'), priority=49)
     after = At('after_train_iter', mode('default'), priority=51)
     try:
-        runner = case.runner(before, after, hook=dict(by_epoch=False, interval=1))
-        for hook in [hook for hook in runner.hooks if type(hook).__name__ == 'IterTimerHook']:
-            runner.hooks.remove(hook)
-        runner.train()
+        runner = case.train(before, after, hook=dict(by_epoch=False, interval=1))
     finally:
         torch.cuda.set_sync_debug_mode('default')
     assert averaging_hook(runner).n_averaged == 24

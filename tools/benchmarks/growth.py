@@ -9,10 +9,11 @@ import io
 import os
 import re
 from contextlib import redirect_stdout
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 from mmengine.hooks import Hook
@@ -26,6 +27,7 @@ from mmavg.cli import main
 from mmavg.scoring.standings import format_table
 
 MODEL = 'Faster R-CNN R50'
+T = TypeVar('T')
 
 
 class _Meter:
@@ -71,38 +73,49 @@ class _Ballast(BaseModel):
         return {'loss': self.scale.square()} if mode == 'loss' else [0]
 
 
-def _memory_of(model: nn.Module, hook: Hook | None, device: str) -> tuple[int, int, int, float]:
-    """Bytes held, at the peak of scoring and writing, at that of a checkpoint; seconds to score."""
+HOOKS: dict[str, Callable[[], Hook]] = {
+    'SWA': SWAHook,
+    'EMA': lambda: EMAHook(sigma_rel=0.1),
+    'LAWA, k=3': lambda: LAWAHook(k=3),
+}
+
+
+def _in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """What earlier work leaves in the heap would blur the resident size."""
+    with get_context('spawn').Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def _memory_of(copies: int, hook: str | None, device: str) -> tuple[list[float], float]:
+    """Model sizes held, more to validate and more to save a checkpoint; seconds to validate."""
+    model = _Ballast(detector(MODEL), copies)
     with TemporaryDirectory() as folder:
         data = [{'inputs': torch.zeros(1)}]
         runner = make_runner(model, folder, data, data, batch=1, epochs=4)
-        runner.train_loop.val_begin = 5
         if hook is not None:
-            runner.register_hook(hook)
+            runner.register_hook(HOOKS[hook]())
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
-        whole = _Meter(device)
+        meter = _Meter(device)
         runner.call_hook('before_train')
         for _ in range(4):
             runner.train_loop.run_epoch()
-        held, meter = whole.now(), _Meter(device)
+        held, meter = meter.now(), _Meter(device)
         duration = seconds(runner.val_loop.run, device)
         scoring, meter = meter.peak(), _Meter(device)
         runner.save_checkpoint(folder, 'epoch_4.pth')
-        return held, scoring, meter.peak(), duration
+        size = 4 * float_elements(model)
+        return [held / size, scoring / size, meter.peak() / size], duration
 
 
 def measure_memory(device: str) -> str:
-    rows, part = [], detector(MODEL)
-    for copies in (1, 3, 10):
-        model = _Ballast(part, copies)
-        size = 4 * float_elements(model)
-        plain = _memory_of(model, None, device)
-        for name in ('SWA', 'EMA', 'LAWA, k=3'):
-            hook = {'SWA': SWAHook(), 'EMA': EMAHook(sigma_rel=0.1)}.get(name) or LAWAHook(k=3)
-            *used, duration = _memory_of(model, hook, device)
-            shares = (f'{(ours - theirs) / size:.2f}' for ours, theirs in zip(used, plain))
-            rows.append([f'{copies} x ({size / 1e6:.0f} MB)', name, *shares, f'{duration:.1f}'])
-    header = [MODEL, 'Hook', 'Copies held', 'More to score and write', 'More in a checkpoint']
+    rows = []
+    for copies in (1, 10):
+        plain, _ = _in_a_new_process(_memory_of, copies, None, device)
+        for hook in HOOKS:
+            used, duration = _in_a_new_process(_memory_of, copies, hook, device)
+            extra = (f'{ours - theirs:.2f}' for ours, theirs in zip(used, plain))
+            rows.append([f'{copies} x', hook, *extra, f'{duration:.1f}'])
+    header = [MODEL, 'Hook', 'Copies held', 'More to score and write', 'More to checkpoint']
     return format_table([*header, 'Seconds to swap and write'], rows)
 
 
@@ -116,6 +129,10 @@ def measure_window(device: str) -> str:
 
 
 def measure_offline(device: str) -> str:
+    return _in_a_new_process(_offline_table)
+
+
+def _offline_table() -> str:
     model, rows = detector(MODEL), []
     size = 4 * float_elements(model)
     with TemporaryDirectory() as name:

@@ -24,8 +24,8 @@ _RUN_NUMBERS = itertools.count()
 
 
 def detector(name: str) -> Any:
-    init_default_scope('mmdet')
     cfg = load_config(DETECTORS[name]).model
+    init_default_scope('mmdet')
     cfg.backbone.init_cfg = None
     return MODELS.build(cfg)
 

@@ -1,0 +1,17 @@
+import pytest
+import torch
+from torch import nn
+
+from mmavg.averaging.batchnorm import refresh_batchnorm
+
+
+@pytest.mark.parametrize('layer_class', [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_statistics_become_the_mean_over_the_batches(layer_class):
+    batches = torch.randn(5, 8, 3, generator=torch.Generator().manual_seed(0))
+    layer = layer_class(3).eval()
+    layer.running_mean.fill_(9)
+    layer.num_batches_tracked.fill_(70)
+    refresh_batchnorm(layer, batches, layer)
+    torch.testing.assert_close(layer.running_mean, batches.mean((0, 1)))
+    torch.testing.assert_close(layer.running_var, batches.var(1).mean(0))
+    assert (layer.training, layer.momentum, layer.num_batches_tracked) == (False, 0.1, 70)
