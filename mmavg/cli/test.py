@@ -5,6 +5,7 @@ import copy
 
 from mmengine.config import Config
 from mmengine.logging import print_log
+from mmengine.runner import Runner
 
 from mmavg.cli import options
 from mmavg.compat.checkpoint_loading import guarded_checkpoint_loading
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
         _enable_tta(cfg)
     with guarded_checkpoint_loading(args.trust_checkpoints):
         runner = options.build_runner(cfg)
-        if not any(isinstance(hook, AveragingHook) for hook in runner.hooks):
+        has_hook = any(isinstance(hook, AveragingHook) for hook in runner.hooks)
+        if isinstance(runner, Runner) and not has_hook:
             runner.register_hook(SWAHook())  # In a test it only logs which weights are scored.
         if args.out:
             from mmdet.evaluation import DumpDetResults

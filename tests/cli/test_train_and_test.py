@@ -86,6 +86,11 @@ def test_a_bad_request_gives_one_line_before_training(swa, config, capsys, optio
     assert not swa.folder.exists()
 
 
+def test_amp_without_a_gpu_is_refused(config):
+    output = run('python', ROOT / 'tools/train.py', config, '--amp', succeeds=False)
+    assert '--amp needs a GPU' in output and 'Traceback' not in output
+
+
 def test_missing_and_wrong_files_are_named(swa, config, tmp_path, capsys):
     assert 'gone.py does not exist' in error_of(capsys, 'train', tmp_path / 'gone.py')
     assert 'gone.pth does not exist' in error_of(capsys, 'test', config, tmp_path / 'gone.pth')

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mmengine.runner import FlexibleRunner
 from support.runs import Case, build, toy_config
 from support.toy import Toy
 
@@ -111,6 +112,12 @@ def test_fsdp_is_refused(case, process_group):
     mesh = torch.distributed.device_mesh.init_device_mesh('cpu', (1,))
     fsdp.fully_shard(runner.model.cpu().head, mesh=mesh)
     assert 'head is sharded' in refusal(runner)
+
+
+def test_a_runner_with_a_strategy_is_refused(swa):
+    with pytest.raises(ValueError, match='FlexibleRunner'):
+        FlexibleRunner.from_cfg(swa.config(env_cfg={})).train()
+    assert not swa.checkpoint(1).exists()
 
 
 def test_deepspeed_parameters_are_refused(case):

@@ -123,6 +123,13 @@ def test_several_averages_each_equal_their_result_alone(loop, tmp_path, stock):
     assert ("| plain (stock EMAHook's average)" in log_text(together)) == stock
 
 
+def test_beside_a_stock_ema_each_file_still_gives_its_logged_score(case):
+    stock = dict(custom_hooks=[dict(type='EMAHook', momentum=0.3, update_buffers=True)])
+    last = case.train(epochs=2, **stock).recorder.metrics[-1]
+    for path, key in ((case.file(2), 'toy/swa_mAP'), (case.checkpoint(2), 'toy/mAP')):
+        assert case.runner(load_from=str(path), **stock).test() == {'toy/mAP': last[key]}
+
+
 def test_validating_or_testing_after_training_scores_the_raw_weights(case):
     runner = case.train()
     raw = {'toy/mAP': runner.recorder.metrics[-1]['toy/mAP']}
