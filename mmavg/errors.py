@@ -15,6 +15,11 @@ class WriteError(OSError):
     """A file could not be written. Any earlier file of that name is whole."""
 
 
+def describe_mismatch(error: RuntimeError) -> str:
+    """What a failed `load_state_dict` found, on one line."""
+    return ' '.join(str(error).split('\n')[1:]).strip()[:300]
+
+
 def check_int(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f'{name} must be an integer of at least {minimum}, not {value!r}.')

@@ -10,7 +10,7 @@ from torch import Tensor
 from mmavg.averaging.methods import Method
 from mmavg.averaging.store import Store, is_float
 
-_STATISTICS = ('running_mean', 'running_var')
+STATISTICS = ('running_mean', 'running_var')
 
 
 class RunningAverage:
@@ -31,7 +31,7 @@ def infinite_constants(buffers: Mapping[str, Tensor]) -> set[str]:
     return {
         name
         for name, tensor in buffers.items()
-        if is_float(tensor) and not name.endswith(_STATISTICS) and bool(tensor.isinf().any())
+        if is_float(tensor) and not name.endswith(STATISTICS) and bool(tensor.isinf().any())
     }
 
 
@@ -47,7 +47,7 @@ def first_non_finite(
     if all(bool(torch.stack(sums).isfinite().all()) for sums in totals.values()):
         return None
     for name, tensor in floats.items():
-        may_be_infinite = name in buffers and not name.endswith(_STATISTICS)
+        may_be_infinite = name in buffers and not name.endswith(STATISTICS)
         if (tensor.isnan() if may_be_infinite else ~tensor.isfinite()).any():
             return name
     return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterable
 
 from mmengine.logging import print_log
 
@@ -52,12 +53,17 @@ def averaged_files(folder: PathLike, prefix: str) -> dict[int, Path]:
     return numbered_series(folder).get(f'{prefix}model_', {})
 
 
+def first_readable(paths: Iterable[Path]) -> dict[str, Any]:
+    """The first of these checkpoints that opens safely; empty if none does."""
+    for path in filter(Path.is_file, paths):
+        with suppress(DamagedFileError, UntrustedFileError):
+            return read_checkpoint(path, lazy=True)
+    return {}
+
+
 def peek_info(path: Path) -> dict[str, Any] | None:
     """What an averaged file says of itself; None for a missing, unreadable or other file."""
-    try:
-        return averaged_info(read_checkpoint(path, lazy=True)) if path.is_file() else None
-    except (DamagedFileError, UntrustedFileError):
-        return None
+    return averaged_info(first_readable([path]))
 
 
 def training_series(folder: PathLike) -> dict[str, dict[int, Path]]:
@@ -65,17 +71,10 @@ def training_series(folder: PathLike) -> dict[str, dict[int, Path]]:
     return {
         stem: files
         for stem, files in numbered_series(folder).items()
-        if not stem.startswith('best_') and stem != 'swa_model_' and not _is_averaged(files)
+        if not stem.startswith('best_')
+        and stem != 'swa_model_'
+        and averaged_info(first_readable(files.values())) is None
     }
-
-
-def _is_averaged(files: dict[int, Path]) -> bool:
-    for path in files.values():
-        try:
-            return averaged_info(read_checkpoint(path, lazy=True)) is not None
-        except (DamagedFileError, UntrustedFileError):
-            continue
-    return False
 
 
 def find_resumable(work_dir: PathLike) -> Path | None:

@@ -16,7 +16,7 @@ from mmavg.averaging.model import AveragedModel
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import KEY, averaged_info, check_versions
 from mmavg.checkpoint.work_dir import NOT_RESUMABLE, find_resumable, peek_info
-from mmavg.errors import InputError
+from mmavg.errors import InputError, describe_mismatch
 from mmavg.hooks import run_facts
 from mmavg.ranks import on_rank_zero
 
@@ -121,7 +121,7 @@ def load_average(
     try:
         averaged.load_state_dict(state, strict=strict)
     except RuntimeError as error:
-        difference = ' '.join(str(error).split('\n')[1:]).strip()[:300]
+        difference = describe_mismatch(error)
         raise InputError(
             f"The checkpoint's {prefix} average does not fit the model: {difference}. {_REMEDY}"
         ) from None

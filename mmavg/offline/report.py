@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mmavg.averaging.methods import format_method
 from mmavg.checkpoint.layouts import STOCK_EMA_KEY
-from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
 from mmavg.checkpoint.work_dir import (
     averaged_files,
     best_name,
+    first_readable,
     numbered_series,
     peek_info,
     training_series,
@@ -69,13 +69,8 @@ def _plain_standing(
 
 
 def _ran_stock_ema(folder: Path) -> bool:
-    for files in training_series(folder).values():
-        for path in files.values():
-            try:
-                return STOCK_EMA_KEY in read_checkpoint(path, lazy=True)
-            except (DamagedFileError, UntrustedFileError):
-                continue
-    return False
+    paths = (path for files in training_series(folder).values() for path in files.values())
+    return STOCK_EMA_KEY in first_readable(paths)
 
 
 def _averaged_standing(

@@ -13,7 +13,8 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmavg.averaging.live import unwrap
-from mmavg.errors import InputError
+from mmavg.averaging.running import STATISTICS
+from mmavg.errors import InputError, describe_mismatch
 from mmavg.offline.average import Average
 from mmavg.schedules.phase import hook_configs, type_name
 from mmavg.scoring import validation
@@ -34,7 +35,7 @@ class Scorer:
         try:
             unwrap(self._runner.model).load_state_dict(average.state_dict)
         except RuntimeError as error:
-            difference = ' '.join(str(error).split('\n')[1:]).strip()[:300]
+            difference = describe_mismatch(error)
             raise InputError(
                 f"{average.info['sources'][-1]} does not fit the config's model: {difference} "
                 'Give the config that it was trained with.'
@@ -57,7 +58,7 @@ class Scorer:
                 hook.before_train_epoch(runner)
         refresh_on_training_data(runner, batches, average.info['step'] or 0)
         for name, value in unwrap(runner.model).state_dict().items():
-            if name.endswith(('running_mean', 'running_var')):
+            if name.endswith(STATISTICS):
                 average.state_dict[name] = value.to(average.state_dict[name], copy=True)
         average.info['update_bn'] = batches
 

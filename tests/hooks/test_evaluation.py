@@ -8,11 +8,7 @@ import pytest
 import torch
 from support.reference import assert_close, assert_same
 from support.runs import averaged, load, log_text, logged_validations
-from support.toy import At
-
-
-def scripted(raw, average):
-    return dict(type='Fit', script=[entry for pair in zip(raw, average) for entry in pair])
+from support.toy import At, scripted
 
 
 def best_step(case):

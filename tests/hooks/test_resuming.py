@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.reference import assert_close, assert_same
 from support.runs import FIXTURES, Case, averaged, build, load, log_text, toy_config
-from support.toy import At, Stop, stop
+from support.toy import At, Stop, scripted, stop
 
 WARM_UP = dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=14)
 
@@ -51,7 +51,7 @@ def test_resume_can_be_called_before_train(case):
 
 
 def scores(*values):
-    return dict(type='Fit', script=[each for value in values for each in (0.0, value)])
+    return scripted([0.0] * len(values), values)
 
 
 @pytest.mark.parametrize('moved', [False, True])

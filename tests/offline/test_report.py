@@ -1,12 +1,8 @@
 import pytest
 from support.commands import error_of, mmavg
-from support.toy import At, Stop, stop
+from support.toy import At, Stop, scripted, stop
 
 from mmavg.offline.logs import read_log
-
-
-def scripted(raw, average):
-    return dict(type='Fit', script=[entry for pair in zip(raw, average) for entry in pair])
 
 
 def curves(case):

@@ -69,6 +69,11 @@ class Fit(BaseMetric):
         return {'mAP': 1 / (1 + sum(results) / len(results))}
 
 
+def scripted(raw, average):
+    """An evaluator with these scores at each validation, for a run with one average."""
+    return dict(type='Fit', script=[entry for pair in zip(raw, average) for entry in pair])
+
+
 def snapshot(model):
     return {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
 
