@@ -27,8 +27,10 @@ setup(
             'safetensors',
             'setuptools<81',  # mmengine finds `mmdet::` configs through pkg_resources.
         ],
-        'dev': ['pytest', 'pytest-xdist', 'ruff', 'mypy', 'build'],
-        'bench': ['timm>=1.0', 'ema-pytorch'],
+        'dev': ['pytest', 'pytest-xdist', 'ruff', 'mypy', 'import-linter', 'build'],
+        # For the tests of other toolboxes. MMSegmentation imports the last two without saying so.
+        'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
+        'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'huggingface-hub'],
     },
     entry_points={'console_scripts': ['mmavg = mmavg.cli:main']},
 )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, TypeVar
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, TypeVar
 
 from mmengine import dist
-from torch import Tensor
+
+from mmavg.errors import one_line
 
 T = TypeVar('T')
 
@@ -30,6 +32,28 @@ def first_of_any_rank(finding: str | None) -> str | None:
     return next(filter(None, dist.all_gather_object(finding)), None)
 
 
-def share_from_rank_zero(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        dist.broadcast(tensor)
+def on_all_ranks(condition: bool) -> bool:
+    return all(dist.all_gather_object(condition))
+
+
+class OtherRankError(RuntimeError):
+    """The step failed on another rank."""
+
+
+def stop_if_another_rank_failed() -> None:
+    """The point at which the healthy ranks of a `failing_together` block hear of a failure."""
+    if failure := first_of_any_rank(None):
+        raise OtherRankError(failure)
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Raise on all ranks if the block raises on one. It may hold no other collective call."""
+    try:
+        yield
+    except OtherRankError:
+        raise
+    except Exception as error:
+        first_of_any_rank(one_line(error))
+        raise
+    stop_if_another_rank_failed()

@@ -2,6 +2,9 @@
 
 from mmengine import registry
 
+from mmavg.averaging.methods import Exponential, Power, Uniform
+from mmavg.averaging.window import Window
+
 HOOKS = registry.Registry('hook', parent=registry.HOOKS, scope='mmavg', locations=['mmavg.hooks'])
 PARAM_SCHEDULERS = registry.Registry(
     'parameter scheduler',
@@ -9,3 +12,6 @@ PARAM_SCHEDULERS = registry.Registry(
     scope='mmavg',
     locations=['mmavg.schedules'],
 )
+METHODS = registry.Registry('averaging method', scope='mmavg', locations=['mmavg.averaging'])
+for _method in (Uniform, Exponential, Power, Window):
+    METHODS.register_module(module=_method)

@@ -9,15 +9,16 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from types import ModuleType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmavg.compat.modules import INTERNAL_ATTRIBUTES, unwrap
+
 # Far enough for `head.assigner.history`, and short of the object graph behind a stray reference.
 _DEPTH = 3
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {'_buffers'}
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -42,15 +43,18 @@ def private_random_streams(model: nn.Module, seed: int | None = None) -> Iterato
 
 
 @contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Undo what forward passes do to buffers, train modes and plain attributes."""
-    undo: list[Callable[[], Any]] = []
+def preserved(
+    model: nn.Module, others: Sequence[object] = (), exempt: object = None
+) -> Iterator[None]:
+    """Undo what happens to buffers, train modes and plain attributes, also those of `others`."""
     modules = list(model.modules())
-    seen = set(map(id, modules))
-    for module in modules:
-        attributes = vars(module)
+    undo: list[Callable[[], Any]] = [partial(setattr, m, 'training', m.training) for m in modules]
+    seen = set(map(id, (*modules, exempt)))
+    # A wrapper's own state tracks communication, which cannot be undone.
+    for owner in (*(module for module in modules if unwrap(module) is module), *others):
+        attributes = vars(owner)
         undo.append(partial(_refill, attributes, dict(attributes)))
-        for name in attributes.keys() - _MODULE_INTERNALS:
+        for name in attributes.keys() - INTERNAL_ATTRIBUTES:
             _record(attributes[name], _DEPTH, seen, undo)
     try:
         yield

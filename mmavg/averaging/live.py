@@ -2,70 +2,67 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from operator import getitem, is_
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-_data_ptr = Tensor.data_ptr
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any DDP and `torch.compile` wrappers."""
-    while True:
-        if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-            module = module.module
-        elif '_orig_mod' in module._modules:
-            module = module.get_submodule('_orig_mod')
-        else:
-            return module
-
-
-def walk(module: nn.Module, prefix: str = '') -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, as (key prefix, module), with wrappers left out."""
-    module = unwrap(module)
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from walk(child, f'{prefix}{name}.')
+from mmavg.compat.kernels import layout_check
+from mmavg.compat.modules import parts_of, walk
+from mmavg.compat.sharding import local, reshard
 
 
 class LiveTensors:
-    """The parameters and persistent buffers of a model; a tied one is there under every name."""
+    """The parameters and persistent buffers of a model; a tied one is there under every name.
 
+    Of a sharded parameter, `tensors` has this rank's shard.
+    """
+
+    @torch.no_grad()
     def __init__(self, model: nn.Module) -> None:
+        reshard(model)
         self.model = model
-        self.tensors: dict[str, Tensor] = {}
+        self.registered: dict[str, Tensor] = {}
         self.buffer_names: set[str] = set()
         slots: list[tuple[Any, str]] = []
         for prefix, module in walk(model):
-            slots += [(module._modules, name) for name, _ in module._modules.items()]
-            for owner in (module._parameters, module._buffers):
+            parts = parts_of(module)
+            slots += [(parts.children, name) for name, _ in parts.children.items()]
+            for owner in (parts.parameters, parts.buffers):
                 for name, tensor in owner.items():
-                    if name in module._non_persistent_buffers_set:
+                    if name in parts.non_persistent:
                         continue
                     slots.append((owner, name))
                     if tensor is not None and tensor.layout == torch.strided:
-                        self.tensors[prefix + name] = tensor
-                        if owner is module._buffers:
+                        self.registered[prefix + name] = tensor
+                        if owner is parts.buffers:
                             self.buffer_names.add(prefix + name)
+        self.tensors = {name: local(tensor) for name, tensor in self.registered.items()}
+        self._sharded = [each for each in self.registered.values() if local(each) is not each]
+        self._shards = list(map(local, self._sharded))
         self._owners = [owner for owner, _ in slots]
         self._keys = [key for _, key in slots]
         self._held = list(map(getitem, self._owners, self._keys))
-        self._watched = list({id(tensor): tensor for tensor in self.tensors.values()}.values())
-        self._addresses = list(map(_data_ptr, self._watched))
+        self._layout_holds = layout_check(list(self.tensors.values()))
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._sharded)
+
+    @property
+    def untrained_names(self) -> set[str]:
+        return {name for name, tensor in self.registered.items() if not tensor.requires_grad}
 
     def describes(self, model: nn.Module) -> bool:
-        """False once anything was rebound, replaced, moved or recast.
-
-        Both passes run in C. An address cannot be reused while the store holds a view of it.
-        """
+        """False once anything was rebound, replaced, reshaped, moved or recast. Needs no_grad."""
         try:
             return (
                 model is self.model
                 and all(map(is_, map(getitem, self._owners, self._keys), self._held))
-                and list(map(_data_ptr, self._watched)) == self._addresses
+                and all(map(is_, map(local, self._sharded), self._shards))
+                and self._layout_holds()
             )
         except KeyError:
             return False
@@ -73,5 +70,40 @@ class LiveTensors:
     def undo_rebinding(self) -> None:
         """Put back the tensors and modules that the model held when this was made."""
         for owner, key, held in zip(self._owners, self._keys, self._held):
-            if owner[key] is not held:
+            if key not in owner or owner[key] is not held:
                 owner[key] = held
+
+
+@torch.no_grad()
+def overwrite(target: Tensor, value: Tensor) -> None:
+    if target.shape != value.shape:
+        target.data = value.to(target, copy=True)
+    elif 0 in target.stride():
+        # An expanded dimension is one element in memory, which copy_ refuses to write repeatedly.
+        index = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+        target.detach()[index].copy_(value[index])
+    else:
+        target.detach().copy_(value)
+
+
+def put(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Overwrite those of the model's tensors that `tensors` names."""
+    for name, target in LiveTensors(model).tensors.items():
+        if name in tensors:
+            overwrite(target, tensors[name])
+
+
+@contextmanager
+def restored(model: nn.Module, device: torch.device | None = None) -> Iterator[None]:
+    """Give the model back its exact weights on exit, from a back-up on `device`."""
+    live = LiveTensors(model)
+    copies: dict[int, Tensor] = {}
+    for tensor in live.tensors.values():
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().to(device or tensor.device, copy=True)
+    try:
+        yield
+    finally:
+        reshard(model)
+        live.undo_rebinding()
+        put(model, {name: copies[id(tensor)] for name, tensor in live.tensors.items()})

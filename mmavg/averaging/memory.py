@@ -7,13 +7,13 @@ import math
 import operator
 import pickle
 import random
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mmavg.compat.modules import versions_of, with_versions
 from mmavg.errors import InputError, check_choice, check_int
 from mmavg.files import PathLike, atomic_write
 from mmavg.version import FORMAT, check_format
@@ -126,11 +126,9 @@ def _owned(value: Any, copies: dict[Any, Tensor]) -> Any:
             copies[key] = value.detach().to('cpu', copy=True)
         return copies[key]
     if isinstance(value, Mapping):
-        owned: Any = {key: _owned(item, copies) for key, item in value.items()}
-        if hasattr(value, '_metadata'):
-            owned = OrderedDict(owned)
-            owned._metadata = copy.deepcopy(value._metadata)
-        return owned
+        owned = {key: _owned(item, copies) for key, item in value.items()}
+        versions = versions_of(value)
+        return with_versions(owned, copy.deepcopy(versions)) if versions else owned
     if type(value) in (list, tuple):
         return type(value)(_owned(item, copies) for item in value)
     return copy.deepcopy(value)

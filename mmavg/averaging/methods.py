@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from functools import lru_cache
+from typing import Any, Callable, List, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +13,19 @@ from mmavg.averaging.store import Store
 from mmavg.errors import check_between
 
 AvgFn = Callable[[Tensor, Tensor, Tensor], Tensor]
+MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
 
 
 class Method:
+    """Subclasses define `weight`. Their public attributes are stored as their settings."""
+
     def weight(self, n_averaged: int) -> float:
         """The share of the next sample, after at least one earlier sample."""
         raise NotImplementedError
 
     def update(self, store: Store, n_averaged: int) -> None:
         if n_averaged == 0:
-            store.pull_averaged()
+            store.pull(averaged=True)
         else:
             store.lerp(self.weight(n_averaged))
 
@@ -34,7 +38,7 @@ class Method:
         return format_method(self.describe())
 
 
-def format_method(description: dict[str, Any]) -> str:
+def format_method(description: Mapping[str, Any]) -> str:
     settings = (
         f'{key}={value:g}' if isinstance(value, float) else f'{key}={value}'
         for key, value in description.items()
@@ -76,10 +80,15 @@ class Power(Method):
         return self._gamma
 
     def weight(self, n_averaged: int) -> float:
-        # 1 - (1 - 1/t)^(g+1), in a form that keeps its digits when t is large.
-        return -math.expm1((self._gamma + 1) * math.log1p(-1 / (n_averaged + 1)))
+        return self.weight_between(n_averaged, n_averaged + 1)
+
+    def weight_between(self, previous: int, now: int) -> float:
+        """The share of a sample that stands for the time from `previous` to `now`."""
+        # 1 - (previous/now)^(g+1), in a form that keeps its digits when the two are close.
+        return -math.expm1((self._gamma + 1) * math.log1p((previous - now) / now))
 
 
+@lru_cache(maxsize=None)
 def power_exponent(sigma_rel: float) -> float:
     """Solve sigma_rel^2 = (g+1) / ((g+2)^2 (g+3)) for g >= 0, where the right side falls."""
     low, high = 0.0, 1 / sigma_rel
@@ -99,20 +108,33 @@ class Weighted(Method):
         self.weights = [check_between('Each weight', weight, 0) for weight in weights]
 
     def weight(self, n_averaged: int) -> float:
-        return self.weights[n_averaged] / math.fsum(self.weights[: n_averaged + 1])
+        so_far = self.weights[: n_averaged + 1]
+        largest = max(so_far)  # Scaled by it, the sum cannot overflow.
+        return so_far[-1] / largest / math.fsum(weight / largest for weight in so_far)
 
 
-class PerTensor(Method):
-    """A user's `avg_fn`."""
+class Batched(Method):
+    """A user's `multi_avg_fn`."""
 
-    def __init__(self, avg_fn: AvgFn) -> None:
-        self._avg_fn = avg_fn
+    def __init__(self, multi_avg_fn: MultiAvgFn) -> None:
+        self._multi_avg_fn = multi_avg_fn
 
     def update(self, store: Store, n_averaged: int) -> None:
         if n_averaged == 0:
-            store.pull_averaged()
+            store.pull(averaged=True)
             return
-        devices = {block.kind.device for block in store.averaged_blocks}
-        counts = {device: torch.full((), n_averaged, device=device) for device in devices}
-        for average, current in store.pairs():
-            average.copy_(self._avg_fn(average, current, counts[average.device]))
+        for averages, currents in store.pairs():
+            count = torch.full((), n_averaged, device=averages[0].device)
+            self._multi_avg_fn(averages, currents, count)
+
+
+class PerTensor(Batched):
+    """A user's `avg_fn`."""
+
+    def __init__(self, avg_fn: AvgFn) -> None:
+        super().__init__(self._apply)
+        self._avg_fn = avg_fn
+
+    def _apply(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
+        for average, current in zip(averages, currents):
+            average.copy_(self._avg_fn(average, current, count))

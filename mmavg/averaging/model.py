@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.live import LiveTensors, walk
-from mmavg.averaging.methods import AvgFn, Method, PerTensor, Uniform
-from mmavg.averaging.running import RunningAverage, infinite_constants
+from mmavg.averaging.live import LiveTensors, put, restored
+from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
 from mmavg.averaging.store import Store
+from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
 from mmavg.averaging.twin import follow_unaveraged_state, make_twin
 from mmavg.averaging.window import Window
-from mmavg.errors import InputError, check_choice
+from mmavg.compat.modules import walk
+from mmavg.compat.sharding import distributed_like, local
+from mmavg.errors import InputError, check_bool, check_choice
 
 MODES = ('parameters', 'state_dict')
 
@@ -40,6 +42,9 @@ class AveragedModel(nn.Module):
         avg_fn: `avg_fn(average, current, n_averaged)` returns one tensor's next average.
         mode: `'parameters'` copies buffers at each sample; `'state_dict'` averages float ones too.
         method: A batched method in place of `avg_fn`. The default is `Uniform()`.
+        multi_avg_fn: As in torch: updates a list of averages in place from a list of tensors.
+        use_buffers: As in torch: True means `mode='state_dict'`.
+        copy: Patterns for the names of tensors that are copied at each sample, not averaged.
     """
 
     def __init__(
@@ -49,25 +54,27 @@ class AveragedModel(nn.Module):
         avg_fn: AvgFn | None = None,
         mode: str = 'parameters',
         method: Method | None = None,
+        *,
+        multi_avg_fn: MultiAvgFn | None = None,
+        use_buffers: bool = False,
+        copy: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self.mode = check_choice('mode', mode, MODES)
-        self._average = RunningAverage(_choose_method(avg_fn, method), resolve_device(device))
-        self._live = live = LiveTensors(model)
+        check_choice('mode', mode, MODES)
+        self.mode = 'state_dict' if check_bool('use_buffers', use_buffers) else mode
+        self.method = _choose_method(avg_fn, multi_avg_fn, method)
+        self.n_averaged = torch.tensor(0, device='cpu')  # Reading it never waits for a GPU.
+        self._store = Store(resolve_device(device))
+        self._live = LiveTensors(model)
         self._twins: list[nn.Module] = []  # In a list, so that it is no submodule.
-        self._copied = set(live.buffer_names)
-        if mode == 'state_dict':
-            self._copied = infinite_constants({name: live.tensors[name] for name in self._copied})
-        self._bind(live)
+        self._meanless = without_a_mean(
+            self._live.tensors, self._live.untrained_names, check_patterns(copy)
+        )
+        self._bind(self._live)
 
     @property
-    def n_averaged(self) -> Tensor:
-        """The number of samples. It is counted on the host, so reading it never synchronises."""
-        return torch.tensor(self._average.n_averaged)
-
-    @property
-    def method(self) -> Method:
-        return self._average.method
+    def use_buffers(self) -> bool:
+        return self.mode == 'state_dict'
 
     @property
     def module(self) -> nn.Module:
@@ -77,60 +84,74 @@ class AveragedModel(nn.Module):
             self._twins.append(twin)
         return self._twins[0]
 
-    @property
-    def _store(self) -> Store:
-        return self._average.store
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    def update_parameters(self, model: nn.Module) -> None:
-        """Take a sample. The first one is copied."""
-        self._follow(model)
-        self._average.update()
+    @torch.no_grad()
+    def update_parameters(self, model: nn.Module, weight: float | None = None) -> None:
+        """Take a sample. The first is copied; a later one has `weight`, or else the method's."""
+        if not self._live.describes(model):
+            self._bind(LiveTensors(model))
+        count = int(self.n_averaged)
+        if weight is None or count == 0:
+            self.method.update(self._store, count)
+        else:
+            self._store.lerp(weight)
+        self._store.pull(averaged=False)
+        self.n_averaged.fill_(count + 1)
         for twin in self._twins:
             follow_unaveraged_state(twin, model, self._store.device)
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the model's weights with the average."""
-        self._follow(model)
-        self._store.push()
+        put(model, self.tensors_for(model))
+
+    def tensors_for(self, model: nn.Module) -> dict[str, Tensor]:
+        """The average's own tensors, under the names that `model` has now."""
+        self._bind(LiveTensors(model))
+        return self._store.tensors
+
+    def first_non_finite(self) -> str | None:
+        """The name of a tensor that holds NaN, or infinity that is not there on purpose."""
+        return first_non_finite(self._store.tensors, self._live.untrained_names)
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[nn.Module]:
         """Put the average into `model`, and restore its weights exactly on the way out."""
-        self._follow(model)
-        live, backup = self._live, self._store.back_up_sources()
-        try:
-            self._store.push()
+        with restored(model, self._store.device):
+            self.copy_to(model)
             yield model
-        finally:
-            live.undo_rebinding()
-            self._follow(model)
-            self._store.push(backup)
-
-    def _follow(self, model: nn.Module) -> None:
-        if not (self._live.describes(model) and self._store.binding_is_live):
-            self._bind(LiveTensors(model))
 
     def _bind(self, live: LiveTensors) -> None:
+        if live.model is not self._live.model:
+            _check_same_parameters(self._store.tensors, self._live, live)
+        elif live is not self._live:
+            self._follow_renaming(live)
         stored = self._store.tensors
-        for name in stored.keys() - live.tensors.keys() - self._live.buffer_names:
-            raise InputError(f'The model has no {name}. Pass the model that is being averaged.')
         for name, tensor in live.tensors.items() if stored else ():
-            if name in stored and stored[name].shape == tensor.shape:
-                continue
-            if name not in live.buffer_names:
-                found = tuple(stored[name].shape) if name in stored else 'no such tensor'
-                raise InputError(
-                    f'{name} has shape {tuple(tensor.shape)} in the model, and the average has '
-                    f'{found}. Pass the model that is being averaged.'
-                )
-            self._copied.add(name)  # A buffer that appears or changes shape has no mean.
-        self._store.bind(live.tensors, self._copied)
+            if name not in stored or stored[name].shape != tensor.shape:
+                self._meanless.add(name)  # It has no history to average with.
+        buffers = live.buffer_names - self._meanless
+        if self.use_buffers:
+            self._store.bind(live.tensors, self._meanless, guarded=buffers)
+        else:
+            statistics = {name for name in buffers if name.endswith(STATISTICS)}
+            self._store.bind(live.tensors, self._meanless | buffers, guarded=statistics)
         self._live = live
         if self._store.tensors is not stored:
             self._twins.clear()
+
+    def _follow_renaming(self, live: LiveTensors) -> None:
+        """Pruning and parametrizations move a parameter to a new name, and its average with it."""
+        former = {id(tensor): name for name, tensor in self._live.registered.items()}
+        snapshots = self.method.snapshots if isinstance(self.method, Window) else []
+        for name, tensor in live.registered.items():
+            if name not in self._store.tensors and (old := former.get(id(tensor))):
+                if old in self._meanless:
+                    self._meanless.add(name)
+                for tensors in (self._store.tensors, *snapshots):
+                    if old in tensors:
+                        tensors[name] = tensors[old]
 
     def named_parameters(
         self, prefix: str = '', recurse: bool = True, remove_duplicate: bool = True
@@ -176,26 +197,29 @@ class AveragedModel(nn.Module):
         # Cached views and addresses mean nothing in a copy, so a copy is built anew.
         return {
             'arguments': (self._live.model, self._store.device, None, self.mode, self.method),
-            'copied': self._copied,
+            'copied': self._meanless,
             'state': self.state_dict(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         AveragedModel.__init__(self, *state['arguments'])
-        self._copied |= state['copied']
+        self._meanless |= state['copied']
         self._bind(self._live)
         self.load_state_dict(state['state'])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f'{prefix}n_averaged'] = self.n_averaged
-        for name, tensor in self._store.tensors.items():
-            destination[f'{prefix}module.{name}'] = tensor
+        def add(group: str, tensors: Mapping[str, Tensor]) -> None:
+            for name in filter(self._live.registered.__contains__, tensors):
+                like = self._live.registered[name]
+                destination[f'{prefix}{group}.{name}'] = distributed_like(tensors[name], like)
+
+        destination[f'{prefix}n_averaged'] = self.n_averaged.clone()
+        add('module', self._store.tensors)
         for name, module in _with_extra_state(self._live.model).items():
             destination[f'{prefix}module.{name}'] = module.get_extra_state()
         if isinstance(self.method, Window):
             for index, snapshot in enumerate(self.method.snapshots):
-                for name, tensor in snapshot.items():
-                    destination[f'{prefix}window.{index}.{name}'] = tensor
+                add(f'window.{index}', snapshot)
 
     def _load_from_state_dict(
         self,
@@ -208,13 +232,13 @@ class AveragedModel(nn.Module):
         error_msgs: list[str],
     ) -> None:
         given = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
-        n_averaged = int(given.get('n_averaged', self._average.n_averaged))
+        n_averaged = int(given.get('n_averaged', self.n_averaged))
 
         def take(key: str, like: Tensor) -> Tensor:
             if key not in given:
                 missing_keys.append(prefix + key)
                 return like
-            value = given.pop(key)
+            value = local(given.pop(key))
             if value.shape != like.shape:
                 error_msgs.append(f'{key} has shape {tuple(value.shape)}, not {tuple(like.shape)}')
                 return like
@@ -237,19 +261,42 @@ class AveragedModel(nn.Module):
                 snapshots.append(snapshot)
             self.method.restore(snapshots, n_averaged)
         unexpected_keys.extend(prefix + key for key in given)
-        self._average.n_averaged = n_averaged
+        self.n_averaged.fill_(n_averaged)
 
     def extra_repr(self) -> str:
-        return f'method={self.method}, mode={self.mode!r}, n_averaged={self._average.n_averaged}'
+        return f'method={self.method}, mode={self.mode!r}, n_averaged={int(self.n_averaged)}'
 
 
-def _choose_method(avg_fn: AvgFn | None, method: Method | None) -> Method:
-    if avg_fn is not None and method is not None:
-        raise InputError('Give avg_fn or method, not both.')
+def _check_same_parameters(
+    stored: Mapping[str, Tensor], old: LiveTensors, new: LiveTensors
+) -> None:
+    for name in stored.keys() - new.tensors.keys() - old.buffer_names:
+        raise InputError(f'The model has no {name}. Pass the model that is being averaged.')
+    for name in (name for name in new.tensors if name not in new.buffer_names):
+        shape = tuple(new.tensors[name].shape)
+        found = tuple(stored[name].shape) if name in stored else 'no such tensor'
+        if found != shape:
+            raise InputError(
+                f'{name} has shape {shape} in the model, and the average has {found}. '
+                'Pass the model that is being averaged.'
+            )
+
+
+def _choose_method(
+    avg_fn: AvgFn | None, multi_avg_fn: MultiAvgFn | None, method: Method | None
+) -> Method:
+    ways = {'avg_fn': avg_fn, 'multi_avg_fn': multi_avg_fn, 'method': method}
+    given = [name for name, value in ways.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f'Give {given[0]} or {given[1]}, not both.')
+    if given and method is None and not callable(ways[given[0]]):
+        raise InputError(
+            f'{given[0]} must be a function, not {ways[given[0]]!r}. Did you mean method=?'
+        )
     if avg_fn is not None:
-        if not callable(avg_fn):
-            raise InputError(f'avg_fn must be a function, not {avg_fn!r}. Did you mean method=?')
         return PerTensor(avg_fn)
+    if multi_avg_fn is not None:
+        return Batched(multi_avg_fn)
     if not isinstance(method, (Method, type(None))):
         raise InputError(
             f'method must be Uniform(), Exponential(momentum), Power(sigma_rel) or Window(k), '

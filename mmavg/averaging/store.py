@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from typing import AbstractSet, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import AbstractSet, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmavg.averaging.flat import concatenate, empty, joiner, lerp_all, transfer
+from mmavg.averaging.flat import concatenate, empty, transfer
+from mmavg.compat.kernels import flatten_all, lerp_all
 
 _CPU = torch.device('cpu')
 # Bounds the scratch memory of a transfer or a cast.
 _BLOCK_ELEMENTS = 1 << 22
-# On a CPU, gathering tensors below this size costs less than one kernel call for each.
+# Joining vectors below this size costs less than updating them one by one.
 _SMALL_ELEMENTS = 1 << 14
-
-
-class _Spec(NamedTuple):
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    averaged: bool
-    tied_to: str
 
 
 class _Kind(NamedTuple):
@@ -34,21 +27,25 @@ class _Kind(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     averaged: bool
-    small: bool
+    guarded: bool  # A value that is not finite is left out.
+    small_vectors: bool
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the sources are read where they lie, rather than gathered first."""
+        alike = (self.source_device, self.source_dtype) == (self.device, self.dtype)
+        return alike and self.averaged and not self.guarded and not self.small_vectors
+
+
+class _Spec(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    kind: _Kind
+    tied_to: str
 
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _dense_stride(tensor: Tensor) -> tuple[int, ...]:
-    if tensor.is_contiguous():
-        return tensor.stride()
-    return torch.empty_like(tensor, device='meta').stride()
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,))
 
 
 class Block:
@@ -57,10 +54,8 @@ class Block:
         self.specs = specs
         self.sizes = [spec.shape.numel() for spec in specs.values()]
         self.flat = empty(sum(self.sizes), kind.dtype, kind.device)
-        self.parts = list(self.flat.split(self.sizes))
+        self.tensors = self.views(self.flat)
         self.sources: list[Tensor] = []
-        self._join: Callable[[], Tensor] | None = None
-        self.is_alike = (kind.source_device, kind.source_dtype) == (kind.device, kind.dtype)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         parts = zip(self.specs.items(), flat.split(self.sizes))
@@ -74,37 +69,36 @@ class Block:
             tensor = tensors[name].detach()
             if tensor.stride() != spec.stride:
                 tensor = tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
-            flattened.append(_in_memory_order(tensor))
+            flattened.append(tensor.as_strided((tensor.numel(),), (1,)))
         return flattened
 
-    def gather(self, parts: list[Tensor]) -> Tensor:
-        flat = parts[0] if len(parts) == 1 else concatenate(parts)
+    def receive(self, flat: Tensor) -> Tensor:
         return transfer(flat, self.kind.device).to(self.kind.dtype)
-
-    def bind(self, sources: list[Tensor]) -> None:
-        self.sources = sources
-        self._join = joiner(sources) if sources and self.kind.small else None
 
     def current(self) -> Tensor:
         """The sources as one flat tensor, on this block's device and in its dtype."""
-        parts = self.sources if self._join is None else [self._join()]
-        return parts[0] if self.is_alike and len(parts) == 1 else self.gather(parts)
+        if self.kind.is_direct:
+            return concatenate(self.flatten(dict(zip(self.specs, self.sources))))
+        join = torch.cat if self.kind.small_vectors else flatten_all
+        flat = self.receive(join(self.sources))
+        # Only on a CPU can the sum be read without waiting for the device.
+        if not self.kind.guarded or (flat.is_cpu and math.isfinite(flat.sum())):
+            return flat
+        return torch.where(flat.abs() < math.inf, flat, self.flat)
 
     def pull(self) -> None:
-        if self.is_alike and not self.kind.small:
-            torch.cat(self.sources, out=self.flat)
+        if self.kind.is_direct:
+            for tensor, source in zip(self.tensors.values(), self.sources):
+                tensor.copy_(source)
         else:
             self.flat.copy_(self.current())
-
-    def push(self, flat: Tensor, parts: list[Tensor]) -> None:
-        flat = transfer(flat.to(self.kind.source_dtype), self.kind.source_device)
-        torch._foreach_copy_(parts, flat.split(self.sizes))
 
 
 class Store:
     """A copy of some named tensors, and batched operations with the tensors that it is bound to.
 
     Floats narrower than float32 are widened: a bfloat16 average would round small steps to zero.
+    All operations need `torch.no_grad()`.
     """
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -112,124 +106,104 @@ class Store:
         self.tensors: dict[str, Tensor] = {}
         self.blocks: list[Block] = []
         self.averaged_blocks: list[Block] = []
-        self.binding_is_live = True
-        self._layout: tuple[Any, dict[str, _Spec]] = (None, {})
-        self._bound: Mapping[str, Tensor] = {}
-        self._copied_blocks: list[Block] = []
-        self._gathered_blocks: list[Block] = []
+        self._specs: dict[str, _Spec] = {}
         self._direct: list[tuple[list[Tensor], list[Tensor]]] = []
 
-    def bind(self, sources: Mapping[str, Tensor], copied: AbstractSet[str]) -> None:
+    @torch.no_grad()
+    def bind(
+        self,
+        sources: Mapping[str, Tensor],
+        copied: AbstractSet[str],
+        guarded: AbstractSet[str] = frozenset(),
+    ) -> None:
         """Read from `sources` from now on. Those that are new, or have a new shape, are copied."""
         first_names: dict[int, str] = {}
-        specs = {
-            name: _Spec(
-                tensor.shape,
-                _dense_stride(tensor),
-                tensor.dtype,
-                tensor.device,
-                is_float(tensor) and name not in copied,
-                first_names.setdefault(id(tensor), name),
+        specs = {}
+        for name, tensor in sources.items():
+            kind = self._kind_of(tensor, name in copied, name in guarded)
+            # A batched kernel needs its sources' strides. Gathering gives the plain order.
+            order = torch.preserve_format if kind.is_direct else torch.contiguous_format
+            stride = torch.empty_like(tensor, device='meta', memory_format=order).stride()
+            specs[name] = _Spec(
+                tensor.shape, stride, kind, first_names.setdefault(id(tensor), name)
             )
-            for name, tensor in sources.items()
-        }
-        if (self.device, specs) != self._layout:
+        if specs != self._specs:
             self._lay_out(specs, sources)
-        self._bound = sources
-        # A tensor with gaps has no flat view, so it has to be bound anew for each update.
-        self.binding_is_live = all(sources[name].stride() == s.stride for name, s in specs.items())
         direct: dict[_Kind, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        self._gathered_blocks = []
         for block in self.blocks:
-            block.bind(block.flatten(sources))
-        for block in self.averaged_blocks:
-            if block.is_alike and not block.kind.small:
-                direct[block.kind][0].extend(block.parts)
+            block.sources = [sources[name] for name in block.specs]
+            if block.kind.is_direct:
+                direct[block.kind][0].extend(block.tensors.values())
                 direct[block.kind][1].extend(block.sources)
-            else:
-                self._gathered_blocks.append(block)
         self._direct = list(direct.values())
+
+    def _kind_of(self, tensor: Tensor, copied: bool, guarded: bool) -> _Kind:
+        narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return _Kind(
+            tensor.device,
+            tensor.dtype,
+            self.device or tensor.device,
+            torch.float32 if narrow else tensor.dtype,
+            averaged=is_float(tensor) and not copied,
+            guarded=tensor.is_floating_point() and guarded,
+            small_vectors=tensor.dim() == 1 and tensor.numel() < _SMALL_ELEMENTS,
+        )
 
     def release(self) -> None:
         """Let go of the sources until the next `bind`."""
-        self._bound, self._direct = {}, []
+        self._direct = []
         for block in self.blocks:
-            block.bind([])
+            block.sources = []
 
     def _lay_out(self, specs: dict[str, _Spec], sources: Mapping[str, Tensor]) -> None:
         kinds: dict[_Kind, list[str]] = defaultdict(list)
         for name, spec in specs.items():
             if spec.tied_to == name:
-                narrow = spec.dtype.is_floating_point and spec.dtype != torch.float64
-                dtype = torch.float32 if narrow else spec.dtype
-                small = spec.device == _CPU and spec.shape.numel() < _SMALL_ELEMENTS
-                device = self.device or spec.device
-                kinds[_Kind(spec.device, spec.dtype, device, dtype, spec.averaged, small)] += [name]
+                kinds[spec.kind].append(name)
         blocks = [
             Block(kind, {name: specs[name] for name in chunk})
             for kind, names in kinds.items()
             for chunk in _chunks(names, specs)
         ]
-        views = {name: view for block in blocks for name, view in block.views(block.flat).items()}
+        views = {name: view for block in blocks for name, view in block.tensors.items()}
         for name, view in views.items():
             kept = self.tensors.get(name)
-            view.copy_(sources[name].detach() if kept is None or kept.shape != view.shape else kept)
+            view.copy_(sources[name] if kept is None or kept.shape != view.shape else kept)
         self.tensors = {name: views[spec.tied_to] for name, spec in specs.items()}
         self.blocks = blocks
         self.averaged_blocks = [block for block in blocks if block.kind.averaged]
-        self._copied_blocks = [block for block in blocks if not block.kind.averaged]
-        self._layout = (self.device, specs)
+        self._specs = specs
 
     def is_averaged(self, name: str) -> bool:
-        specs = self._layout[1]
-        return specs[specs[name].tied_to].averaged
+        return self._specs[self._specs[name].tied_to].kind.averaged
 
-    def pull_averaged(self) -> None:
-        for block in self.averaged_blocks:
-            block.pull()
-
-    def pull_copied(self) -> None:
-        for block in self._copied_blocks:
-            block.pull()
+    def pull(self, averaged: bool) -> None:
+        """Copy the sources of the averaged tensors, or those of the others."""
+        for block in self.blocks:
+            if block.kind.averaged == averaged:
+                block.pull()
 
     def lerp(self, weight: float) -> None:
+        for block in self.averaged_blocks:
+            if not block.kind.is_direct:
+                block.flat.lerp_(block.current(), weight)
         for averages, sources in self._direct:
             lerp_all(averages, sources, weight)
-        for block in self._gathered_blocks:
-            block.flat.lerp_(block.current(), weight)
 
-    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each averaged tensor, with its source on the same device and in the same dtype."""
+    def pairs(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Block by block, the averaged tensors and their sources, alike in device and dtype."""
         for block in self.averaged_blocks:
-            current = block.views(block.current())
-            yield from ((self.tensors[name], tensor) for name, tensor in current.items())
+            yield list(block.tensors.values()), list(block.views(block.current()).values())
 
     def sources_on_host(self) -> dict[str, Tensor]:
         """A copy of the averaged sources, widened, in pageable host memory."""
         views = {}
         for block in self.averaged_blocks:
-            flat = concatenate(block.sources)
-            flat = transfer(flat, _CPU).to(block.kind.dtype, copy=flat.is_cuda)
+            flat = block.current()
+            if not (flat.is_cpu and block.kind.is_direct):
+                flat = transfer(flat, _CPU).clone()
             views.update(block.views(flat))
-        return {n: views[s.tied_to] for n, s in self._layout[1].items() if s.tied_to in views}
-
-    def back_up_sources(self) -> list[Tensor]:
-        """The sources' exact bits, one flat tensor per block, on the store's device."""
-        return [transfer(concatenate(block.sources), block.kind.device) for block in self.blocks]
-
-    def push(self, flats: Sequence[Tensor] | None = None) -> None:
-        """Write the stored values, or a back-up, into the sources."""
-        for block, flat in zip(self.blocks, flats or [block.flat for block in self.blocks]):
-            block.push(flat, block.sources)
-            if not self.binding_is_live:
-                for (name, spec), part in zip(block.specs.items(), block.sources):
-                    _write_strided(self._bound[name], part.as_strided(spec.shape, spec.stride))
-
-
-def _write_strided(target: Tensor, value: Tensor) -> None:
-    # An expanded dimension is one element in memory, which copy_ refuses to write repeatedly.
-    index = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
-    target.detach()[index].copy_(value[index])
+        return {n: views[s.tied_to] for n, s in self._specs.items() if s.tied_to in views}
 
 
 def _chunks(names: list[str], specs: Mapping[str, _Spec]) -> Iterator[list[str]]:

@@ -8,7 +8,8 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.live import LiveTensors, unwrap, walk
+from mmavg.averaging.live import LiveTensors
+from mmavg.compat.modules import parts_of, unwrap, walk
 from mmavg.errors import InputError
 
 
@@ -16,6 +17,10 @@ def make_twin(
     live: LiveTensors, tensors: Mapping[str, Tensor], device: torch.device | None
 ) -> nn.Module:
     """Copy the model's structure around `tensors`, without copying its own weights."""
+    if live.is_sharded:
+        raise InputError(
+            'A sharded model cannot be copied. Use `with averaged.applied_to(model):`.'
+        )
     memo: dict[int, Any] = {}
     for name, tensor in live.tensors.items():
         is_buffer = name in live.buffer_names
@@ -39,9 +44,10 @@ def follow_unaveraged_state(twin: nn.Module, model: nn.Module, device: torch.dev
     sources = dict(walk(model))
     for prefix, module in walk(twin):
         source = sources[prefix]
-        for name in source._non_persistent_buffers_set:
-            buffer = source._buffers.get(name)
+        for name in parts_of(source).non_persistent:
+            buffer = parts_of(source).buffers.get(name)
             if buffer is not None:
-                module._buffers[name] = buffer.detach().to(device or buffer.device, copy=True)
+                own = buffer.detach().to(device or buffer.device, copy=True)
+                parts_of(module).buffers[name] = own
         if type(source).set_extra_state is not nn.Module.set_extra_state:
             module.set_extra_state(copy.deepcopy(source.get_extra_state()))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from mmavg.averaging.flat import concatenate, lerp_all
+from mmavg.averaging.flat import concatenate
 from mmavg.averaging.memory import WeightMemory
 from mmavg.averaging.methods import Method
 from mmavg.averaging.store import Store
+from mmavg.compat.kernels import lerp_all, subtract_all
 from mmavg.errors import check_int
 
 # Subtracting a snapshot whose squared norm is this far above the rest would leave its rounding
@@ -40,6 +41,8 @@ class Window(Method):
             self._memory.update(step, snapshot)
 
     def update(self, store: Store, n_averaged: int) -> None:
+        if n_averaged == 0:
+            self._memory = WeightMemory(self.k)
         entering = store.sources_on_host()
         leaving = self.snapshots[0] if len(self._memory) == self.k else None
         self._memory.adopt(n_averaged, entering)
@@ -49,14 +52,14 @@ class Window(Method):
             for count, snapshot in enumerate(self.snapshots, 1):
                 _fold(store, snapshot, count)
 
-    def _slide(self, store: Store, entering: dict[str, Any], leaving: dict[str, Any]) -> bool:
+    def _slide(self, store: Store, entering: dict[str, Tensor], leaving: dict[str, Tensor]) -> bool:
         for block in store.averaged_blocks:
             new, old = block.flatten(entering), block.flatten(leaving)
             if not _energy(old) <= _OUTLIER_RATIO * _energy(new):  # Also true of NaN.
                 return False
             change = concatenate(new)
-            torch._foreach_sub_(change.split(block.sizes), old)
-            block.flat.add_(block.gather([change]), alpha=1 / self.k)
+            subtract_all(change.split(block.sizes), old)
+            block.flat.add_(block.receive(change), alpha=1 / self.k)
         return True
 
 
@@ -69,8 +72,9 @@ def _fold(store: Store, snapshot: Mapping[str, Tensor], count: int) -> None:
     for block in store.averaged_blocks:
         parts = block.flatten(snapshot)
         if count == 1:
-            block.flat.copy_(block.gather(parts))
+            block.flat.copy_(block.receive(concatenate(parts)))
         elif block.flat.is_cpu:
-            lerp_all(block.parts, [part.to(block.flat) for part in parts], 1 / count)
+            targets = list(block.flat.split(block.sizes))
+            lerp_all(targets, [part.to(block.flat) for part in parts], 1 / count)
         else:
-            block.flat.lerp_(block.gather(parts), 1 / count)
+            block.flat.lerp_(block.receive(concatenate(parts)), 1 / count)

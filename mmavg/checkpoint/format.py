@@ -1,32 +1,103 @@
-"""Averaged files, and mmavg's entry in training checkpoints. docs/files.md describes both."""
+"""Averaged files, and mmavg's entries in training checkpoints. docs/files.md describes both."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections import OrderedDict
+from dataclasses import dataclass, field, fields
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
-from typing import Any, Mapping
+from typing import Any, Dict, Mapping, TypeVar
 
 import torch
 
+from mmavg.compat.modules import versions_of, with_versions
 from mmavg.errors import InputError
 from mmavg.files import PathLike, atomic_write
 from mmavg.version import FORMAT, check_format
 
 KEY = 'mmavg'
+START_KEY = 'mmavg_start'  # In a training checkpoint's meta: the id of the start that saved it.
+Checkpoint = Dict[str, Any]
+StateDict = Dict[str, Any]
+MethodSettings = Dict[str, Any]
+T = TypeVar('T')
 
 
-def averaged_info(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What an averaged file says of itself; None for any other checkpoint."""
-    meta = checkpoint.get('meta')
-    return meta.get(KEY) if isinstance(meta, Mapping) else None
+def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
+    """A dataclass from its stored fields. Others are left out, so a format can gain some."""
+    names = {each.name for each in fields(cls)}  # type: ignore[arg-type]
+    return cls(**{name: value for name, value in stored.items() if name in names})
 
 
-def check_versions(checkpoint: Mapping[str, Any], name: str) -> None:
-    for entry in (averaged_info(checkpoint), *checkpoint.get(KEY, {}).values()):
+@dataclass(frozen=True)
+class PlainBest:
+    key: str
+    rule: str
+    score: float
+    step: int
+
+
+@dataclass(frozen=True)
+class AveragedInfo:
+    """What an averaged file says of itself."""
+
+    method: MethodSettings
+    mode: str | None
+    n_averaged: int
+    sampled: list[int] | None = None
+    step: int | None = None
+    update_bn: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    by_epoch: bool | None = None
+    prefix: str | None = None
+    run_id: str | None = None
+    plain_best: PlainBest | None = None
+    sources: list[str] | None = None
+
+    def stored(self) -> dict[str, object]:
+        entries = {'format': FORMAT, **vars(self)}
+        entries['plain_best'] = self.plain_best and vars(self.plain_best)
+        if self.sources is None:
+            del entries['sources']
+        return entries
+
+
+@dataclass(frozen=True)
+class TrackState:
+    """One hook's entry in a training checkpoint."""
+
+    method: MethodSettings
+    mode: str
+    n_averaged: int
+    by_epoch: bool
+    sampled: list[int]  # The first and the latest sampled step.
+    average: StateDict | None
+    run_id: str | None = None
+    # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
+    other_widths: dict[float, StateDict] | None = None
+
+    def stored(self) -> dict[str, object]:
+        return {'format': FORMAT, **vars(self)}
+
+
+def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
+    """None for anything but an averaged file."""
+    stored = (checkpoint.get('meta') or {}).get(KEY)
+    if stored is None:
+        return None
+    best = stored.get('plain_best')
+    return from_stored(AveragedInfo, {**stored, 'plain_best': best and PlainBest(**best)})
+
+
+def track_states(checkpoint: Checkpoint) -> dict[str, TrackState]:
+    """By prefix."""
+    return {p: from_stored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
+
+
+def check_versions(checkpoint: Checkpoint, name: str) -> None:
+    for entry in ((checkpoint.get('meta') or {}).get(KEY), *checkpoint.get(KEY, {}).values()):
         if entry is not None:
             check_format(entry.get('format'), name)
 
@@ -46,19 +117,22 @@ def plain(value: Any) -> Any:
     return plain(value.tolist()) if hasattr(value, 'tolist') else str(value)
 
 
-def averaged_checkpoint(
-    state_dict: Mapping[str, Any], info: Mapping[str, Any], dataset_meta: Any, cfg: str | None
-) -> dict[str, Any]:
-    """The content of an averaged file. Tensors that are on the CPU already are not copied."""
-    weights: Any = OrderedDict(
-        (key, value.cpu() if isinstance(value, torch.Tensor) else value)
-        for key, value in state_dict.items()
-    )
-    weights._metadata = getattr(state_dict, '_metadata', OrderedDict())
-    meta: dict[str, Any] = {KEY: {'format': FORMAT, **info}}
+def weights_file(
+    state_dict: StateDict, dataset_meta: object, cfg: str | None, info: AveragedInfo | None
+) -> Checkpoint:
+    """The content of a file without training state. Tensors on the CPU are not copied."""
+    weights = with_versions(on_host(state_dict), versions_of(state_dict))
     # MMDetection takes a present key for a usable one, so unknown values are left out.
-    meta.update({k: v for k, v in (('dataset_meta', dataset_meta), ('cfg', cfg)) if v})
-    return {'meta': plain(meta), 'state_dict': weights}
+    meta = {KEY: info and info.stored(), 'dataset_meta': dataset_meta, 'cfg': cfg}
+    return {'meta': plain({key: v for key, v in meta.items() if v}), 'state_dict': weights}
+
+
+def on_host(state_dict: StateDict) -> StateDict:
+    return {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in state_dict.items()}
+
+
+def is_safetensors(path: PathLike) -> bool:
+    return str(path).lower().endswith('.safetensors')
 
 
 def require_safetensors() -> ModuleType:
@@ -69,15 +143,15 @@ def require_safetensors() -> ModuleType:
     return import_module('safetensors')
 
 
-def write_averaged(checkpoint: Mapping[str, Any], path: PathLike) -> None:
+def write_weights(checkpoint: Checkpoint, path: PathLike) -> None:
     with atomic_write(path) as stream:
-        if str(path).endswith('.safetensors'):
+        if is_safetensors(path):
             _write_safetensors(checkpoint, stream.name)
         else:
             torch.save(checkpoint, stream)
 
 
-def _write_safetensors(checkpoint: Mapping[str, Any], path: str) -> None:
+def _write_safetensors(checkpoint: Checkpoint, path: str) -> None:
     tensors = {}
     for key, value in checkpoint['state_dict'].items():
         if not isinstance(value, torch.Tensor):

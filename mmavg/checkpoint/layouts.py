@@ -2,62 +2,91 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from typing import Any, Mapping
+from typing import Mapping
 
-import torch
+from torch import Tensor
 
-from mmavg.checkpoint.format import KEY, averaged_info
+from mmavg.averaging.methods import format_method
+from mmavg.checkpoint.format import Checkpoint, StateDict, TrackState, averaged_info, track_states
+from mmavg.compat.modules import versions_of, with_versions, without_wrappers
+from mmavg.errors import InputError
 
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
-STOCK_EMA_KEY = 'ema_state_dict'
+_STOCK_EMA_KEY = 'ema_state_dict'
 _WRAPPER = 'module.'
 
 
-def under(prefix: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+class UnclearLayoutError(InputError):
+    """A file does not say which of its entries are the model's weights."""
+
+
+def under(prefix: str, state_dict: StateDict) -> StateDict:
     return {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
 
 
-def stored_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def stored_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
     """The weights that testing the file scores, without a DDP wrapper's prefix."""
-    stored = checkpoint.get('state_dict', checkpoint)
-    metadata = getattr(stored, '_metadata', {})
-    if stored and all(str(key).startswith(_WRAPPER) for key in stored):
+    stored = checkpoint.get('state_dict', checkpoint.get('model_state_dict', checkpoint))
+    nested = any(
+        _holds_tensors(v) for k, v in stored.items() if not str(k).endswith('_extra_state')
+    )
+    if nested or not _holds_tensors(stored):
+        raise UnclearLayoutError(
+            f'{name} has no weights at its top, under state_dict or under model_state_dict. Its '
+            f'keys are: {", ".join(map(str, list(stored)[:8]))}. Save them under state_dict.'
+        )
+    versions = versions_of(stored)
+    if all(str(key).startswith(_WRAPPER) for key in stored):
         stored = under(_WRAPPER, stored)
-        if 'module' in metadata:
-            metadata = {'': metadata['module'], **under(_WRAPPER, metadata)}
-    weights: Any = OrderedDict(stored)
-    weights._metadata = OrderedDict(metadata)
-    return weights
+        if 'module' in versions:
+            versions = {'': versions['module'], **under(_WRAPPER, versions)}
+    return with_versions(stored, versions)
 
 
-def raw_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in value.values())
+
+
+def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
     """The weights that were being trained, also where a stock EMA hook hid them."""
-    weights = stored_weights(checkpoint)
-    if STOCK_EMA_KEY in checkpoint:
-        weights.update(under(_WRAPPER, checkpoint[STOCK_EMA_KEY]))
-    # MMDetection 2.x swaps too, and keeps the other weights in buffers named after these.
-    for key in list(weights):
-        hidden = weights.pop('ema_' + str(key).replace('.', '_'), None)
-        if isinstance(hidden, torch.Tensor):
-            weights[key] = hidden
+    weights = stored_weights(checkpoint, name)
+    if has_stock_ema(checkpoint):
+        weights.update(under(_WRAPPER, checkpoint[_STOCK_EMA_KEY]))
+    # MMDetection 2.x swaps too, and keeps every layer's other weights in buffers named after it.
+    twins = {key: 'ema_' + str(key).replace('.', '_') for key in weights}
+    layers = [twin for key, twin in twins.items() if str(key).endswith('.weight')]
+    if 2 * sum(twin in weights for twin in layers) > len(layers):
+        weights.update({key: weights.pop(twin) for key, twin in twins.items() if twin in weights})
     return weights
 
 
-def stock_ema_steps(checkpoint: Mapping[str, Any]) -> int:
-    return int(checkpoint.get(STOCK_EMA_KEY, {}).get('steps', 0))
+def has_stock_ema(checkpoint: Checkpoint) -> bool:
+    return 'state_dict' in checkpoint and 'steps' in (checkpoint.get(_STOCK_EMA_KEY) or ())
 
 
-def running_averages(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def stock_ema_steps(checkpoint: Checkpoint) -> int:
+    return int(checkpoint[_STOCK_EMA_KEY]['steps'])
+
+
+def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
     """By prefix, the state of each mmavg hook that has an average."""
-    return {p: state for p, state in checkpoint.get(KEY, {}).items() if state['average']}
+    return {prefix: state for prefix, state in track_states(checkpoint).items() if state.average}
 
 
-def describe_weights(checkpoint: Mapping[str, Any]) -> str:
+def weights_of_average(checkpoint: Checkpoint, average: StateDict) -> StateDict:
+    """A running average with the keys and dtypes of the checkpoint's own weights."""
+    weights, tensors = stored_weights(checkpoint), under(_WRAPPER, average)
+    for key, like in weights.items():
+        value = tensors.get(without_wrappers(key), like)
+        weights[key] = value.to(like.dtype) if isinstance(like, Tensor) else value
+    return weights
+
+
+def describe_weights(checkpoint: Checkpoint) -> str:
     info = averaged_info(checkpoint)
     if info is not None:
-        return f'averaged weights ({info["method"]["name"]}, {info["n_averaged"]} samples)'
-    text = "a stock EMAHook's average" if STOCK_EMA_KEY in checkpoint else 'raw weights'
+        return f'averaged weights ({format_method(info.method)}, {info.n_averaged} samples)'
+    text = "a stock EMAHook's average" if has_stock_ema(checkpoint) else 'raw weights'
     for prefix in running_averages(checkpoint):
         text += (
             f'. The {prefix} average is in {prefix}best.pth and {prefix}model_N.pth, and '

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import zipfile
-from typing import Any, Mapping
+from functools import partial
+from typing import IO, Any, ContextManager, Mapping
 
-from mmavg.checkpoint.format import check_versions, require_safetensors
-from mmavg.checkpoint.unpickling import ForbiddenObjectsError, load_restricted, torch_load
+from mmavg.checkpoint.format import Checkpoint, check_versions, is_safetensors, require_safetensors
+from mmavg.compat.mmengine_loading import loading_through
+from mmavg.compat.safe_loading import ForbiddenObjectsError, load_restricted, load_unrestricted
 from mmavg.errors import InputError
+from mmavg.files import PathLike
+
+_TRUST = 'If you trust its author, pass --trust-checkpoints.'
 
 
 class DamagedFileError(InputError):
@@ -21,13 +27,13 @@ class UntrustedFileError(InputError):
 
 
 def read_checkpoint(
-    source: Any,
+    source: PathLike | IO[bytes],
     *,
     trust: bool = False,
     lazy: bool = False,
     map_location: Any = 'cpu',
     name: str | None = None,
-) -> dict[str, Any]:
+) -> Checkpoint:
     """Load a path or a stream. With `lazy`, a tensor is read from disk only when it is used."""
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
@@ -35,37 +41,60 @@ def read_checkpoint(
     if isinstance(source, str) and not os.path.isfile(source):
         raise InputError(f'The checkpoint {name} does not exist. Check the path.')
     try:
-        if name.endswith('.safetensors'):
-            checkpoint = _read_safetensors(source)
+        if is_safetensors(name):
+            checkpoint = _read_safetensors(str(source))
         else:
-            options = {'map_location': map_location, 'mmap': lazy and zipfile.is_zipfile(source)}
-            if trust:
-                checkpoint = torch_load(source, weights_only=False, **options)
-            else:
-                checkpoint = load_restricted(source, **options)
+            load = load_unrestricted if trust else load_restricted
+            mmap = lazy and zipfile.is_zipfile(source)
+            checkpoint = load(source, map_location=map_location, mmap=mmap)
     except ForbiddenObjectsError as error:
         raise UntrustedFileError(
-            f'{name} holds objects whose loading could run code: {error}. '
-            'If you trust its author, pass --trust-checkpoints.'
+            f'{name} holds objects whose loading could run code: {error}. {_TRUST}'
         ) from None
     except (InputError, MemoryError, PermissionError, ImportError):
         raise
     except Exception as error:  # Damaged pickles raise nearly every built-in type.
         if 'out of memory' in str(error):
             raise
-        reason = str(error).partition('\n')[0].partition('. ')[0] or type(error).__name__
-        raise DamagedFileError(
-            f'{name} is truncated or not a checkpoint ({reason}). Restore it or leave it out.'
-        ) from error
-    if not isinstance(checkpoint, Mapping):
-        raise DamagedFileError(
-            f'{name} holds a {type(checkpoint).__name__}. Give a checkpoint or a state dict.'
-        )
-    check_versions(checkpoint, name)
+        raise _explain(name, error) from error
+    _check_structure(checkpoint, name)
     return checkpoint
 
 
-def _read_safetensors(path: str) -> dict[str, Any]:
+def reading_safely(trust: bool = False) -> ContextManager[None]:
+    """Send every checkpoint that MMEngine loads, from any scheme, through `read_checkpoint`."""
+    return loading_through(partial(read_checkpoint, trust=trust))
+
+
+def _explain(name: str, error: Exception) -> InputError:
+    # Protocols 4 and 5 open with the opcode 149 (FRAME), or for a short pickle with 142 to 148.
+    if re.search(r'Unsupported operand 14[2-9]\b', str(error)):
+        form = 'pickle protocol 4 or later'
+    elif 'legacy .tar format' in str(error):
+        form = "torch's legacy tar format"
+    else:
+        reason = str(error).partition('\n')[0].partition('. ')[0] or type(error).__name__
+        return DamagedFileError(
+            f'{name} is truncated or not a checkpoint ({reason}). Restore it or leave it out.'
+        )
+    return UntrustedFileError(f'{name} is in {form}, which torch cannot load safely. {_TRUST}')
+
+
+def _check_structure(checkpoint: object, name: str) -> None:
+    if not isinstance(checkpoint, dict):
+        raise DamagedFileError(
+            f'{name} holds a {type(checkpoint).__name__}. Give a checkpoint or a state dict.'
+        )
+    entries = {key: checkpoint.get(key, {}) for key in ('state_dict', 'model_state_dict', 'mmavg')}
+    for key, value in {**entries, 'meta': checkpoint.get('meta') or {}}.items():
+        if not isinstance(value, Mapping):
+            raise DamagedFileError(
+                f'The {key} of {name} is a {type(value).__name__}, not a dict. Save the file anew.'
+            )
+    check_versions(checkpoint, name)
+
+
+def _read_safetensors(path: str) -> Checkpoint:
     with require_safetensors().safe_open(path, framework='pt') as stream:
         state_dict = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
         meta = json.loads((stream.metadata() or {}).get('meta', '{}'))

@@ -1,107 +1,101 @@
-"""Finding checkpoints in a work dir."""
+"""Finding a run's checkpoints, wherever it put them and whatever it called them."""
 
 from __future__ import annotations
 
-import logging
 import re
-from contextlib import suppress
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Iterable, NamedTuple
 
-from mmengine.logging import print_log
-
-from mmavg.checkpoint.format import averaged_info
-from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
+from mmavg.checkpoint.headers import ancestors, read_header
 from mmavg.errors import InputError
-from mmavg.files import PathLike
+from mmavg.files import is_remote
 
-_NUMBERED = re.compile(r'(.*?)(\d+)\.(?:pth|pt|ckpt|safetensors)')
-NOT_RESUMABLE = (
-    'holds averaged weights and no training state. Start from it with load_from or --swa-from, '
-    'or resume an epoch_N.pth or iter_N.pth.'
-)
+SEARCH_PREFIX = 'swa_search_'
+MAX_CHECKPOINTS = 10_000
+_ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors')
+_PUBLISHED = re.compile(r'-[0-9a-f]{8}\.pth$')  # CheckpointHook's copy without training state.
+
+
+class Numbered(NamedTuple):
+    """A file's name, cut at its step."""
+
+    before: str
+    step: int
+    after: str
 
 
 def best_name(prefix: str) -> str:
     return f'{prefix}best.pth'
 
 
-def model_name(prefix: str, step: int) -> str:
+def model_name(prefix: str, step: int | None) -> str:
     return f'{prefix}model_{step}.pth'
 
 
-def split_name(path: Path) -> tuple[str, int] | None:
-    """('epoch_', 10) for epoch_10.pth."""
-    match = _NUMBERED.fullmatch(path.name)
-    return (match[1], int(match[2])) if match else None
+def split_name(path: Path) -> Numbered | None:
+    """Of several numbers, the step is the one that the file's meta has too, or else the last."""
+    numbers = list(re.finditer(r'\d+', path.stem))
+    if len(numbers) > 1:
+        header = read_header(path)
+        numbers = [n for n in numbers if int(n[0]) in (header.epoch, header.iteration)] or numbers
+    if not numbers:
+        return None
+    found = numbers[-1]
+    return Numbered(path.name[: found.start()], int(found[0]), path.name[found.end() :])
 
 
-def numbered_series(folder: PathLike) -> dict[str, dict[int, Path]]:
-    """The numbered files of a folder, by the text before the number and then by rising number."""
-    found = [
-        (parts, path)
-        for path in Path(folder).glob('[!.]*')
-        if (parts := split_name(path)) and path.is_file()
+def last_checkpoint(work_dir: Path) -> str | None:
+    """What `last_checkpoint` points at, or its namesake in a work dir that was moved."""
+    pointer = work_dir / 'last_checkpoint'
+    target = pointer.read_text(encoding='utf-8-sig').strip() if pointer.is_file() else ''
+    if not target or is_remote(target):
+        return target or None
+    parts = Path(target).parts
+    within = parts[parts.index(work_dir.name) + 1 :] if work_dir.name in parts else parts[-1:]
+    nearby = (work_dir / parts[-1], work_dir.joinpath(*within), work_dir.joinpath(*parts[-2:]))
+    return str(next((path for path in nearby if path.exists()), target))
+
+
+def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
+    """All that looks like a checkpoint, in the work dir and where CheckpointHook saves."""
+    last = Path(last_checkpoint(work_dir) or '')
+    folders = [work_dir, *out_dirs, *([last.parent] if last.is_file() else [])]
+    paths = [
+        path
+        for folder in {folder.resolve(): folder for folder in reversed(folders)}.values()
+        for path in sorted(folder.glob('[!.]*'))
+        if path.suffix.lower() in (*_ENDINGS, last.suffix or None) and path.is_file()
+        if not _PUBLISHED.search(path.name)
     ]
-    series: dict[str, dict[int, Path]] = {}
-    for (stem, step), path in sorted(found):
-        series.setdefault(stem, {})[step] = path
-    return series
-
-
-def averaged_files(folder: PathLike, prefix: str) -> dict[int, Path]:
-    return numbered_series(folder).get(f'{prefix}model_', {})
-
-
-def first_readable(paths: Iterable[Path]) -> dict[str, Any]:
-    """The first of these checkpoints that opens safely; empty if none does."""
-    for path in filter(Path.is_file, paths):
-        with suppress(DamagedFileError, UntrustedFileError):
-            return read_checkpoint(path, lazy=True)
-    return {}
-
-
-def peek_info(path: Path) -> dict[str, Any] | None:
-    """What an averaged file says of itself; None for a missing, unreadable or other file."""
-    return averaged_info(first_readable([path]))
-
-
-def training_series(folder: PathLike) -> dict[str, dict[int, Path]]:
-    """`numbered_series` without averaged files and CheckpointHook's best_ copies."""
-    return {
-        stem: files
-        for stem, files in numbered_series(folder).items()
-        if not stem.startswith('best_')
-        and stem != 'swa_model_'
-        and averaged_info(first_readable(files.values())) is None
-    }
-
-
-def find_resumable(work_dir: PathLike) -> Path | None:
-    """The newest readable training checkpoint, also in a work dir that was moved or copied."""
-    folder = Path(work_dir)
-    pointer = folder / 'last_checkpoint'
-    last = Path(pointer.read_text().strip()) if pointer.is_file() else Path()
-    if (folder / last.name).is_file():
-        last = folder / last.name
-    elif last.is_file():  # CheckpointHook(out_dir=...)
-        folder = last.parent
-    candidates = [path for files in training_series(folder).values() for path in files.values()]
-    candidates.sort(key=lambda path: (split_name(path) or ('', 0))[1], reverse=True)
-    if last.is_file():
-        # Higher numbers are a half-written file, or what an earlier run left in this folder.
-        newer = candidates.index(last) + 1 if last in candidates else 0
-        candidates = [last, *candidates[newer:]]
-    for path in candidates:
-        try:
-            if 'message_hub' in read_checkpoint(path, lazy=True):
-                return path
-        except UntrustedFileError:
-            return path  # Whole, as far as can be told. Whoever loads it decides on trust.
-        except DamagedFileError as error:
-            print_log(f'{error} Trying an earlier checkpoint.', 'current', logging.WARNING)
-    if last.is_file():
+    if len(paths) > MAX_CHECKPOINTS:
         raise InputError(
-            f'No checkpoint in {folder} can be resumed. Name one, or start without resuming.'
+            f'{work_dir} has {len(paths)} checkpoints, and mmavg reads up to {MAX_CHECKPOINTS}. '
+            'Move the older ones to another folder.'
         )
-    return None
+    return paths
+
+
+def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """The numbered training checkpoints by rising number, under names such as `epoch_N`."""
+    series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
+    for path in paths:
+        if (
+            path.name.startswith('best_')
+            or re.search(r'_model_\d+\.pth$', path.name)
+            and (path.name.startswith('swa_') or read_header(path).damage)
+        ):
+            continue
+        if (name := split_name(path)) and read_header(path).info is None:
+            series[f'{name.before}N{name.after[: -len(path.suffix)]}'].append((name.step, path))
+    return {name: [path for _, path in sorted(files)] for name, files in sorted(series.items())}
+
+
+def newest_run(paths: list[Path]) -> list[Path]:
+    """A series without what other runs, or abandoned parts of this one, left in its folder."""
+
+    def age(path: Path) -> tuple[str, str]:
+        header = read_header(path)
+        return header.log, header.saved_at
+
+    return ancestors(max(reversed(paths), key=age), paths)

@@ -1,4 +1,7 @@
-"""The `mmavg` command: argument parsing and printing."""
+"""The `mmavg` command: argument parsing and printing.
+
+A command imports torch only in its `run`, so that its help comes at once.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,14 @@ from mmavg.requirements import require
 from mmavg.version import __version__
 
 _COMMANDS = {
-    'train': 'Train a model, with the arguments of MMDetection and an optional SWA phase.',
-    'test': 'Score a checkpoint, with the arguments of MMDetection.',
-    'demo': 'Train a small detector on generated data with SWA, LAWA and EMA side by side.',
+    'train': "Train with MMDetection's arguments. --average finds the best weight average too.",
+    'test': "Score a checkpoint, or a work dir's best file, with MMDetection's arguments.",
+    'compare': 'Score two files or runs, and say whether their difference is more than noise.',
+    'export': "Write the weights of a run's best file alone, for deployment.",
+    'report': "Tabulate and plot a run's raw and averaged scores, and name its best file.",
+    'search': "Find the best average of a run's checkpoints, or the best soup of several runs.",
     'average': 'Average saved checkpoints into one file.',
-    'search': 'Find the average of saved checkpoints that scores best on the validation set.',
-    'report': "Tabulate and plot a run's raw and averaged scores.",
+    'demo': 'Train a small detector with --average on generated data.',
 }
 
 
@@ -40,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command_parser = argparse.ArgumentParser(f'mmavg {name}', description=_COMMANDS[name])
         command.add_arguments(command_parser)
         command.run(command_parser.parse_args(argv[1:]))
-    except (InputError, WriteError, FileNotFoundError, PermissionError) as error:
+    except (InputError, WriteError, FileNotFoundError, IsADirectoryError, PermissionError) as error:
         print(f'mmavg {name}: error: {error}', file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -3,15 +3,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from mmengine.dist import master_only
-
 from mmavg.cli import options
-from mmavg.offline.search import Search
+from mmavg.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help=options.CONFIG_HELP)
-    parser.add_argument('folder', type=Path, metavar='DIR', help='work dir with the checkpoints')
+    parser.add_argument(
+        'folders', nargs='+', type=Path, metavar='DIR', help='a work dir, or several for a soup'
+    )
     parser.add_argument('--out-dir', type=Path, help='folder for the results (default: DIR)')
     parser.add_argument(
         '--budget', type=int, default=40, metavar='N', help='most evaluations (default: 40)'
@@ -23,22 +23,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = options.load_config(args.config, args.cfg_options)
-    options.apply_launcher(cfg, args)
-    search = Search(
-        cfg,
-        args.folder,
-        args.out_dir or args.folder,
+    from mmavg.building import join_ranks
+    from mmavg.offline.progress import say
+    from mmavg.offline.search import SearchSettings, search
+    from mmavg.offline.soup import soup
+    from mmavg.record.metrics import Wanted
+
+    first, *others = args.folders
+    if others and args.out_dir is None:
+        raise InputError('A soup belongs to none of its runs. Say where it goes with --out-dir.')
+    settings = SearchSettings(
+        options.config_of(args),
+        args.out_dir or first,
         args.budget,
-        args.metric,
-        args.rule,
+        Wanted(args.metric, args.rule),
         args.update_bn,
         args.trust_checkpoints,
-        say=_say,
     )
-    _say(search.run())
-
-
-@master_only
-def _say(text: str) -> None:
-    print(text, flush=True)
+    join_ranks(settings.cfg)
+    say(soup(settings, args.folders) if others else search(settings, first))

@@ -2,22 +2,19 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
 
 from mmengine.config import Config
 from mmengine.logging import print_log
-from mmengine.runner import Runner
 
 from mmavg.cli import options
-from mmavg.compat.checkpoint_loading import guarded_checkpoint_loading
 from mmavg.errors import InputError
-from mmavg.hooks import SWAHook
-from mmavg.hooks.base import AveragingHook
 from mmavg.requirements import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help=options.CONFIG_HELP)
-    parser.add_argument('checkpoint', help='raw or averaged checkpoint')
+    parser.add_argument('checkpoint', help='a checkpoint, or a work dir for its best file')
     parser.add_argument('--work-dir', help='folder for the log and the metrics')
     parser.add_argument('--out', metavar='FILE.pkl', help='dump the predictions')
     parser.add_argument('--show', action='store_true', help='show the predictions')
@@ -29,13 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mmavg.building import build_runner, without_strategy
+    from mmavg.checkpoint.reading import reading_safely
+    from mmavg.hooks.relay import keep_record
+    from mmavg.offline.report import file_to_use
+
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise InputError(f'--out must end in .pkl or .pickle, not {args.out}.')
     options.check_exists(args.checkpoint)
-    cfg = options.load_run_config(args)
+    cfg = options.run_config_of(args)
     if not cfg.get('test_dataloader'):
         raise InputError(f'{args.config} has no test_dataloader. Add one, with test_evaluator.')
-    cfg.load_from, cfg.resume = args.checkpoint, False
+    cfg.load_from, cfg.resume = file_to_use(args.checkpoint), False
+    if not os.path.isdir(cfg.load_from):  # Only a folder of shards needs its strategy.
+        cfg = without_strategy(cfg)
     if args.out or args.show or args.show_dir or args.tta:
         require('mmdet', 'Each of --out, --show, --show-dir and --tta')
     if args.show or args.show_dir:
@@ -44,11 +48,9 @@ def run(args: argparse.Namespace) -> None:
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _enable_tta(cfg)
-    with guarded_checkpoint_loading(args.trust_checkpoints):
-        runner = options.build_runner(cfg)
-        has_hook = any(isinstance(hook, AveragingHook) for hook in runner.hooks)
-        if isinstance(runner, Runner) and not has_hook:
-            runner.register_hook(SWAHook())  # In a test it only logs which weights are scored.
+    with reading_safely(args.trust_checkpoints):
+        runner = build_runner(cfg)
+        keep_record(runner)  # In a test it only logs which weights are scored.
         if args.out:
             from mmdet.evaluation import DumpDetResults
 

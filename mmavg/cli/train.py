@@ -4,21 +4,19 @@ import argparse
 from pathlib import Path
 
 from mmengine.config import Config
-from mmengine.device import get_device
-from mmengine.logging import print_log
 
-from mmavg.checkpoint.format import averaged_info
-from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.checkpoint.work_dir import NOT_RESUMABLE, find_resumable
 from mmavg.cli import options
-from mmavg.compat.checkpoint_loading import guarded_checkpoint_loading
 from mmavg.errors import InputError
-from mmavg.schedules.phase import add_swa_phase, phase_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help=options.CONFIG_HELP)
     parser.add_argument('--work-dir', help='folder for logs and checkpoints')
+    parser.add_argument(
+        '--average',
+        action='store_true',
+        help='track several weight averages, and keep the one that validates best',
+    )
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
     parser.add_argument(
         '--auto-scale-lr', action='store_true', help='scale the learning rate with the batch size'
@@ -46,7 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = options.load_run_config(args, work_dir_suffix='_swa_from' if args.swa_from else '')
+    from mmengine.device import get_device
+
+    from mmavg.building import build_runner
+    from mmavg.checkpoint.reading import reading_safely
+    from mmavg.hooks.auto import add_auto_average
+    from mmavg.hooks.relay import keep_record
+    from mmavg.hooks.resuming import resume_newest
+
+    cfg = options.run_config_of(args, work_dir_suffix='_swa_from' if args.swa_from else '')
     if args.amp:
         if get_device() == 'cpu':
             raise InputError('--amp needs a GPU, and torch finds none. Leave it out.')
@@ -57,14 +63,31 @@ def run(args: argparse.Namespace) -> None:
                 '--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=...) in the config.'
             )
         cfg.auto_scale_lr.enable = True
+    if args.average:
+        add_auto_average(cfg)
     cfg = _apply_phase(cfg, args)
-    _apply_resume(cfg, args)
-    options.check_exists(cfg.get('load_from'))
-    with guarded_checkpoint_loading(args.trust_checkpoints):
-        options.build_runner(cfg).train()
+    source = args.resume or (cfg.get('resume') and _configured_source(cfg))
+    if source and source != 'auto':
+        _check_resumable(source, args.trust_checkpoints)
+        cfg.load_from = source
+    cfg.resume = bool(source) and (source != 'auto' or not cfg.get('load_from'))
+    if source != 'auto':
+        options.check_exists(cfg.get('load_from'))
+    with reading_safely(args.trust_checkpoints):
+        runner = build_runner(cfg)
+        keep_record(runner)
+        if source == 'auto':
+            resume_newest(runner)
+        runner.train()
+
+
+def _configured_source(cfg: Config) -> str:
+    return cfg.resume if isinstance(cfg.resume, str) else cfg.get('load_from') or 'auto'
 
 
 def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
+    from mmavg.schedules.phase import add_swa_phase, phase_settings
+
     settings = phase_settings(cfg)
     flags = {'epochs': args.swa, 'lr': args.swa_lr, 'policy': args.swa_policy}
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -81,18 +104,11 @@ def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
     return add_swa_phase(cfg, **{**settings, **flags}, load_from=args.swa_from)
 
 
-def _apply_resume(cfg: Config, args: argparse.Namespace) -> None:
-    if args.resume is None and not cfg.get('resume'):
-        return
-    source = args.resume or cfg.get('load_from') or 'auto'
-    if source == 'auto':
-        source = find_resumable(cfg.work_dir)
-    elif '://' not in source:
-        path = Path(source).expanduser()
-        if averaged_info(read_checkpoint(path, trust=args.trust_checkpoints, lazy=True)):
-            raise InputError(f'{source} {NOT_RESUMABLE}')
-    cfg.resume = source is not None
-    if source is None:
-        print_log(f'{cfg.work_dir} has no checkpoint to resume, so training starts.', 'current')
-    else:
-        cfg.load_from = str(source)
+def _check_resumable(source: str, trust: bool) -> None:
+    from mmavg.checkpoint.format import averaged_info
+    from mmavg.checkpoint.reading import read_checkpoint
+    from mmavg.checkpoint.resuming import NOT_RESUMABLE
+
+    path = Path(source).expanduser()
+    if path.is_file() and averaged_info(read_checkpoint(path, trust=trust, lazy=True)):
+        raise InputError(f'{source} {NOT_RESUMABLE}')

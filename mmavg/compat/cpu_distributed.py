@@ -1,16 +1,17 @@
 """Distributed runs on machines without an accelerator.
 
-MMEngine's launchers select a CUDA device, and its Runner passes `device_ids` to DDP, even on a
-CPU. Can go when both check for a device first.
+MMEngine's launchers select a CUDA device, and its runners pass one to DDP and FSDP, even on a
+CPU. Can go when they check for a device first.
 """
 
 from __future__ import annotations
 
-from unittest import mock
-
+import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import init_dist, is_distributed
+
+from mmavg.compat.patching import replaced
 
 
 def prepare_cpu_ranks(cfg: Config) -> None:
@@ -18,10 +19,18 @@ def prepare_cpu_ranks(cfg: Config) -> None:
         return
     if not is_distributed():
         dist_cfg = {**cfg.get('env_cfg', {}).get('dist_cfg', {}), 'backend': 'gloo'}
-        with mock.patch('torch.cuda.set_device'):
+        with replaced(torch.cuda, 'set_device', lambda device: None):
             init_dist(cfg.launcher, **dist_cfg)
-    wrapper = cfg.get('model_wrapper_cfg') or {
+    ddp = {
         'broadcast_buffers': False,
         'find_unused_parameters': cfg.get('find_unused_parameters', False),
     }
-    cfg.model_wrapper_cfg = {**wrapper, 'device_ids': None}
+    if 'FlexibleRunner' not in str(cfg.get('runner_type')):
+        cfg.model_wrapper_cfg = {**(cfg.get('model_wrapper_cfg') or ddp), 'device_ids': None}
+        return
+    cfg.strategy = cfg.get('strategy') or {'type': 'DDPStrategy'}
+    wrapper = cfg.strategy.get('model_wrapper')
+    if 'FSDP' in str(cfg.strategy.type):
+        cfg.strategy.model_wrapper = {**(wrapper or {}), 'device_id': 'cpu'}
+    elif 'DDP' in str(cfg.strategy.type):
+        cfg.strategy.model_wrapper = {**(wrapper or ddp), 'device_ids': None}

@@ -44,10 +44,16 @@ def use_torchvision_ops() -> bool:
     ):
         module = import_module(f'mmcv.ops.{module_name}')
         getattr(module, function_class).apply = staticmethod(op)
-        if hasattr(module, op.__name__):
-            setattr(module, op.__name__, op)
-            setattr(sys.modules['mmcv.ops'], op.__name__, op)
+        if original := getattr(module, op.__name__, None):
+            _replace_imports(original, op)
     return True
+
+
+def _replace_imports(original: object, op: Callable[..., Tensor]) -> None:
+    """Layers such as SAConv2d have imported the op by name already."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith('mmcv.') and vars(module).get(op.__name__) is original:
+            setattr(module, op.__name__, op)
 
 
 class _StandInExtension(ModuleType):

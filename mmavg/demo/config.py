@@ -1,12 +1,12 @@
-"""A small RTMDet for the generated shapes, with SWA, LAWA and EMA side by side."""
+"""A small RTMDet for the generated shapes."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from mmengine.config import Config
 
+from mmavg.checkpoint.config_text import Settings
 from mmavg.demo.shapes import CLASSES
 
 
@@ -32,9 +32,6 @@ def demo_config(data_root: Path, epochs: int) -> Config:
             default_hooks=dict(
                 logger=dict(type='LoggerHook', interval=8),
                 checkpoint=dict(type='CheckpointHook', interval=1),
-                swa=dict(type='mmavg.SWAHook', begin=0.6),
-                lawa=dict(type='mmavg.LAWAHook', prefix='lawa_', k=4),
-                ema=dict(type='mmavg.EMAHook', prefix='ema_', sigma_rel=0.05, mode='state_dict'),
             ),
             visualizer=dict(type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')]),
             randomness=dict(seed=0),
@@ -42,7 +39,7 @@ def demo_config(data_root: Path, epochs: int) -> Config:
     )
 
 
-def _model() -> dict[str, Any]:
+def _model() -> Settings:
     layers = dict(norm_cfg=dict(type='BN'), act_cfg=dict(type='SiLU', inplace=True))
     return dict(
         type='RTMDet',
@@ -90,7 +87,7 @@ def _model() -> dict[str, Any]:
     )
 
 
-def _split(name: str, root: Path) -> dict[str, Any]:
+def _split(name: str, root: Path) -> Settings:
     training = name == 'train'
     annotations = str(root / f'{name}.json')
     pipeline = [

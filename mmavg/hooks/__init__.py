@@ -1,15 +1,21 @@
-"""The averaging hooks."""
+"""The averaging hooks, and the session that they pass the runner's calls to."""
 
-from mmengine.registry import HOOKS as _ROOT_HOOKS
-
+from mmavg.bare_names import claim_bare_name as _claim_bare_name
+from mmavg.hooks.auto import AutoAverageHook
+from mmavg.hooks.base import AveragingHook
 from mmavg.hooks.ema import EMAHook
 from mmavg.hooks.evaluation import AveragedEvalHook
 from mmavg.hooks.lawa import LAWAHook
 from mmavg.hooks.swa import SWAHook
 
-# A bare name that is taken stays its owner's, as EMAHook stays MMEngine's.
-for _hook in (SWAHook, LAWAHook, AveragedEvalHook):
-    if _hook.__name__ not in _ROOT_HOOKS.module_dict:
-        _ROOT_HOOKS.register_module(module=_hook)
+for _hook in (SWAHook, LAWAHook, AutoAverageHook, AveragedEvalHook):
+    _claim_bare_name(_hook)
 
-__all__ = ['AveragedEvalHook', 'EMAHook', 'LAWAHook', 'SWAHook']
+__all__ = [
+    'AutoAverageHook',
+    'AveragedEvalHook',
+    'AveragingHook',
+    'EMAHook',
+    'LAWAHook',
+    'SWAHook',
+]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import difflib
 import inspect
 import re
-from typing import Any, Collection, Iterable
+from typing import Any, Collection, Iterable, Mapping
 
 import torch
 
+from mmavg.averaging.methods import Method
 from mmavg.errors import InputError
+from mmavg.registry import METHODS
 
 
 def refuse_unknown(hook_class: type, unknown: Iterable[str]) -> None:
@@ -32,7 +34,7 @@ def refuse_together(given: Collection[str], *spellings: str) -> None:
         raise InputError(f'{" and ".join(both)} set the same thing. Give only one of them.')
 
 
-def check_begin(begin: Any) -> float:
+def check_begin(begin: float) -> float:
     is_count = isinstance(begin, int) and not isinstance(begin, bool) and begin >= 0
     if not is_count and not (isinstance(begin, float) and 0 <= begin < 1):
         raise InputError(
@@ -42,7 +44,7 @@ def check_begin(begin: Any) -> float:
     return begin
 
 
-def check_prefix(prefix: Any) -> str:
+def check_prefix(prefix: object) -> str:
     if not isinstance(prefix, str) or not re.fullmatch(r'\w[\w.+-]*', prefix):
         raise InputError(
             'prefix starts file names and metric keys, so it takes letters, digits and _ . + - '
@@ -59,3 +61,31 @@ def check_device(device: Any) -> Any:
     except (RuntimeError, TypeError):
         raise InputError(f"device must be None or such as 'cpu', not {device!r}.") from None
     return device
+
+
+def build_method(method: object) -> Method:
+    """A method, or its config for the `METHODS` registry."""
+    if isinstance(method, Mapping):
+        settings = {key: value for key, value in method.items() if key != '_scope_'}
+        kind = settings.pop('type', None)
+        build = METHODS.get(kind) if isinstance(kind, str) else kind
+        if not callable(build):
+            raise InputError(
+                f'There is no method {kind!r}. Use one of {", ".join(METHODS.module_dict)}, or '
+                'register yours in mmavg.registry.METHODS and name its module in custom_imports.'
+            )
+        try:
+            method = build(**settings)
+        except TypeError as error:
+            raise InputError(f'Wrong arguments for the method {kind}: {error}.') from None
+    if not isinstance(method, Method):
+        raise InputError(
+            f"method must be an mmavg.Method or such as dict(type='Uniform'), not {method!r}."
+        )
+    return method
+
+
+def refuse_method(shared: dict[str, Any]) -> dict[str, Any]:
+    if 'method' in shared:
+        raise InputError("This hook has its own method. For another, use 'mmavg.AveragingHook'.")
+    return shared

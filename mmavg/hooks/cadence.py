@@ -23,8 +23,10 @@ class Cadence:
         if step < self.first or (step % self.accumulation and step != self.last):
             return False
         previous_update = (step - 1) // self.accumulation * self.accumulation
-        latest_due = step - (step - self.first) % self.interval
-        return latest_due > previous_update
+        return self._latest_due(step) > previous_update
+
+    def _latest_due(self, step: int) -> int:
+        return step - (step - self.first) % self.interval
 
     def steps(self, after: int = 0) -> Iterator[int]:
         return filter(self.samples_at, range(max(self.first, after + 1), self.last + 1))
@@ -33,3 +35,19 @@ class Cadence:
     def spacing(self) -> int:
         """The mean number of steps between two samples."""
         return max(self.interval, self.accumulation)
+
+    @property
+    def count(self) -> int:
+        """About how many samples the whole run takes; exact without accumulation."""
+        return max(0, (self.last - self.first) // self.spacing + 1)
+
+
+@dataclass(frozen=True)
+class ThinningCadence(Cadence):
+    """Samples grow rarer as a power EMA's window grows: 8 to 16 within `sigma_rel` of the time."""
+
+    sigma_rel: float = 1
+
+    def _latest_due(self, step: int) -> int:
+        interval = 1 << max(0, int(step * self.sigma_rel / 8).bit_length() - 1)
+        return step if step == self.last else step - step % interval

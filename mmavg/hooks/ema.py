@@ -1,17 +1,19 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
-import torch
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Exponential, Method, Power, Uniform
 from mmavg.averaging.warm_up import ExpMomentum, MomentumAnnealing
 from mmavg.errors import InputError, check_between, check_bool, check_choice, check_int
-from mmavg.hooks import resuming, run_facts
-from mmavg.hooks.arguments import refuse_together
+from mmavg.hooks import run_facts
+from mmavg.hooks.arguments import refuse_method, refuse_together
 from mmavg.hooks.base import AveragingHook
+from mmavg.hooks.cadence import Cadence
+from mmavg.hooks.plan import Plan, StockAdoption
 from mmavg.registry import HOOKS
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
@@ -40,7 +42,7 @@ class EMAHook(AveragingHook):
         momentum: float | None = None,
         half_life: float | None = None,
         sigma_rel: float | None = None,
-        ema_type: Any = _PLAIN,
+        ema_type: str | type = _PLAIN,
         gamma: float | None = None,
         update_buffers: bool | None = None,
         strict_load: bool = False,
@@ -70,7 +72,7 @@ class EMAHook(AveragingHook):
             if shared['by_epoch']:
                 raise InputError('begin_iter needs by_epoch=False. Give begin, in epochs.')
             shared['begin'] = begin_iter - 1
-        super().__init__(**shared)
+        super().__init__(**refuse_method(shared))
 
         self.ema_type = _check_ema_type(ema_type, given)
         self.momentum = Exponential(0.0002 if momentum is None else momentum).momentum
@@ -95,71 +97,60 @@ class EMAHook(AveragingHook):
     def _first_due(self, begin: int) -> int:
         return begin + 1
 
-    def _make_method(self, runner: Runner) -> Method:
+    def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
         if self.ema_type == _UNIFORM:
             return Uniform()
         if self.sigma_rel is not None:
             return Power(self.sigma_rel)
         momentum = self.momentum
         if self.half_life is not None:
-            momentum = -math.expm1(-math.log(2) * self._spacing(runner) / self.half_life)
+            momentum = -math.expm1(-math.log(2) * self._spacing(runner, cadence) / self.half_life)
             momentum = min(momentum, 1 - 1e-12)
         if self.ema_type == _PLAIN:
             return Exponential(momentum)
         method_class, default_gamma = _WARM_UPS[self.ema_type]
-        return method_class(momentum, self.gamma or default_gamma, self.cadence.spacing)
+        return method_class(momentum, self.gamma or default_gamma, cadence.spacing)
 
-    def _spacing(self, runner: Runner) -> int:
+    def _spacing(self, runner: Runner, cadence: Cadence) -> int:
         """Iterations between samples."""
-        return self.cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
+        return cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
 
-    def before_train(self, runner: Runner) -> None:
-        super().before_train(runner)
-        if isinstance(self._method, Exponential):
-            self._warn_of_useless_momentum(runner, self._method)
+    def make_plan(self, runner: Runner) -> Plan:
+        plan = super().make_plan(runner)
+        spacing = self._spacing(runner, plan.track.cadence)
+        method, samples = plan.track.method, plan.track.cadence.count
+        if isinstance(method, Exponential) and (
+            warning := self._useless_momentum(method, samples, spacing)
+        ):
+            plan.log(runner, warning, 'warning')
+        return replace(plan, adoption=StockAdoption(spacing, self.strict_load))
 
-    def _warn_of_useless_momentum(self, runner: Runner, method: Exponential) -> None:
-        samples = (self.cadence.last - self.cadence.first) // self.cadence.spacing + 1
+    def _useless_momentum(self, method: Exponential, samples: int, spacing: int) -> str | None:
         advice = (
             f'Set sigma_rel=0.05, which fits any run length, or '
-            f'half_life={max(1, samples * self._spacing(runner) // 20)}.'
+            f'half_life={max(1, samples * spacing // 20)}.'
         )
         if method.momentum > 0.5:
             if self.half_life is None:
                 advice = (
                     f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
                 )
-            self._log(
-                runner,
+            return (
                 f'each new sample has the weight {method.momentum:g}, so almost nothing is '
-                f'averaged. {advice}',
-                'warning',
+                f'averaged. {advice}'
             )
-            return
         first_share = 1.0
         for n_averaged in range(1, samples):
             first_share *= 1 - method.weight(n_averaged)
             if first_share <= 0.5:
-                return
-        self._log(
-            runner,
+                return None
+        return (
             f'with momentum={method.momentum:g}, the first of {samples} samples will still make '
-            f'up {first_share:.0%} of the average when training ends. {advice}',
-            'warning',
+            f'up {first_share:.0%} of the average when training ends. {advice}'
         )
 
-    def _adopt_stock_average(self, runner: Runner, loaded: resuming.Loaded) -> bool:
-        if not loaded.stock_average or not loaded.stock_steps:
-            return False
-        state = {f'module.{name}': value for name, value in loaded.stock_average.items()}
-        state['n_averaged'] = torch.tensor(math.ceil(loaded.stock_steps / self._spacing(runner)))
-        resuming.load_average(self._new_average(runner), state, self.prefix, self.strict_load)
-        self._sampled = [self.cadence.first, self._position(runner)]
-        self._log(runner, f"took over the stock EMAHook's average of {self.n_averaged} samples.")
-        return True
 
-
-def _check_ema_type(ema_type: Any, given: list[str]) -> str:
+def _check_ema_type(ema_type: str | type, given: list[str]) -> str:
     """The bare name of a type that a config gives as a class or with a scope."""
     name = str(getattr(ema_type, '__name__', ema_type)).rpartition('.')[2]
     check_choice('ema_type', name, (_PLAIN, *_WARM_UPS, _UNIFORM))

@@ -2,11 +2,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmengine.runner import Runner
-
-from mmavg.averaging.methods import Method
 from mmavg.averaging.window import Window
 from mmavg.errors import check_int
+from mmavg.hooks.arguments import refuse_method
 from mmavg.hooks.base import AveragingHook
 from mmavg.registry import HOOKS
 
@@ -20,9 +18,6 @@ class LAWAHook(AveragingHook):
     """
 
     def __init__(self, *, k: int = 10, min_samples: int = 1, **shared: Any) -> None:
-        super().__init__(**shared)
         self.k = check_int('k', k, 1)
+        super().__init__(method=Window(self.k), **refuse_method(shared))
         self.min_samples = check_int('min_samples', min_samples, 1)
-
-    def _make_method(self, runner: Runner) -> Method:
-        return Window(self.k)

@@ -1,104 +1,180 @@
-"""One hook's files in the work dir. Only rank 0 touches them."""
+"""One start's rows and files in the work dir. Only rank 0 has them."""
 
 from __future__ import annotations
 
+import logging
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Iterator, NamedTuple, Sequence
 
+from mmengine import fileio
 from mmengine.logging import print_log
-from mmengine.runner import Runner
 
-from mmavg.checkpoint.format import averaged_info, write_averaged
-from mmavg.checkpoint.work_dir import averaged_files, best_name, model_name, peek_info
-from mmavg.errors import WriteError
-from mmavg.files import partial_name
-from mmavg.ranks import on_rank_zero
-from mmavg.scoring.metrics import Criterion, scalars
+from mmavg.checkpoint.format import AveragedInfo, Checkpoint, write_weights
+from mmavg.checkpoint.headers import Header
+from mmavg.checkpoint.resuming import OutDir
+from mmavg.checkpoint.work_dir import best_name
+from mmavg.errors import WriteError, one_line
+from mmavg.files import atomic_write, fingerprint, is_remote, remove_partial_files
+from mmavg.hooks.plan import Plan
+from mmavg.record.keeper import Keeper
+from mmavg.record.metrics import Criterion, Metrics
+from mmavg.record.rows import File, RunRecord, Start, Validation
+from mmavg.record.verdict import in_words
 
 
-class AveragedFiles:
-    """A file says which run wrote it, so what an earlier run left is not beaten or pruned."""
+class Position(NamedTuple):
+    step: int
+    epoch: int
+    iteration: int
 
-    def __init__(self, work_dir: str, prefix: str, max_keep: int) -> None:
-        self._folder = Path(work_dir)
-        self._prefix = prefix
-        self._max_keep = max_keep
-        self._run_id = ''
-        self.best_path = self._folder / best_name(prefix)
-        # What the best and the latest file of this run say of themselves.
-        self.best: dict[str, Any] | None = None
-        self.latest: dict[str, Any] | None = None
 
-    def model_path(self, step: int) -> Path:
-        return self._folder / model_name(self._prefix, step)
+class RunFiles:
+    def __init__(
+        self,
+        folder: Path,
+        start: Start,
+        resumed: Header | None,
+        prefixes: Sequence[str],
+        out_dirs: Sequence[OutDir],
+    ) -> None:
+        self._folder = folder
+        self._remotes = [each for each in out_dirs if is_remote(each.path)]
+        for prefix in prefixes:
+            for name in (best_name(prefix), f'{prefix}model_[0-9]*.pth'):
+                remove_partial_files(folder, name)
+            self._fetch(folder / best_name(prefix))
+        self.keeper = Keeper(folder)
+        self.start = start if resumed is None else _continuing(start, resumed, self.keeper.record)
+        self._resumed_at = resumed and resumed.iteration
+        self.keeper.add(self.start)
 
-    def recorded_run_id(self) -> str | None:
-        return on_rank_zero(lambda: (peek_info(self.best_path) or {}).get('run_id'))
+    def _owner(self, at: Position) -> str:
+        """The start that trained these weights, which until the first step is the resumed one."""
+        return (at.iteration == self._resumed_at and self.start.parent) or self.start.id
 
-    def start(self, runner: Runner, run_id: str, resumed_at: int) -> None:
-        self._run_id = run_id
-        self.best, self.latest = on_rank_zero(lambda: self._take_stock(runner, resumed_at))
+    def scores_at(self, at: Position, weights: str) -> dict[str, Metrics]:
+        """What was scored of these very weights: '' for a validation, or a closing pass's label."""
+        place = (self._owner(at), at.step, weights)
+        rows = (v for v in self.keeper.record.validations if (v.start, v.step, v.weights) == place)
+        return {row.label if row.closing else '': row.metrics for row in rows}
 
-    def _take_stock(self, runner: Runner, resumed_at: int) -> tuple[Any, Any]:
-        for name in (best_name(self._prefix), f'{self._prefix}model_[0-9]*.pth'):
-            for leftover in filter(Path.is_file, self._folder.glob(partial_name(name))):
-                leftover.unlink()
-        if not resumed_at:
-            return None, None
-        if self.best_path.is_file() and peek_info(self.best_path) is None:
-            aside = self.best_path.with_name(f'{self.best_path.name}.{runner.timestamp}.unread')
-            self.best_path.rename(aside)
-            runner.logger.warning(f'Cannot read the score to beat; the file is now {aside}.')
-        return self._own(self.best_path), self._own(self.model_path(resumed_at))
+    def note_validation(
+        self, at: Position, weights: str, metrics: Metrics, label: str = '', closing: bool = False
+    ) -> None:
+        owners = (self._owner(at), self.start.run)
+        self.keeper.add(Validation(*owners, weights, at.step, metrics, *at[1:], label, closing))
 
-    def _own(self, path: Path) -> dict[str, Any] | None:
-        info = peek_info(path)
-        return info if info is not None and info.get('run_id') == self._run_id else None
+    def _note_file(self, path: str, at: Position, weights: str, info: AveragedInfo | None) -> None:
+        place = self.keeper.record.stored_path(path), fingerprint(path) or ''
+        row = File(self._owner(at), self.start.run, weights, at.step, *place, at.iteration)
+        self.keeper.add(replace(row, label=in_words(info), metrics=info.metrics) if info else row)
+
+    def has_file(self, at: Position, weights: str) -> bool:
+        """Whether a numbered file or a checkpoint of these very weights is on disk."""
+        return any(
+            (row.start, row.step, row.weights) == (self._owner(at), at.step, weights)
+            and row.path != best_name(weights)
+            and self.keeper.row_of(self._folder / row.path) is not None
+            for row in self.keeper.record.files
+        )
+
+    def make_way_for_checkpoint(self, path: Path, at: Position) -> None:
+        """A forgotten or an early --resume must not cost a run its best file."""
+        row = self.keeper.row_of(path)
+        is_repeat = row is not None and (row.start, row.iteration) == (
+            self._owner(at),
+            at.iteration,
+        )
+        if row is not None and not is_repeat and self.keeper.is_best(path):
+            self.keeper.set_aside(path)
+
+    def note_checkpoint(self, path: str, at: Position, weights: str) -> None:
+        if is_remote(path) or Path(path).is_file():  # Not a folder of shards.
+            self._note_file(path, at, weights, None)
+
+    def _own_row(self, path: Path) -> File | None:
+        row = self.keeper.row_of(path)
+        return row if row is not None and row.run == self.start.run else None
+
+    def improves(self, prefix: str, metrics: Metrics, criterion: Criterion | None) -> bool:
+        """Whether these scores belong in the best file. Without a criterion: if it has none."""
+        best = self._own_row(self._folder / best_name(prefix))
+        if criterion is None:
+            return best is None or not best.metrics
+        return criterion.merit(metrics) > criterion.merit(best and best.metrics)
 
     def write(
-        self,
-        make_checkpoint: Callable[[], dict[str, Any]],
-        step: int,
-        scores: Mapping[str, Any],
-        criterion: Criterion | None,
-    ) -> None:
-        self.best, self.latest, failure = on_rank_zero(
-            lambda: self._write(make_checkpoint(), step, scalars(scores), criterion)
-        )
-        if failure is not None:
-            raise failure
-
-    def _write(
-        self, checkpoint: dict[str, Any], step: int, scores: Any, criterion: Criterion | None
-    ) -> tuple[Any, Any, WriteError | None]:
-        info, failure = averaged_info(checkpoint), None
-        # The best file first: after a kill, a numbered file then shows that both are done.
-        if criterion is not None and self._improves(scores, criterion):
+        self, checkpoint: Checkpoint, info: AveragedInfo, at: Position, names: Sequence[str]
+    ) -> WriteError | None:
+        """Try each name, and return a failure, so that one bad name costs only its own file."""
+        failure = None
+        for path in (self._folder / name for name in names):
             try:
-                write_averaged(checkpoint, self.best_path)
-                self.best = info
-                print_log(
-                    f'The best {self._prefix} average so far, with {criterion.key} '
-                    f'{criterion.score(scores):.4f}, is saved to {self.best_path.name}.',
-                    'current',
-                )
+                self._make_way(path, info)
+                write_weights(checkpoint, path)
+                self._note_file(str(path), at, info.prefix or '', info)
+                self._upload(path)
             except WriteError as error:
                 failure = error
-        try:
-            write_averaged(checkpoint, self.model_path(step))
-            self.latest = info
-            self._prune(step)
-        except WriteError as error:
-            failure = error
-        return self.best, self.latest, failure
+        return failure
 
-    def _improves(self, scores: Mapping[str, float], criterion: Criterion) -> bool:
-        to_beat = criterion.score(self.best['metrics']) if self.best else None
-        return criterion.merit(criterion.score(scores)) > criterion.merit(to_beat)
+    def _make_way(self, path: Path, info: AveragedInfo) -> None:
+        """A run replaces only its own files, and none that is its best with other weights."""
+        row = self._own_row(path)
+        is_numbered = path.name != best_name(info.prefix or '')
+        differs = row and is_numbered and row.metrics != info.metrics
+        if path.is_file() and (row is None or (differs and self.keeper.is_best(path))):
+            self.keeper.set_aside(path)
 
-    def _prune(self, step: int) -> None:
-        if self._max_keep > 0:
-            files = averaged_files(self._folder, self._prefix)
-            own = [path for number, path in files.items() if number <= step and self._own(path)]
-            for path in own[: -self._max_keep]:
-                path.unlink()
+    def prune(self, plan: Plan, step: int, criterion: Criterion | None) -> None:
+        """Delete this run's older numbered files, but not one that the best file failed to take."""
+        if plan.max_keep <= 0:
+            return
+        paths = self._folder.glob(f'{plan.prefix}model_[0-9]*.pth')
+        rows = (row for row in map(self._own_row, paths) if row and row.weights == plan.prefix)
+        # The latest first. What a resume from an earlier step has outdated comes last.
+        own = sorted(rows, key=lambda row: ((row.step or 0) <= step, row.step), reverse=True)
+        spare = None
+        if plan.keeps_best and criterion is not None and own:
+            leader = max(own, key=lambda row: criterion.merit(row.metrics))
+            spare = leader if self.improves(plan.prefix, leader.metrics or {}, criterion) else None
+        for row in own[plan.max_keep :]:
+            if row is not spare:
+                (self._folder / row.path).unlink()
+                for remote in self._remotes:
+                    with _reporting(f'remove {row.path} from {remote.path}'):
+                        fileio.remove(f'{remote.path}/{row.path}', remote.backend_args)
+
+    def _upload(self, path: Path) -> None:
+        for remote in self._remotes:
+            with _reporting(f'copy {path.name} to {remote.path}'):
+                fileio.put(path.read_bytes(), f'{remote.path}/{path.name}', remote.backend_args)
+
+    def _fetch(self, path: Path) -> None:
+        """On a new machine, the score to beat is beside the remote checkpoints."""
+        for remote in self._remotes:
+            source = f'{remote.path}/{path.name}'
+            with _reporting(f'fetch {source}'):
+                if not path.exists() and fileio.exists(source, remote.backend_args):
+                    with atomic_write(path) as stream:
+                        stream.write(fileio.get(source, remote.backend_args))
+
+
+@contextmanager
+def _reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each backend has errors of its own.
+        print_log(f'Could not {action}: {one_line(error)}', 'current', logging.WARNING)
+
+
+def _continuing(start: Start, resumed: Header, record: RunRecord) -> Start:
+    """`start` as a part of the run that saved the resumed checkpoint."""
+    # An imported start is named after its log folder, or without one after its run.
+    names = (resumed.start, resumed.log, resumed.run_id)
+    parent = next((record.starts[name] for name in names if name in record.starts), None)
+    if parent is None:  # It was saved in another folder, or before there were records.
+        return replace(start, run=resumed.run_id or start.run)
+    return replace(start, run=parent.run, parent=parent.id)

@@ -1,127 +1,153 @@
-"""Picking up an average, and the run around it, from a training checkpoint."""
+"""Picking up the averages, and the run around them, from a training checkpoint."""
 
 from __future__ import annotations
 
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterator, Mapping
 
 import torch
 from mmengine.runner import Runner, load_state_dict
 
-from mmavg.averaging.live import unwrap
-from mmavg.averaging.methods import Method, format_method
-from mmavg.averaging.model import AveragedModel
 from mmavg.checkpoint import layouts
-from mmavg.checkpoint.format import KEY, averaged_info, check_versions
-from mmavg.checkpoint.work_dir import NOT_RESUMABLE, find_resumable, peek_info
-from mmavg.errors import InputError, describe_mismatch
+from mmavg.checkpoint.format import (
+    KEY,
+    Checkpoint,
+    StateDict,
+    TrackState,
+    check_versions,
+    on_host,
+    track_states,
+)
+from mmavg.checkpoint.headers import Header, header_of, read_header
+from mmavg.checkpoint.resuming import NOT_RESUMABLE, find_resumable
+from mmavg.compat import runners
+from mmavg.compat.mmengine_loading import teach_loader
+from mmavg.compat.modules import unwrap
+from mmavg.errors import InputError
+from mmavg.files import is_remote
 from mmavg.hooks import run_facts
-from mmavg.ranks import on_rank_zero
+from mmavg.hooks.plan import Plan
+from mmavg.ranks import on_all_ranks, on_rank_zero
+from mmavg.record.rows import RAW
 
-_REMEDY = 'Restore the setting, or give the hook another prefix to start a new average.'
+
+@dataclass(frozen=True)
+class StockEMA:
+    """Of a stock EMAHook's checkpoint, in a run that no longer has that hook."""
+
+    raw_weights: StateDict
+    average: StateDict
+    steps: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loaded:
-    """What a hook keeps of a checkpoint until training shows whether it was resumed.
+    """What is kept of a checkpoint until training shows whether it was resumed.
 
     MMEngine calls the same hook for `load_from` and `resume`, before it has set the iteration.
     """
 
-    iteration: int | None
-    state: dict[str, Any] | None
-    # Of a stock EMAHook's checkpoint, in a run that no longer has that hook.
-    raw_weights: dict[str, Any] | None = None
-    stock_average: dict[str, Any] | None = None
-    stock_steps: int = 0
+    header: Header
+    states: dict[str, TrackState] = field(default_factory=dict)
+    description: str = ''
+    stock: StockEMA | None = None
 
 
 class _AveragedMeta(dict):
     """Explains the KeyError that `Runner.resume` is about to raise on an averaged file."""
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> object:
         if key == 'epoch':
             raise InputError(f'The file to resume {NOT_RESUMABLE}')
         raise KeyError(key)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[dict]]:
         return dict, (dict(self),)
 
 
-def inspect_checkpoint(runner: Runner, checkpoint: dict[str, Any], prefix: str) -> Loaded:
+def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
-    if averaged_info(checkpoint) is not None:
+    header, stock = header_of(checkpoint), None
+    if header.info is not None:
         checkpoint['meta'] = _AveragedMeta(checkpoint['meta'])
-    state = checkpoint.get(KEY, {}).get(prefix)
-    if state is not None and state['average'] is not None:
-        # `resume` maps the whole file to the GPU, a window of snapshots included.
-        state['average'] = on_host(state['average'])
-    loaded = Loaded(checkpoint.get('meta', {}).get('iter'), state)
-    if layouts.STOCK_EMA_KEY in checkpoint and not run_facts.has_stock_ema(runner):
-        loaded.raw_weights = layouts.raw_weights(checkpoint)
-        loaded.stock_average = layouts.stored_weights(checkpoint)
-        loaded.stock_steps = layouts.stock_ema_steps(checkpoint)
-    return loaded
+    # `resume` maps the whole file to the GPU, a window of snapshots included.
+    for entry in checkpoint.get(KEY, {}).values():
+        for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
+            if average:
+                average.update(on_host(average))
+    if header.stock_ema and run_facts.plain_weights(runner) == RAW:
+        weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
+        stock = StockEMA(*weights, layouts.stock_ema_steps(checkpoint))
+    return Loaded(header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock)
 
 
-def on_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in state.items()}
+def resume_newest(runner: Runner) -> None:
+    """Resume rank 0's newest checkpoint, or start as configured if the run has not begun.
+
+    MMEngine trusts `last_checkpoint`, even if that file has moved or is truncated.
+    """
+    folder = Path(runner.work_dir)
+    found = on_rank_zero(lambda: find_resumable(folder, run_facts.out_dirs(runner)))
+    runners.set_load_source(runner, found or runners.load_source(runner), resume=bool(found))
+    if found is None:
+        runner.logger.info(f'{folder} has no checkpoint to resume, so training starts.')
 
 
-def point_at_newest_checkpoint(runner: Runner) -> None:
-    """MMEngine trusts the absolute path in `last_checkpoint`, even if it moved or is truncated."""
-    if runner._resume and runner._load_from is None and not runner._has_loaded:
-        path = on_rank_zero(lambda: find_resumable(runner.work_dir))
-        runner._load_from = None if path is None else str(path)
+def settle_source(runner: Runner) -> None:
+    """Have every rank resume the same file, or stop."""
+    if runners.will_resume(runner) and runners.load_source(runner) is None:
+        resume_newest(runner)
+    source = runners.load_source(runner)
+    if source is None or not runners.will_resume(runner):
+        return
+    if is_remote(source):
+        folders = (each for each in run_facts.out_dirs(runner) if source.startswith(each.path))
+        teach_loader(source, next((each.backend_args for each in folders), None))
+    elif not on_all_ranks(os.path.exists(os.path.expanduser(source))):
+        raise InputError(
+            f'The checkpoint {source} does not exist on every rank. Check the path, and copy the '
+            'file to each machine or use a shared folder.'
+        )
+    if hasattr(runner, 'strategy'):  # A FlexibleRunner has tried already.
+        runner.load_or_resume()
 
 
 def load_averaged_file_for_scoring(runner: Runner) -> None:
     """The config that a resumed run dumps says resume=True, and test.py leaves that on."""
-    only_scores = runner._train_loop is None or isinstance(runner._train_loop, dict)
-    if only_scores and runner._resume and runner._load_from:
-        runner._resume = peek_info(Path(runner._load_from)) is None
+    source = runners.load_source(runner)
+    if runners.will_resume(runner) and source and read_header(Path(source)).info is not None:
+        runners.set_load_source(runner, source, resume=False)
 
 
-def keep_other_work_dirs_intact(runner: Runner) -> None:
-    """CheckpointHook deletes its previous best file by a stored path, wherever that is."""
-    if all(hook.out_dir in (None, runner.work_dir) for hook in run_facts.checkpoint_hooks(runner)):
+def resume_run(runner: Runner, loaded: Loaded) -> None:
+    # CheckpointHook deletes its previous best file by a stored path, wherever that is.
+    if all(each.path == runner.work_dir for each in run_facts.out_dirs(runner)):
         for key, path in list(runner.message_hub.runtime_info.items()):
             if key.startswith('best_ckpt') and isinstance(path, str):
                 here = os.path.join(runner.work_dir, os.path.basename(path))
                 runner.message_hub.update_info(key, here)
-
-
-def restore_raw_weights(runner: Runner, loaded: Loaded) -> None:
-    if loaded.raw_weights is not None:
-        load_state_dict(unwrap(runner.model), loaded.raw_weights)
+    if loaded.stock is not None:
+        load_state_dict(unwrap(runner.model), loaded.stock.raw_weights)
         runner.logger.info("Training goes on from the raw weights in the stock EMAHook's file.")
 
 
-def compare_settings(
-    state: Mapping[str, Any], method: Method, mode: str, prefix: str
-) -> Iterator[str]:
-    """Refuse a saved average that cannot go on, and describe the changes with which it can."""
-    saved, wanted = state['method'], method.describe()
-    if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
-        raise InputError(
-            f"The checkpoint's {prefix} average has the method {format_method(saved)}, but the "
-            f'config has {method}. {_REMEDY}'
-        )
-    if saved != wanted:
-        yield f'the average was made with {format_method(saved)} and goes on with {method}.'
-    if state['mode'] != mode:
-        yield f'the average was made with mode={state["mode"]!r} and goes on with {mode!r}.'
-
-
-def load_average(
-    averaged: AveragedModel, state: Mapping[str, Any], prefix: str, strict: bool = True
-) -> None:
-    try:
-        averaged.load_state_dict(state, strict=strict)
-    except RuntimeError as error:
-        difference = describe_mismatch(error)
-        raise InputError(
-            f"The checkpoint's {prefix} average does not fit the model: {difference}. {_REMEDY}"
-        ) from None
+def resume_track(runner: Runner, plan: Plan, loaded: Loaded) -> None:
+    track, state = plan.track, loaded.states.get(plan.prefix)
+    position = runner.epoch if track.by_epoch else runner.iter
+    if state is not None and state.average:
+        for warning in track.resume(state, position):
+            plan.log(runner, warning, 'warning')
+        if track.averages:
+            plan.log(runner, f'resumed an average of {track.n_averaged} samples.')
+    elif plan.adoption and loaded.stock and loaded.stock.steps:
+        count = math.ceil(loaded.stock.steps / plan.adoption.iterations_per_sample)
+        average = {f'module.{name}': value for name, value in loaded.stock.average.items()}
+        average['n_averaged'] = torch.tensor(count)
+        sampled = [track.cadence.first, position]
+        state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
+        track.load(state, sampled, plan.adoption.strict)
+        plan.log(runner, f"took over the stock EMAHook's average of {count} samples.")
+    elif state is None or next(track.cadence.steps(), position + 1) <= position:
+        plan.log(runner, 'the checkpoint has no average, so a new one starts.', 'warning')

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
+import zlib
 from fractions import Fraction
-from typing import Any, Iterator
+from typing import Iterator
 
 from mmengine.hooks import CheckpointHook
 from mmengine.hooks import EMAHook as StockEMAHook
-from mmengine.optim import OptimWrapperDict
+from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import IterBasedTrainLoop, Runner
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.checkpoint.resuming import OutDir
+from mmavg.compat.runners import accumulation_of, validation_settings
+from mmavg.record.metrics import Wanted
+from mmavg.record.rows import RAW, STOCK_EMA
 
 
 def counts_epochs(runner: Runner) -> bool:
@@ -41,16 +51,16 @@ def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
     return math.floor(share * runner.max_iters) + shift
 
 
-def _optim_wrappers(runner: Runner) -> list[Any]:
+def _optim_wrappers(runner: Runner) -> list[OptimWrapper]:
     wrapper = runner.optim_wrapper
     return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
 
 
 def accumulation(runner: Runner) -> int:
-    return max(wrapper._accumulative_counts for wrapper in _optim_wrappers(runner))
+    return max(map(accumulation_of, _optim_wrappers(runner)))
 
 
-def optimizers(runner: Runner) -> Iterator[Any]:
+def optimizers(runner: Runner) -> Iterator[Optimizer]:
     for wrapper in _optim_wrappers(runner):
         yield wrapper.optimizer
         if hasattr(wrapper.optimizer, 'optim'):  # ZeroRedundancyOptimizer's own shard.
@@ -61,20 +71,74 @@ def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
     return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
 
 
-def has_stock_ema(runner: Runner) -> bool:
-    return any(isinstance(hook, StockEMAHook) for hook in runner.hooks)
+def out_dirs(runner: Runner) -> list[OutDir]:
+    folders = []
+    for saver in checkpoint_hooks(runner):
+        path = str(saver.out_dir or runner.work_dir)
+        # The hook adds the work dir's name itself, when training starts.
+        if path != runner.work_dir and not hasattr(saver, 'file_backend'):
+            path = f'{path.rstrip("/")}/{os.path.basename(runner.work_dir.rstrip(os.sep))}'
+        folders.append(OutDir(path, saver.backend_args))
+    return folders
 
 
-def plain_weights_name(runner: Runner) -> str:
-    return "stock EMAHook's average" if has_stock_ema(runner) else 'raw weights'
+def saver_wishes(runner: Runner) -> list[Wanted]:
+    """The configured keys. With 'auto', CheckpointHook may follow one class's score."""
+    savers = checkpoint_hooks(runner)
+    return [
+        Wanted(*wish) for s in savers for wish in zip(s.save_best or (), getattr(s, 'rules', ()))
+    ]
 
 
-def validation_steps(runner: Runner) -> Iterator[int]:
-    """The epochs or iterations still to come after which the loop validates."""
-    loop = runner.train_loop
-    last = runner.max_epochs if counts_epochs(runner) else runner.max_iters
-    intervals = list(zip(loop.dynamic_milestones, loop.dynamic_intervals))
-    for step in range(max(file_step(runner) + 1, loop.val_begin), last + 1):
-        interval = [value for milestone, value in intervals if milestone <= step + 1][-1]
-        if step % interval == 0 or step == last:
-            yield step
+def _stock_emas(runner: Runner) -> list[StockEMAHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, StockEMAHook)]
+
+
+def plain_weights(runner: Runner) -> str:
+    """Which weights the runner's own validation scores."""
+    return STOCK_EMA if _stock_emas(runner) else RAW
+
+
+def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
+    """What a stock EMAHook swaps in for a validation."""
+    tensors: dict[str, Tensor] = {}
+    for average in (hook.ema_model for hook in _stock_emas(runner)):
+        live = LiveTensors(average.module)
+        left_out = set() if average.update_buffers else live.buffer_names
+        tensors.update({name: live.tensors[name] for name in live.tensors.keys() - left_out})
+    return tensors
+
+
+def setup_of(runner: Runner) -> str:
+    """Equal for two runs whose scores can be compared, and whose files fit the same config."""
+    shapes = [(name, tuple(t.shape)) for name, t in LiveTensors(runner.model).tensors.items()]
+    loader, evaluator = validation_settings(runner)
+    data = loader.get('dataset') if isinstance(loader, dict) else loader
+    settings = (shapes, runner.cfg.get('model'), data, evaluator, plain_weights(runner))
+    return f'{zlib.crc32(repr(settings).encode()):08x}'
+
+
+def last_step(runner: Runner) -> int:
+    return runner.max_epochs if counts_epochs(runner) else runner.max_iters
+
+
+def validation_steps(runner: Runner, after: int) -> Iterator[int]:
+    """The later epochs or iterations after which the loop validates."""
+    if runner.val_loop is None:
+        return
+    loop, last = runner.train_loop, last_step(runner)
+    first = max(after + 1, loop.val_begin)
+    # An interval applies from the step before its milestone.
+    edges = [max(first, milestone - 1) for milestone in getattr(loop, 'dynamic_milestones', [0])]
+    intervals = getattr(loop, 'dynamic_intervals', [loop.val_interval])
+    for begin, end, interval in zip(edges, [*edges[1:], last], intervals):
+        yield from range(math.ceil(begin / interval) * interval, min(end, last), interval)
+    if first <= last:
+        yield last
+
+
+def rate_left(runner: Runner) -> float:
+    """The latest learning rate as a share of the highest; 1 if none was logged."""
+    histories = runner.message_hub.log_scalars
+    history = histories.get('train/base_lr', histories.get('train/lr'))
+    return history.current() / history.max() if history and history.max() > 0 else 1

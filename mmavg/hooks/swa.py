@@ -2,11 +2,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmengine.runner import Runner
-
-from mmavg.averaging.methods import Method, Uniform
+from mmavg.averaging.methods import Uniform
 from mmavg.errors import check_bool
-from mmavg.hooks.arguments import refuse_together
+from mmavg.hooks.arguments import refuse_method, refuse_together
 from mmavg.hooks.base import AveragingHook
 from mmavg.registry import HOOKS
 
@@ -28,7 +26,4 @@ class SWAHook(AveragingHook):
         if swa_eval is not None:
             refuse_together([*shared, 'swa_eval'], 'eval_hook', 'swa_eval')
             shared['eval_hook'] = {} if check_bool('swa_eval', swa_eval) else None
-        super().__init__(**shared)
-
-    def _make_method(self, runner: Runner) -> Method:
-        return Uniform()
+        super().__init__(method=Uniform(), **refuse_method(shared))

@@ -3,127 +3,130 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Sequence, Tuple
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from mmavg.averaging.methods import Method
-from mmavg.averaging.running import RunningAverage, first_non_finite, infinite_constants
+from mmavg.averaging.store import Store
+from mmavg.averaging.tensors import first_non_finite, without_a_mean
 from mmavg.checkpoint import layouts
-from mmavg.checkpoint.format import averaged_checkpoint
-from mmavg.checkpoint.reading import DamagedFileError, read_checkpoint
+from mmavg.checkpoint.format import AveragedInfo, Checkpoint, StateDict, weights_file
+from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.checkpoint.work_dir import split_name
 from mmavg.errors import InputError
+from mmavg.scoring.weights import Saved
 
 # The name by which --from-state picks a stock EMAHook's average from among ours.
 STOCK = 'stock'
-Weights = Tuple[Dict[str, Any], Mapping[str, Any]]
-Reader = Callable[[Path], Weights]
 
 
 class NonFiniteError(InputError):
     """A checkpoint holds NaN or infinity."""
 
 
-@dataclass
+class Source(NamedTuple):
+    weights: StateDict
+    meta: Mapping[str, Any]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        dataset_meta = self.meta.get('dataset_meta') or {}
+        old = dataset_meta.get('CLASSES') or self.meta.get('CLASSES')  # MMDetection 2.x
+        return tuple(dataset_meta.get('classes') or old or ())
+
+    def as_checkpoint(self, info: AveragedInfo | None) -> Checkpoint:
+        dataset_meta = self.meta.get('dataset_meta') or (self.classes and {'classes': self.classes})
+        return weights_file(self.weights, dataset_meta, self.meta.get('cfg'), info)
+
+
+Reader = Callable[[Path], Source]
+
+
+@dataclass(frozen=True)
 class Average:
-    """Averaged weights, what their file will say of them, and the newest source's meta."""
+    """Averaged weights with the newest source's meta, and what their file will say of them."""
 
-    state_dict: dict[str, Any]
-    info: dict[str, Any]
-    source_meta: Mapping[str, Any]
+    source: Source
+    info: AveragedInfo
 
-    def as_checkpoint(self) -> dict[str, Any]:
-        meta = self.source_meta
-        dataset_meta = meta.get('dataset_meta')
-        if not dataset_meta and meta.get('CLASSES'):  # MMDetection 2.x
-            dataset_meta = {'classes': meta['CLASSES']}
-        return averaged_checkpoint(self.state_dict, self.info, dataset_meta, meta.get('cfg'))
+    @property
+    def weights(self) -> Saved:
+        return Saved(self.source.weights, (self.info.sources or ['The average'])[-1])
+
+    def as_checkpoint(self) -> Checkpoint:
+        return self.source.as_checkpoint(self.info)
 
 
-def read_raw_weights(path: Path, trust: bool = False) -> Weights:
-    """The finite raw weights and the meta. Nothing else is read from disk."""
+def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
+    """The raw weights, or else those that testing the file scores. Nothing else is read."""
     checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    weights = layouts.raw_weights(checkpoint)
-    if not _tensors(weights):
-        raise DamagedFileError(
-            f'{path} has no tensors, at its top or under state_dict. Its keys are: '
-            f'{", ".join(map(str, list(checkpoint)[:8]))}.'
-        )
-    _check_finite(weights, path)
-    return weights, checkpoint.get('meta') or {}
+    weights = (layouts.raw_weights if raw else layouts.stored_weights)(checkpoint, path)
+    return Source(checked_finite(weights, path), checkpoint.get('meta') or {})
 
 
+@torch.no_grad()
 def average_files(
-    paths: Sequence[Path], method: Method, read: Reader = read_raw_weights
+    paths: Sequence[Path], method: Method, read: Reader = read_source, copied: Sequence[str] = ()
 ) -> Average:
-    average = RunningAverage(method)
+    store = Store()
     dtypes: dict[str, torch.dtype] = {}
-    masks: set[str] = set()
-    for path in paths:
+    meanless: set[str] = set()
+    for count, path in enumerate(paths):
         weights, meta = read(path)
-        tensors = _tensors(weights)
-        if dtypes:
-            _check_alike(tensors, path, average.store.tensors, paths[0])
-        masks |= _masks(tensors)
+        tensors = tensors_of(weights)
+        if count:
+            _check_alike(tensors, path, store.tensors, paths[0])
+        meanless |= without_a_mean(tensors, untrained_names(tensors), copied)
         dtypes = {
             n: torch.promote_types(t.dtype, dtypes.get(n, t.dtype)) for n, t in tensors.items()
         }
-        average.store.bind(tensors, masks)
-        average.update()
+        store.bind(tensors, meanless)
+        method.update(store, count)
+        store.pull(averaged=False)
         result = copy.copy(weights)
-        result.update(average.store.tensors)
+        result.update(store.tensors)
         # Every reference goes before the next file opens, so that its pages are unmapped.
-        average.store.release()
+        store.release()
         del weights, tensors
     result.update((name, result[name].to(dtype)) for name, dtype in dtypes.items())
-    return Average(result, _info(paths, method.describe(), 'state_dict', len(paths)), meta)
+    info = AveragedInfo(method.describe(), 'state_dict', len(paths))
+    return Average(Source(result, meta), with_sources(info, paths))
 
 
 def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
     """The running average of a training checkpoint: an mmavg hook's or a stock EMAHook's."""
     checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    states = layouts.running_averages(checkpoint)
-    weights = layouts.stored_weights(checkpoint)
+    states, has_stock = layouts.running_averages(checkpoint), layouts.has_stock_ema(checkpoint)
     if prefix is None and len(states) == 1:
         (prefix,) = states
     if prefix in states:
         state = states[prefix]
-        for name, value in layouts.under('module.', state['average']).items():
-            is_tensor = isinstance(weights.get(name), Tensor)
-            weights[name] = value.to(weights[name].dtype) if is_tensor else value
-        info = _info([path], state['method'], state['mode'], state['n_averaged'])
-        info.update(by_epoch=state['by_epoch'], sampled=state['sampled'])
-    elif layouts.STOCK_EMA_KEY in checkpoint and (prefix == STOCK or not (prefix or states)):
-        info = _info([path], {'name': 'StockEMA'}, None, layouts.stock_ema_steps(checkpoint))
-    else:
-        present = [*states, *([STOCK] if layouts.STOCK_EMA_KEY in checkpoint else [])]
-        if not present:
-            raise InputError(f'{path} has no running average. Use --last K on its folder instead.')
+        weights = layouts.weights_of_average(checkpoint, state.average or {})
+        info = with_sources(AveragedInfo(state.method, state.mode, state.n_averaged), [path])
+        info = replace(info, by_epoch=state.by_epoch, sampled=state.sampled)
+    elif has_stock and (prefix == STOCK or not (prefix or states)):
+        weights, steps = layouts.stored_weights(checkpoint), layouts.stock_ema_steps(checkpoint)
+        info = with_sources(AveragedInfo({'name': 'StockEMA'}, None, steps), [path])
+    elif present := [*states, *[STOCK] * has_stock]:
         raise InputError(f'Give --from-state one of the averages in {path}: {", ".join(present)}.')
-    _check_finite(weights, path)
-    return Average(weights, info, checkpoint.get('meta') or {})
+    else:
+        raise InputError(f'{path} has no running average. Use --last K on its folder instead.')
+    return Average(Source(checked_finite(weights, path), checkpoint.get('meta') or {}), info)
 
 
-def _info(paths: Sequence[Path], method: Any, mode: str | None, samples: int) -> dict[str, Any]:
-    ends = [split_name(paths[0]), split_name(paths[-1])]
-    sampled = [parts[1] for parts in ends if parts] if all(ends) else None
-    return {
-        'method': method,
-        'mode': mode,
-        'n_averaged': samples,
-        'sampled': sampled,
-        'step': sampled[1] if sampled else None,
-        'sources': list(map(str, paths)),
-        'update_bn': 0,
-        'metrics': {},
-    }
+def with_sources(info: AveragedInfo, paths: Sequence[Path]) -> AveragedInfo:
+    first, last = split_name(paths[0]), split_name(paths[-1])
+    info = replace(info, sources=list(map(str, paths)))
+    return (
+        replace(info, sampled=[first.step, last.step], step=last.step) if first and last else info
+    )
 
 
-def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+def tensors_of(weights: StateDict) -> dict[str, Tensor]:
     return {
         name: value
         for name, value in weights.items()
@@ -131,16 +134,16 @@ def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
     }
 
 
-def _masks(tensors: Mapping[str, Tensor]) -> set[str]:
+def untrained_names(tensors: Mapping[str, Tensor]) -> set[str]:
     # A file does not say which tensors are buffers, but parameters mostly have these names.
-    others = {name: t for name, t in tensors.items() if not name.endswith(('weight', 'bias'))}
-    return infinite_constants(others)
+    return {name for name in tensors if not name.endswith(('weight', 'bias', 'token'))}
 
 
-def _check_finite(weights: Mapping[str, Any], path: Path) -> None:
-    tensors = _tensors(weights)
-    if broken := first_non_finite(tensors, _masks(tensors)):
+def checked_finite(weights: StateDict, path: Path) -> StateDict:
+    tensors = tensors_of(weights)
+    if broken := first_non_finite(tensors, untrained_names(tensors)):
         raise NonFiniteError(f'{broken} in {path} holds NaN or infinity. Leave that file out.')
+    return weights
 
 
 def _check_alike(

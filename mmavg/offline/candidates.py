@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Sequence
 
 from mmavg.averaging.methods import Power, Uniform
 from mmavg.offline.average import STOCK, Average, Reader, average_files, average_from_state
+from mmavg.offline.rebuilding import Stored, rebuild
 from mmavg.offline.selection import step_of
+from mmavg.scoring.picking import Trials, greedy_soup, pick_width
 
-_SIGMA_RELS = (0.1, 0.05, 0.15, 0.2, 0.25)
+_WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kind: str  # 'single', 'last', 'power', 'soup' or 'stock'
+    kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup' or 'stock'
     paths: tuple[Path, ...]
     sigma_rel: float | None = None
 
@@ -28,6 +29,7 @@ class Candidate:
             'single': newest,
             'last': f'mean of the last {count}',
             'power': f'power EMA, sigma_rel {self.sigma_rel}',
+            'rebuilt': f'power EMA, sigma_rel {self.sigma_rel}, from the stored averages',
             'soup': 'soup of ' + ', '.join(str(step_of(path)) for path in self.paths),
             'stock': f'stock EMA in {newest}',
         }[self.kind]
@@ -39,60 +41,53 @@ class Candidate:
             return len(self.paths)
         return max(1.0, math.sqrt(12) * self.sigma_rel * len(self.paths))
 
-    def build(self, read: Reader, trust: bool) -> Average:
+    def build(self, read: Reader, stored: Sequence[Stored], trust: bool) -> Average:
+        if self.kind == 'rebuilt' and self.sigma_rel:
+            return rebuild(stored, self.sigma_rel, trust)
         if self.kind == 'stock':
             return average_from_state(self.paths[-1], STOCK, trust)
         method = Uniform() if self.sigma_rel is None else Power(self.sigma_rel)
         return average_files(self.paths, method, read)
 
 
-def _profiles(paths: tuple[Path, ...]) -> list[Candidate]:
-    """Last-k means and power EMAs, the most promising first."""
+def _means(paths: tuple[Path, ...]) -> list[Candidate]:
+    """Of the last k checkpoints, the most promising first."""
     sizes = {factor << shift for factor in (2, 3) for shift in range(len(paths).bit_length())}
     sizes = {k for k in (*sizes, len(paths)) if 2 <= k <= len(paths)}
     by_promise = sorted(sizes, key=lambda k: (abs(math.log(k / 6)), k))
-    means = [Candidate('last', paths[-k:]) for k in by_promise]
-    powers = [Candidate('power', paths, sigma_rel) for sigma_rel in _SIGMA_RELS if len(paths) > 2]
-    return [each for each in chain(*zip_longest(means, powers)) if each is not None]
+    return [Candidate('last', paths[-k:]) for k in by_promise]
 
 
 def explore(
-    checkpoints: Sequence[Path],
-    logged_merits: Mapping[int, float],
+    paths: tuple[Path, ...],
+    by_logged_score: Sequence[Path],
+    stored_widths: Sequence[float],
     has_stock_ema: bool,
-    budget: int,
-    merit_of: Callable[[Candidate], float],
+    trials: Trials[Candidate],
 ) -> None:
-    """Call `merit_of` for at most `budget` distinct candidates."""
-    merits: dict[object, float] = {}
+    """Try candidates until the budget of `trials` is spent."""
+    means = _means(paths)
 
-    def try_out(candidate: Candidate) -> float:
-        key = (candidate.paths, candidate.sigma_rel, candidate.kind == 'stock')
-        if key not in merits and len(merits) < budget:
-            merits[key] = merit_of(candidate)
-        return merits.get(key, -math.inf)
+    def mean_of(chosen: tuple[Path, ...]) -> float:
+        chosen = tuple(sorted(chosen, key=step_of))
+        fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
+        return trials(next((each for each in means if each.paths == chosen), fresh))
 
-    paths = tuple(checkpoints)
-    singles = {paths[-1]: try_out(Candidate('single', paths[-1:]))}
+    singles = {paths[-1]: mean_of(paths[-1:])}
     if has_stock_ema:
-        try_out(Candidate('stock', paths[-1:]))
-    profiles = _profiles(paths)
-    for candidate in profiles[: math.ceil((budget - len(merits)) * 2 / 3)]:
-        try_out(candidate)
+        trials(Candidate('stock', paths[-1:]))
+    third = math.ceil(trials.left / 3)
+    if stored_widths or len(paths) > 2:
+        kind = 'rebuilt' if stored_widths else 'power'
+        anchors = stored_widths or _WIDTHS_OF_CHECKPOINTS
+        pick_width(lambda w: trials(Candidate(kind, paths, w.sigma_rel)), anchors, False, third)
+    for candidate in means[:third]:
+        trials(candidate)
 
     # Half of the rest ranks single checkpoints, and half tries them in the soup.
-    others = sorted(paths[-2::-1], key=lambda path: -logged_merits.get(step_of(path), -math.inf))
-    for path in others[: math.ceil((budget - len(merits)) / 2)]:
-        singles[path] = try_out(Candidate('single', (path,)))
-
-    # The greedy soup of arXiv 2203.05482: best first, each kept unless it lowers the score.
-    best, *ranked = sorted(singles, key=singles.__getitem__, reverse=True)
-    soup: tuple[Path, ...] = (best,)
-    soup_merit = singles[best]
-    for path in ranked:
-        trial = tuple(sorted((*soup, path), key=step_of))
-        if (merit := try_out(Candidate('soup', trial))) >= soup_merit:
-            soup, soup_merit = trial, merit
-
-    for candidate in (*profiles, *(Candidate('single', (path,)) for path in others)):
-        try_out(candidate)
+    others = [path for path in dict.fromkeys((*by_logged_score, *paths[::-1])) if path != paths[-1]]
+    for path in others[: math.ceil(trials.left / 2)]:
+        singles[path] = mean_of((path,))
+    greedy_soup(sorted(singles, key=singles.__getitem__, reverse=True), mean_of)
+    for chosen in (*(each.paths for each in means), *((path,) for path in others)):
+        mean_of(chosen)

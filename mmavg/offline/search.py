@@ -3,182 +3,259 @@
 from __future__ import annotations
 
 import hashlib
-import json
+import math
 import zipfile
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable
 
 from mmengine.config import Config
 
-from mmavg.checkpoint.format import write_averaged
-from mmavg.checkpoint.layouts import STOCK_EMA_KEY
+from mmavg.checkpoint import layouts
 from mmavg.checkpoint.reading import DamagedFileError, read_checkpoint
+from mmavg.checkpoint.work_dir import SEARCH_PREFIX
 from mmavg.errors import InputError, check_int
-from mmavg.files import atomic_write
-from mmavg.offline.average import Average, NonFiniteError, Weights, read_raw_weights
+from mmavg.files import fingerprint, is_remote
+from mmavg.offline import search_results
+from mmavg.offline.average import Average, NonFiniteError, Source, read_source
 from mmavg.offline.candidates import Candidate, explore
-from mmavg.offline.logs import read_log
+from mmavg.offline.offline_scorer import (
+    open_scorer,
+    refreshed,
+    require_split,
+    score_quietly,
+    why_not_test,
+)
 from mmavg.offline.plots import plot_search
-from mmavg.offline.scorer import Scorer, open_scorer
-from mmavg.offline.selection import checkpoints_in
+from mmavg.offline.progress import Progress, say
+from mmavg.offline.rebuilding import stored_averages
+from mmavg.offline.search_results import BEST_NAME, JSON_NAME, PLOT_NAME
+from mmavg.offline.selection import by_score, checkpoints_in
 from mmavg.ranks import on_rank_zero
-from mmavg.scoring.metrics import Criterion, choose_criterion
-from mmavg.scoring.standings import format_table
-from mmavg.version import FORMAT, check_format
+from mmavg.record.importing import load_record, wanted_by
+from mmavg.record.metrics import Criterion, Metrics, Wanted
+from mmavg.record.rows import PLAIN, File, RunRecord, append_rows
+from mmavg.record.verdict import NO_WISH, choose_criterion, format_verdict, in_words, verdict
+from mmavg.scoring.picking import Trials
+from mmavg.scoring.scorer import Scorer
+from mmavg.scoring.weights import Saved
+from mmavg.tables import format_table
 
-BEST_NAME, JSON_NAME, PLOT_NAME = 'swa_search_best.pth', 'swa_search.json', 'swa_search.png'
 
-
-@dataclass
-class Search:
+@dataclass(frozen=True)
+class SearchSettings:
     cfg: Config
-    folder: Path
     out_dir: Path
-    budget: int
-    metric: str = 'auto'
-    rule: str | None = None
+    budget: int = 40
+    wanted: Wanted = NO_WISH
     update_bn: int = 0
     trust: bool = False
-    say: Callable[[str], None] = print
 
-    _results: dict[Candidate, dict[str, float]] = field(default_factory=dict, init=False)
-    _mapped: dict[Path, Weights] = field(default_factory=dict, init=False)
-    _criterion: Criterion | None = field(default=None, init=False)
-
-    def run(self) -> str:
-        """Write the winner, the JSON file and the plot, and return the closing text."""
+    def __post_init__(self) -> None:
         check_int('--budget', self.budget, 1)
         check_int('--update-bn', self.update_bn, 0)
-        if not self.cfg.get('val_dataloader'):
-            raise InputError('The config has no val_dataloader, and a search scores on it.')
-        paths = self._usable_checkpoints()
-        self._known = on_rank_zero(self._earlier_scores)
-        has_stock_ema = STOCK_EMA_KEY in read_checkpoint(paths[-1], trust=self.trust, lazy=True)
-        with open_scorer(self.cfg) as scorer:
-            logged = self._logged_merits()
-            explore(paths, logged, has_stock_ema, self.budget, lambda c: self._merit(c, scorer))
-            criterion = self._criterion
-            if criterion is None:
-                raise InputError('The evaluator returned no metrics for any candidate.')
-            scores = {each: criterion.score(metrics) for each, metrics in self._results.items()}
-            ranked = sorted(scores, key=lambda each: criterion.merit(scores[each]), reverse=True)
-            winner = self._build(ranked[0], scorer)
-            winner.info['metrics'] = self._results[ranked[0]]
-            on_rank_zero(lambda: write_averaged(winner.as_checkpoint(), self.out_dir / BEST_NAME))
-            no_test = scorer.why_not_test()
-            test = None if no_test else scorer.score(winner, 'test')
-        outcome = {'name': ranked[0].name, 'file': BEST_NAME, 'val': winner.info['metrics']}
-        self._record({**outcome, 'selected_on': 'val', 'test': test})
-        on_rank_zero(lambda: plot_search(scores, ranked[0], criterion, self.out_dir / PLOT_NAME))
+        require_split(self.cfg, 'val')
 
-        rows = [(each.name, len(each.paths), scores[each]) for each in ranked]
-        if test is None:
-            independent = f'There is no independent score, since {no_test}.'
-        else:
-            independent = f'On the test split it has {_format(criterion.score(test))}.'
-        return (
-            f'{format_table(["Candidate", "Files", f"Validation {criterion.key}"], rows)}\n'
-            f'Winner: {ranked[0].name}, with {_format(scores[ranked[0]])}. That score was selected '
-            f'on the validation data, so it is optimistic. {independent}\n'
-            f'Deploy: {self.out_dir / BEST_NAME}\n'
-            f'Beside it: {JSON_NAME} and {PLOT_NAME}'
+
+def search(settings: SearchSettings, folder: Path) -> str:
+    """Write the winner, the JSON file and the plot, and return the closing text."""
+    record = on_rank_zero(lambda: load_record(folder))
+    sources = _Sources(folder, settings.trust)
+    with open_scorer(settings.cfg) as scorer:
+        return _Search(settings, record, sources, scorer).run()
+
+
+class _Sources:
+    """A run's usable checkpoints, and the averages inside them."""
+
+    def __init__(self, folder: Path, trust: bool) -> None:
+        say(f'Checking the checkpoints in {folder}')
+        self._trust = trust
+        self._mapped: dict[Path, Source] = {}
+        self.paths = tuple(filter(self._opens, on_rank_zero(lambda: checkpoints_in(folder))))
+        self.stored = stored_averages(self.paths, trust) if self.paths else []
+        if len(self.paths) < 2 and len(self.stored) < 2:
+            raise InputError(
+                f'A search needs 2 or more checkpoints, and {folder} has {len(self.paths)}. '
+                'Train with a higher max_keep_ckpts in CheckpointHook, or with --average.'
+            )
+        newest = read_checkpoint(self.paths[-1], trust=trust, lazy=True)
+        self.has_stock_ema = layouts.has_stock_ema(newest)
+
+    def _opens(self, path: Path) -> bool:
+        try:
+            self.read(path)
+        except (DamagedFileError, NonFiniteError, layouts.UnclearLayoutError) as error:
+            say(f'Left out: {error}')
+            return False
+        return True
+
+    def read(self, path: Path) -> Source:
+        """Unpickling is slow, so mapped files stay open. The system can drop their pages."""
+        source = self._mapped.get(path) or read_source(path, self._trust)
+        if zipfile.is_zipfile(path):
+            self._mapped[path] = source
+        return source
+
+
+class _Search:
+    def __init__(
+        self, settings: SearchSettings, record: RunRecord, sources: _Sources, scorer: Scorer
+    ) -> None:
+        self._settings = settings
+        self._record = record
+        self._sources = sources
+        self._scorer = scorer
+        self._configured = wanted_by(settings.cfg).over(
+            record.latest.wanted if record.latest else NO_WISH
+        )
+        self._known = on_rank_zero(lambda: search_results.earlier_scores(settings.out_dir))
+        self._results: dict[Candidate, Metrics] = {}
+        self._criterion: Criterion | None = None
+        self._progress = Progress(settings.budget)
+
+    def run(self) -> str:
+        settings, sources = self._settings, self._sources
+        logged: list[Path] = []
+        with suppress(InputError):  # The logged scores only say which checkpoints to try first.
+            logged = on_rank_zero(
+                lambda: by_score(sources.paths, self._record.folder, settings.wanted)
+            )
+        widths = list(dict.fromkeys(each.profile.sigma_rel for each in sources.stored))
+        trials = Trials(settings.budget, self._merit)
+        explore(sources.paths, logged, widths, sources.has_stock_ema, trials)
+        criterion = self._criterion
+        if criterion is None:
+            raise InputError('The evaluator returned no metrics for any candidate.')
+        ranked = sorted(trials.merits, key=trials.merits.__getitem__, reverse=True)
+        scores = {each: criterion.score(self._results[each]) for each in ranked}
+        mismatch = self._mismatch(criterion)
+        winner = self._build(ranked[0])
+        # Only a file with the run's id enters its verdict.
+        run_id = self._record.latest.run if self._record.latest and not mismatch else 'other data'
+        winner = replace(
+            winner, info=replace(winner.info, metrics=self._results[ranked[0]], run_id=run_id)
+        )
+        closing = on_rank_zero(lambda: self._write(winner, criterion))
+        no_test = why_not_test(self._scorer)
+        test = None if no_test else score_quietly(self._scorer, winner.weights, 'test')
+        outcome = {'name': ranked[0].name, 'file': BEST_NAME, 'val': winner.info.metrics}
+        self._save_scores({**outcome, 'selected_on': 'val', 'test': test})
+        on_rank_zero(
+            lambda: plot_search(scores, ranked[0], criterion, settings.out_dir / PLOT_NAME)
         )
 
-    def _usable_checkpoints(self) -> list[Path]:
-        self.say(f'Checking the checkpoints in {self.folder}')
-        paths = []
-        for path in on_rank_zero(lambda: checkpoints_in(self.folder)):
-            try:
-                self._read(path)
-                paths.append(path)
-            except (DamagedFileError, NonFiniteError) as error:
-                self.say(f'Left out: {error}')
-        if len(paths) < 2:
-            raise InputError(
-                f'A search needs 2 or more checkpoints, and {self.folder} has {len(paths)}. '
-                'Train with a higher max_keep_ckpts in CheckpointHook.'
+        rows = [(each.name, len(each.paths), scores[each]) for each in ranked]
+        independent = f'There is no independent score, since {no_test}.'
+        if test is not None:
+            independent = f'On the test split it has {format_score(criterion.score(test))}.'
+        return (
+            f'{format_table(["Candidate", "Files", f"Validation {criterion.key}"], rows)}\n'
+            f'Winner: {ranked[0].name}, with {format_score(scores[ranked[0]])}. That score was '
+            f'selected on the validation data, so it is optimistic. {independent}\n'
+            f'Wrote {settings.out_dir / BEST_NAME}, with {JSON_NAME} and {PLOT_NAME}.\n'
+            f'{mismatch}\n{closing}'
+        )
+
+    def _mismatch(self, criterion: Criterion) -> str:
+        """A warning if a file's score here is not the one that the run gave it."""
+        record, last = self._record, self._sources.paths[-1]
+        files = [
+            f
+            for f in record.files
+            if criterion.score(f.metrics) is not None and not is_remote(f.path)
+        ]
+        files = [
+            f
+            for f in files
+            if record.latest and f.run == record.latest.run and f.weights != SEARCH_PREFIX
+        ]
+        if not files:
+            return ''
+        file = next(
+            (f for f in files if f.weights in PLAIN and f.path.endswith(last.name)), files[-1]
+        )
+        metrics = None
+        if file.path.endswith(last.name):
+            metrics = self._results.get(
+                Candidate('stock' if self._sources.has_stock_ema else 'single', (last,))
             )
-        return paths
+        if metrics is None:
+            source = read_source(record.folder / file.path, self._settings.trust, raw=False)
+            metrics = score_quietly(self._scorer, Saved(source.weights, file.path))
+        here, there = criterion.score(metrics), criterion.score(file.metrics)
+        # Another device or batch size moves a score a little.
+        if math.isclose(here or 0, there or 0, rel_tol=0.01, abs_tol=0.002):
+            return ''
+        return (
+            f'{file.path} has {format_score(here)} here and {format_score(there)} in the run, so '
+            "this config scores differently. The winner is left out of the run's verdict:"
+        )
 
-    def _read(self, path: Path) -> Weights:
-        """Unpickling is slow, so mapped files stay open. The system can drop their pages."""
-        weights = self._mapped.get(path) or read_raw_weights(path, self.trust)
-        if zipfile.is_zipfile(path):
-            self._mapped[path] = weights
-        return weights
+    def _write(self, winner: Average, criterion: Criterion) -> str:
+        """Write the winner, and return the run's verdict with it."""
+        record, info = self._record, winner.info
+        path = search_results.write_winner(self._settings.out_dir, winner, criterion)
+        rows = []
+        if record.latest is not None and info.run_id == record.latest.run:
+            place = record.stored_path(path), fingerprint(path) or ''
+            owners = record.latest.id, record.latest.run
+            rows.append(
+                File(*owners, SEARCH_PREFIX, info.step, *place, None, in_words(info), info.metrics)
+            )
+            with suppress(OSError):  # The work dir may be read-only.
+                append_rows(record.folder, rows)
+        record = load_record(record.folder)
+        record.add(*rows)
+        record = record.on_disk()
+        return format_verdict(record, verdict(record, Wanted(criterion.key, criterion.rule)))
 
-    def _logged_merits(self) -> dict[int, float]:
-        try:
-            log = read_log(self.folder)
-            criterion = log.criterion(self.metric, self.rule)
-        except InputError:  # The logs only say which checkpoints to try first.
-            return {}
-        return {step: criterion.merit(score) for step, score in log.curve(criterion).items()}
-
-    def _build(self, candidate: Candidate, scorer: Scorer) -> Average:
-        average = candidate.build(self._read, self.trust)
-        if self.update_bn and len(candidate.paths) > 1:
-            scorer.refresh(average, self.update_bn)
+    def _build(self, candidate: Candidate) -> Average:
+        settings = self._settings
+        average = candidate.build(self._sources.read, self._sources.stored, settings.trust)
+        if settings.update_bn and candidate.kind not in ('single', 'stock'):
+            return refreshed(self._scorer, average, settings.update_bn)
         return average
 
-    def _merit(self, candidate: Candidate, scorer: Scorer) -> float:
-        key = on_rank_zero(lambda: self._fingerprint(candidate))
+    def _merit(self, candidate: Candidate) -> float:
+        key = on_rank_zero(lambda: self._cache_key(candidate))
         remark = ' (scored earlier)' if key in self._known else ''
         if key not in self._known:
-            self._known[key] = scorer.score(self._build(candidate, scorer))
+            self._known[key] = score_quietly(self._scorer, self._build(candidate).weights)
         metrics = self._results[candidate] = self._known[key]
-        self._record(winner=None)
-        if self._criterion is None and metrics:
-            options = ('--metric', '--rule')
-            self._criterion = choose_criterion(metrics, self.metric, self.rule, options)
+        self._save_scores(winner=None)
+        if self._criterion is None:
+            self._criterion = choose_criterion([metrics], self._settings.wanted, self._configured)
         criterion = self._criterion or Criterion('', 'greater')
-        score = criterion.score(metrics)
-        count = f'[{len(self._results)} of at most {self.budget}]'
-        self.say(f'{count} {candidate.name}: {_format(score)}{remark}')
-        return criterion.merit(score)
+        self._progress.advance(
+            f'{candidate.name}: {format_score(criterion.score(metrics))}{remark}'
+        )
+        return criterion.merit(metrics)
 
-    def _fingerprint(self, candidate: Candidate) -> str:
+    def _cache_key(self, candidate: Candidate) -> str:
         """Changes with anything that could change the candidate's score."""
+        cfg, update_bn = self._settings.cfg, self._settings.update_bn
         parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
-        parts += ['train_dataloader', 'randomness'] if self.update_bn else []
+        parts += ['train_dataloader', 'randomness'] if update_bn else []
         files = [(each.name, each.stat().st_size, each.stat().st_mtime) for each in candidate.paths]
-        facts = ([self.cfg.get(part) for part in parts], self.update_bn, candidate.name, files)
+        facts = ([cfg.get(part) for part in parts], update_bn, candidate.name, files)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
-    def _earlier_scores(self) -> dict[str, dict[str, float]]:
-        path = self.out_dir / JSON_NAME
-        try:
-            earlier = json.loads(path.read_text(encoding='utf-8-sig'))
-        except (FileNotFoundError, ValueError):
-            return {}
-        check_format(earlier.get('format'), str(path))
-        return earlier['cache']
-
-    def _record(self, winner: dict[str, Any] | None) -> None:
-        content = {
-            'format': FORMAT,
-            'metric': self._criterion and vars(self._criterion),
-            'winner': winner,
-            'candidates': [
-                {
-                    'name': each.name,
-                    'kind': each.kind,
-                    'window': each.window,
-                    'sources': [path.name for path in each.paths],
-                    'val': metrics,
-                }
-                for each, metrics in self._results.items()
-            ],
-            'cache': self._known,
-        }
-
-        def write() -> None:
-            with atomic_write(self.out_dir / JSON_NAME) as stream:
-                stream.write(json.dumps(content, indent=1).encode())
-
-        on_rank_zero(write)
+    def _save_scores(self, winner: dict[str, object] | None) -> None:
+        candidates = [
+            {
+                'name': each.name,
+                'kind': each.kind,
+                'window': each.window,
+                'sources': [path.name for path in each.paths],
+                'val': metrics,
+            }
+            for each, metrics in self._results.items()
+        ]
+        metric = self._criterion and vars(self._criterion)
+        content = dict(metric=metric, winner=winner, candidates=candidates, cache=self._known)
+        on_rank_zero(lambda: search_results.write_scores(self._settings.out_dir, content))
 
 
-def _format(score: float | None) -> str:
+def format_score(score: float | None) -> str:
     return 'no score' if score is None else f'{score:.4f}'

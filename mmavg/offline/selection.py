@@ -7,23 +7,38 @@ from functools import reduce
 from pathlib import Path
 from typing import Sequence
 
-from mmavg.averaging.memory import WeightMemory
-from mmavg.checkpoint.work_dir import split_name, training_series
+from mmavg.checkpoint.headers import read_header
+from mmavg.checkpoint.work_dir import newest_run, split_name, training_series, weight_files
 from mmavg.errors import InputError, check_int
-from mmavg.offline.logs import read_log
+from mmavg.offline.progress import warn
+from mmavg.offline.report import NO_SCORES
+from mmavg.record.importing import load_record
+from mmavg.record.metrics import Wanted
+from mmavg.record.rows import PLAIN
+from mmavg.record.verdict import verdict
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """A work dir's training checkpoints, oldest first."""
-    if not folder.is_dir():
-        raise InputError(f'The folder {folder} does not exist. Check the path.')
-    series = training_series(folder)
+    """The training checkpoints of a work dir's newest run, oldest first."""
+    series = training_series(weight_files(folder))
+    if not series:  # The record knows of other folders.
+        elsewhere = {(folder / file.path).parent for file in load_record(folder).files}
+        series = training_series(weight_files(folder, elsewhere))
+    if not series and any(folder.glob('*/rank0.pth')):
+        raise InputError(
+            f"The checkpoints in {folder} are FSDP's shards. Train with state_dict_cfg='full' in "
+            "the strategy, or use the hooks' averaged files, which are whole."
+        )
     if not series:
         raise InputError(f'{folder} has no checkpoints such as epoch_1.pth. Check the path.')
     if len(series) > 1:
-        names = ' and '.join(f'{stem}N' for stem in series)
+        names = ' and '.join(series)
         raise InputError(f'{folder} has both {names} files. Name the files, or move one kind away.')
-    return list(next(iter(series.values())).values())
+    (paths,) = series.values()
+    newest = newest_run(paths)
+    if others := sorted(set(paths) - set(newest), key=step_of):
+        warn(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
+    return newest
 
 
 def in_training_order(paths: Sequence[Path]) -> list[Path]:
@@ -36,14 +51,20 @@ def in_training_order(paths: Sequence[Path]) -> list[Path]:
             raise InputError(f'{path} is given twice. Use --weights to give it more weight.')
         seen.add(path.resolve())
     stems = {(split_name(path) or [None])[0] for path in paths}
-    return sorted(paths, key=step_of) if len(stems) == 1 and None not in stems else list(paths)
+    if len(stems) > 1 or None in stems:
+        return list(paths)
+    ordered = sorted(paths, key=step_of)
+    is_one_series = len({p.parent for p in paths}) == 1 and read_header(paths[0]).info is None
+    if is_one_series and (others := sorted(set(ordered) - set(newest_run(ordered)), key=step_of)):
+        warn(f'The files mix two runs: {span(others)} did not lead to the newest one.')
+    return ordered
 
 
 def step_of(path: Path) -> int:
     parts = split_name(path)
     if parts is None:
         raise InputError(f'{path} has no number in its name. Name the files to average instead.')
-    return parts[1]
+    return parts.step
 
 
 def last(paths: Sequence[Path], k: int) -> list[Path]:
@@ -63,8 +84,8 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
     inner = range(first - first % interval + interval, final, interval)
     for step in (first, final, *inner[: len(steps) + 1]):
         if step not in steps:
-            stem = (split_name(paths[0]) or [''])[0]
-            missing = paths[0].with_name(f'{stem}{step}{paths[0].suffix}')
+            before, _, after = split_name(paths[0]) or ('', 0, '')
+            missing = paths[0].with_name(f'{before}{step}{after}')
             raise InputError(
                 f'--range {first} {final} needs {missing}, which is missing. Choose another '
                 'range, or name the files.'
@@ -72,20 +93,25 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
     return [path for step, path in steps.items() if first <= step <= final]
 
 
-def best(paths: Sequence[Path], k: int, metric: str, rule: str | None) -> list[Path]:
-    log = read_log(paths[0].parent)
-    criterion = log.criterion(metric, rule)
-    scores = log.curve(criterion)
-    memory = WeightMemory(check_int('--best', k, 1), eviction='worst')
-    for index, path in enumerate(paths):
-        if step_of(path) in scores:
-            memory.update(index, {}, error=-criterion.merit(scores[step_of(path)]))
-    if len(memory) < k:
+def by_score(paths: Sequence[Path], folder: Path, wanted: Wanted) -> list[Path]:
+    """Those of `paths` that the run scored, in the verdict's order."""
+    record = load_record(folder)
+    result = verdict(record, wanted)
+    if result.criterion is None:
+        raise InputError(f'{folder} {NO_SCORES}')
+    given = {path.resolve(): path for path in paths}
+    ranked = ((folder / file.path).resolve() for file in result.ranking if file.weights in PLAIN)
+    return [given[path] for path in ranked if path in given]
+
+
+def best(paths: Sequence[Path], k: int, folder: Path, wanted: Wanted) -> list[Path]:
+    ranked = by_score(paths, folder, wanted)
+    if len(ranked) < check_int('--best', k, 1):
         raise InputError(
-            f'--best {k} needs {k} checkpoints with a logged {criterion.key}, but '
-            f'{paths[0].parent} has {len(memory)}. Lower it, or use `mmavg search`.'
+            f'--best {k} needs {k} checkpoints with a score, but {folder} has {len(ranked)}. '
+            'Lower it, or use `mmavg search`.'
         )
-    return [paths[index] for index in memory.get_attr('step')]
+    return sorted(ranked[:k], key=paths.index)
 
 
 def span(paths: Sequence[Path]) -> str:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import copy
 import math
 from fractions import Fraction
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
+from mmavg.checkpoint.config_text import Settings, hook_configs, is_averaging_hook, type_name
 from mmavg.errors import InputError, check_between, check_choice, check_int
 
 _POLICIES = {'cyclic': 'CyclicSWALR', 'constant': 'ConstantSWALR'}
 
 
 def add_swa_phase(
-    cfg: Config | dict[str, Any],
+    cfg: Config | Settings,
     epochs: int = 12,
     lr: float | None = None,
     policy: str = 'cyclic',
@@ -63,7 +64,7 @@ def add_swa_phase(
     return cfg
 
 
-def phase_settings(cfg: Config) -> dict[str, Any]:
+def phase_settings(cfg: Config) -> Settings:
     """`begin`, `epochs`, `lr` and `policy` of the config's SWA phase; empty if it has none."""
     schedulers = cfg.get('param_scheduler')
     if isinstance(schedulers, Mapping) and 'type' not in schedulers:
@@ -77,22 +78,6 @@ def phase_settings(cfg: Config) -> dict[str, Any]:
     return {}
 
 
-def hook_configs(cfg: Config) -> Iterator[dict[str, Any]]:
-    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
-    return (hook for hook in hooks if isinstance(hook, Mapping))  # type: ignore[misc]
-
-
-def type_name(part: Mapping[str, Any]) -> str:
-    kind = part.get('type')
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
-
-
-def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
-    kind = hook.get('type')
-    is_ours = str(getattr(kind, '__module__', kind)).startswith('mmavg.')
-    return type_name(hook) in ('SWAHook', 'LAWAHook') or (type_name(hook) == 'EMAHook' and is_ours)
-
-
 def _check_epoch_based(cfg: Config) -> None:
     loop = cfg.get('train_cfg')
     if not loop:
@@ -100,7 +85,8 @@ def _check_epoch_based(cfg: Config) -> None:
     if loop.get('max_epochs') is None or type_name(loop) == 'IterBasedTrainLoop':
         interval = max(1, loop.get('max_iters', 48000) // 48)
         raise InputError(
-            'An SWA phase needs an epoch-based config. To average this one, add: default_hooks = '
+            'An SWA phase needs an epoch-based config. To average this one, pass --average, or '
+            'add: default_hooks = '
             f"dict(swa=dict(type='mmavg.SWAHook', by_epoch=False, begin=0.75, interval={interval}))"
         )
 
@@ -109,7 +95,7 @@ def _as_list(schedulers: Any) -> list[Any]:
     return [schedulers] if isinstance(schedulers, Mapping) else list(schedulers or ())
 
 
-def _extended(schedulers: Any, begin: int, phase: dict[str, Any]) -> list[dict[str, Any]]:
+def _extended(schedulers: Any, begin: int, phase: Settings) -> list[Settings]:
     """The phase comes last, since MMEngine restores the others' state by position."""
     kept = []
     for scheduler in _as_list(schedulers) if begin else ():
@@ -124,14 +110,15 @@ def _extended(schedulers: Any, begin: int, phase: dict[str, Any]) -> list[dict[s
         if 'end' in scheduler:
             kept.append(scheduler)
         elif scheduler.get('by_epoch', True):
-            kept.append({**scheduler, 'end': begin})
+            scheduler['end'] = begin  # In place: unpacking would import a lazy config's types.
+            kept.append(scheduler)
         else:
             wrapper = dict(type='mmavg.EndAtEpoch', end=begin, convert_to_iter_based=True)
             kept.append({**wrapper, 'scheduler': scheduler})
     return [*kept, dict(phase)]
 
 
-def _keep_timing(hook: dict[str, Any], old_total: int, new_total: int, skipped: int) -> None:
+def _keep_timing(hook: Settings, old_total: int, new_total: int, skipped: int) -> None:
     """Keep a hook's events where they were, though the end moves or the start is `skipped`."""
     name = type_name(hook)
     if name == 'YOLOXModeSwitchHook':
@@ -151,7 +138,7 @@ def _keep_timing(hook: dict[str, Any], old_total: int, new_total: int, skipped: 
 def _add_hooks(cfg: Config, begin: int) -> None:
     hooks = cfg.default_hooks
     swa = hooks.pop('swa', None) or {}
-    if swa and type_name(swa) != 'SWAHook':
+    if 'type' in swa and type_name(swa) != 'SWAHook':
         hooks['before_swa'], swa = swa, {}
     for key in ('by_epoch', 'interval', 'swa_interval'):
         swa.pop(key, None)

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
 from mmavg.averaging.isolation import private_random_streams
-from mmavg.averaging.live import unwrap
+from mmavg.compat.modules import unwrap
+from mmavg.compat.runners import can_run_forward, forward_loss, train_loader_setting
 from mmavg.errors import InputError
 
 # Annotations are large and only ever read, so a dataset's copy shares them.
@@ -25,31 +26,29 @@ _SHARED_ATTRIBUTES = ('data_list', 'data_bytes', 'data_address')
 
 
 def check_refreshable(runner: Runner) -> None:
-    if not hasattr(unwrap(runner.model), '_run_forward'):
+    if not can_run_forward(runner):
         raise InputError("update_bn needs a model derived from MMEngine's BaseModel. Set it to 0.")
 
 
 def refresh_on_training_data(runner: Runner, batches: int, step: int) -> None:
     """Refresh the model's statistics on `batches` batches that depend on the seed and `step`."""
-    model: Any = unwrap(runner.model)
-    wrapper = runner.optim_wrapper
+    model, wrapper = runner.model, runner.optim_wrapper
     has_precision = isinstance(wrapper, OptimWrapper) and not isinstance(wrapper, OptimWrapperDict)
 
-    def forward(batch: Any) -> None:
-        # Loss mode, since some detectors (DINO) have no working tensor mode.
-        with wrapper.optim_context(model) if has_precision else nullcontext():
-            model._run_forward(model.data_preprocessor(batch, True), mode='loss')
+    def forward(batch: object) -> None:
+        with wrapper.optim_context(unwrap(model)) if has_precision else nullcontext():
+            forward_loss(runner, batch)
 
     seed = zlib.crc32(f'{runner.seed} {step}'.encode()) >> 1
     with private_random_streams(model, seed + runner.rank):
         refresh_batchnorm(model, _training_batches(runner, batches, seed), forward)
 
 
-def _training_batches(runner: Runner, count: int, seed: int) -> Iterator[Any]:
+def _training_batches(runner: Runner, count: int, seed: int) -> Iterator[object]:
     original = runner.train_dataloader
     # Workers get a copy of the dataset anyway.
     dataset = original.dataset if original.num_workers else _own_copy(original.dataset)
-    cfg = runner._train_dataloader
+    cfg = train_loader_setting(runner)
     if isinstance(cfg, dict) and isinstance(cfg.get('sampler'), dict):
         # The configured samplers, since they may group by aspect ratio or mix sources.
         cfg = {**cfg, 'dataset': _Uncopied(dataset), 'persistent_workers': False}
@@ -71,14 +70,14 @@ def _training_batches(runner: Runner, count: int, seed: int) -> Iterator[Any]:
 class _Uncopied:
     """Carries a dataset through the deep copy that `build_dataloader` makes of its config."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self._dataset = dataset
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> object:
         return self._dataset
 
 
-def _own_copy(dataset: Any) -> Any:
+def _own_copy(dataset: object) -> Any:
     """A dataset whose pipeline caches, counters and generators are its own."""
     if not hasattr(dataset, '__dict__') or isinstance(dataset, (list, torch.Tensor)):
         return dataset
@@ -88,7 +87,7 @@ def _own_copy(dataset: Any) -> Any:
     return twin
 
 
-def _own_attribute(name: str, value: Any) -> Any:
+def _own_attribute(name: str, value: object) -> object:
     if isinstance(value, Dataset) or name in ('dataset', '_dataset'):
         return _own_copy(value)
     if name == 'datasets' and isinstance(value, list):

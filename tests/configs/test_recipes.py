@@ -9,8 +9,8 @@ from support.runs import ROOT, averaged
 from support.toy import At, Recorder, snapshot
 
 from mmavg import add_swa_phase
-from mmavg.cli.options import build_runner, load_config
-from mmavg.compat.checkpoint_loading import guarded_checkpoint_loading
+from mmavg.building import build_runner, load_config
+from mmavg.checkpoint.reading import reading_safely
 
 pytestmark = pytest.mark.det
 RECIPES = sorted((ROOT / 'configs/swa').glob('*.py'))
@@ -129,6 +129,6 @@ def test_the_bccd_configs_train_and_test(name, tmp_path, monkeypatch):
         cfg.param_scheduler[-1].begin = 1
     assert 'coco/swa_bbox_mAP' in train(cfg).metrics[-1]
     cfg.load_from = str(tmp_path / 'swa_best.pth')
-    with guarded_checkpoint_loading():
+    with reading_safely():
         assert 'coco/bbox_mAP' in build_runner(cfg).test()
     assert cfg.test_dataloader.dataset.ann_file == 'test.json'

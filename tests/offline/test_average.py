@@ -8,7 +8,7 @@ from support.reference import assert_close, assert_same, differs
 from support.runs import Case, averaged, build, load, toy_config
 from support.toy import Toy, snapshot
 
-from mmavg.cli.options import build_runner
+from mmavg.building import build_runner
 
 
 def weights(number):

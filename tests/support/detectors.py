@@ -2,7 +2,7 @@
 
 import json
 
-from mmavg.cli.options import load_config
+from mmavg.building import load_config
 from mmavg.demo.config import demo_config
 from mmavg.demo.shapes import CLASSES, write_dataset
 

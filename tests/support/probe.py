@@ -7,7 +7,7 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from mmavg.scoring import validation
+from mmavg.scoring import scorer
 from support.toy import snapshot
 
 
@@ -17,7 +17,7 @@ class RankProbe(Hook):
 
     def before_run(self, runner):
         self.seen = seen = {'scored': {}, 'written': []}
-        score, replace = validation.score, os.replace
+        score, replace = scorer.run_pass, os.replace
 
         def spy_on_score(runner, loop, prefix):
             seen['scored'][prefix] = snapshot(runner.model.module)
@@ -27,7 +27,7 @@ class RankProbe(Hook):
             seen['written'].append(Path(target).name)
             replace(source, target)
 
-        validation.score, os.replace = spy_on_score, spy_on_replace
+        scorer.run_pass, os.replace = spy_on_score, spy_on_replace
 
     def after_train(self, runner):
         self.seen['raw'] = snapshot(runner.model.module)

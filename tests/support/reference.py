@@ -45,6 +45,9 @@ def assert_close(actual, expected, tolerance=2e-6):
 
 def assert_same(actual, expected):
     assert_close(actual, expected, tolerance=0)
+    for name, value in expected.items():  # Exactly, too: float64 cannot hold every int64.
+        assert actual[name].dtype == value.dtype, name
+        assert torch.equal(actual[name].cpu(), value.cpu()), name
 
 
 def differs(first, second):

@@ -24,7 +24,7 @@ import mmavg.cli.average  # noqa: F401  Loaded here, so that it counts as the in
 from benchmarks.workloads import detector, float_elements, make_runner, seconds
 from mmavg import AveragedModel, EMAHook, LAWAHook, SWAHook, Window
 from mmavg.cli import main
-from mmavg.scoring.standings import format_table
+from mmavg.tables import format_table
 
 MODEL = 'Faster R-CNN R50'
 T = TypeVar('T')

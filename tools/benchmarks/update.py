@@ -17,7 +17,7 @@ from torch.optim import swa_utils
 
 from benchmarks.workloads import DETECTORS, detector, float_elements, images, make_runner, seconds
 from mmavg import EMAHook
-from mmavg.scoring.standings import format_table
+from mmavg.tables import format_table
 
 MOMENTUM = 0.0002
 ROUNDS, WARM_UP = 60, 5

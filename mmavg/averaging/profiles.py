@@ -1,0 +1,49 @@
+"""Rebuilding a power EMA of any width from stored ones (arXiv 2312.02696, appendix C)."""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmavg.averaging.methods import power_exponent
+
+
+class Profile(NamedTuple):
+    """The weight `(g+1) t^g / time^(g+1)` that a power EMA at `time` gives to each moment t."""
+
+    time: float
+    sigma_rel: float
+
+
+def _inner_products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.ndarray:
+    """The integral of the product of two profiles, for every pair."""
+    ta, ga = np.array([(p.time, power_exponent(p.sigma_rel)) for p in rows]).T[:, :, None]
+    tb, gb = np.array([(p.time, power_exponent(p.sigma_rel)) for p in columns]).T[:, None, :]
+    # Only the ratio of the times is raised to a power, since t^g would overflow.
+    overlap = (ta / tb) ** np.where(ta < tb, gb, -ga)
+    return (ga + 1) * (gb + 1) * overlap / ((ga + gb + 1) * np.maximum(ta, tb))
+
+
+def mixing_weights(stored: Sequence[Profile], wanted: Profile) -> list[float]:
+    """The least-squares weights of `stored` for `wanted`, scaled to add up to one."""
+    system, target = _inner_products(stored, stored), _inner_products(stored, [wanted])[:, 0]
+    # Near-equal profiles would get huge weights of opposite signs, which magnify rounding.
+    weights = np.linalg.lstsq(system, target, rcond=1e-7)[0]
+    return (weights / weights.sum()).tolist()
+
+
+def mixed(name: str, terms: Iterable[tuple[Tensor, float]]) -> Tensor:
+    """One tensor's weighted sum, as offsets from the first term so that constants stay exact."""
+    (base, _), *others = terms
+    total = base.clone()
+    for tensor, weight in others:
+        total.add_(tensor - base, alpha=weight)
+    return repaired(name, total, base)
+
+
+def repaired(name: str, mix: Tensor, base: Tensor) -> Tensor:
+    """Negative weights can push a variance below zero. It then keeps the value of `base`."""
+    return torch.where(mix > 0, mix, base) if name.endswith('running_var') else mix

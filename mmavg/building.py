@@ -1,0 +1,111 @@
+"""Loading a config and building its runner, as the commands do."""
+
+from __future__ import annotations
+
+import copy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Mapping
+
+from mmengine import dist
+from mmengine.config import Config
+from mmengine.registry import HOOKS, RUNNERS
+from mmengine.runner import Runner
+
+from mmavg.checkpoint.config_text import hook_configs, is_averaging_hook, type_name
+from mmavg.compat import use_torchvision_ops
+from mmavg.compat.config_encoding import config_from_file
+from mmavg.compat.cpu_distributed import prepare_cpu_ranks
+from mmavg.errors import InputError
+from mmavg.files import PathLike
+from mmavg.requirements import require
+
+UNSUPPORTED_STRATEGIES = {
+    'DeepSpeedStrategy': 'never tells hooks of a checkpoint, so no average could be resumed',
+    'ColossalAIStrategy': 'keeps the weights in chunks of its own',
+}
+
+
+def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -> Config:
+    """A config file, or an installed one such as `mmdet::yolox/yolox_s_8xb8-300e_coco.py`."""
+    use_torchvision_ops()  # Before a config's custom_imports can import mmdet.models.
+    name = str(name)
+    path = _config_path(name)
+    try:
+        cfg = config_from_file(path)
+        cfg.merge_from_dict(dict(overrides or {}))
+    except Exception as error:  # A config is a program, so it can raise anything.
+        if isinstance(error, ModuleNotFoundError) and 'mmdet' in str(error):
+            require('mmdet', name)
+        raise InputError(f'Cannot load the config {name}: {error!r}') from error
+    if cfg.get('default_scope') == 'mmdet':
+        require('mmdet', name)
+    return cfg
+
+
+def _config_path(name: str) -> Path:
+    package, separator, inner = name.partition('::')
+    path = Path(name).expanduser()
+    if separator:
+        require(package, name)
+        spec = find_spec(package)
+        assert spec is not None
+        path = Path(str(spec.origin)).parent / '.mim' / 'configs' / inner
+    if not path.is_file():
+        raise InputError(f'The config {name} does not exist. Check the path.')
+    return path
+
+
+def build_runner(cfg: Config) -> Runner:
+    _check_hooks(cfg)
+    prepare_cpu_ranks(cfg)
+    if cfg.get('default_scope') == 'mmdet':
+        from mmdet.utils import setup_cache_size_limit_of_dynamo
+
+        setup_cache_size_limit_of_dynamo()
+    if 'FlexibleRunner' in str(cfg.get('runner_type')):
+        from mmengine.runner import FlexibleRunner
+
+        return FlexibleRunner.from_cfg(cfg)
+    return RUNNERS.build(cfg) if 'runner_type' in cfg else Runner.from_cfg(cfg)
+
+
+def join_ranks(cfg: Config) -> None:
+    """Start the process group ahead of the runner, for work that only rank 0 should do."""
+    prepare_cpu_ranks(copy.deepcopy(cfg))
+    if cfg.get('launcher', 'none') != 'none' and not dist.is_distributed():
+        dist.init_dist(cfg.launcher, **cfg.get('env_cfg', {}).get('dist_cfg', {}))
+
+
+def without_strategy(cfg: Config) -> Config:
+    """A copy for scoring whole files, which needs no sharding and so runs on any device count."""
+    cfg = copy.deepcopy(cfg)
+    if 'FlexibleRunner' in str(cfg.get('runner_type')):
+        cfg.pop('runner_type')
+        cfg.pop('strategy', None)
+    return cfg
+
+
+def check_strategy(name: str) -> None:
+    if name in UNSUPPORTED_STRATEGIES:
+        raise InputError(
+            f'{name} {UNSUPPORTED_STRATEGIES[name]}. Use FSDPStrategy or DDP, or run '
+            '`mmavg average` on consolidated checkpoints afterwards.'
+        )
+
+
+def _check_hooks(cfg: Config) -> None:
+    """Fail here, before the runner prints pages of config and builds the model."""
+    for hook in hook_configs(cfg):
+        kind = hook.get('type')
+        if kind is None:
+            raise InputError(
+                f'The hook {dict(hook)} has no type. Add one, or --average or --swa N.'
+            )
+        if isinstance(kind, str) and kind.startswith('mmavg.') and HOOKS.get(kind) is None:
+            raise InputError(
+                f'There is no {kind}. Use mmavg.AutoAverageHook, SWAHook, LAWAHook or EMAHook.'
+            )
+        if is_averaging_hook(hook):
+            check_strategy(type_name(cfg.get('strategy') or {}))
+            HOOKS.build({k: v for k, v in hook.items() if k not in ('priority', '_scope_')})

@@ -1,0 +1,79 @@
+"""A dumped config's settings, read and edited as text, since running it would run its code."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any, Dict, Iterator, Mapping
+
+Settings = Dict[str, Any]
+
+
+def parse_settings(text: str) -> Settings:
+    """Values that are not written out as literals are None."""
+    try:
+        body = ast.parse(text).body
+    except (SyntaxError, ValueError):
+        return {}
+    assignments = (node for node in body if isinstance(node, ast.Assign))
+    return {getattr(node.targets[0], 'id', ''): _value(node.value) for node in assignments}
+
+
+def _value(node: ast.AST) -> object:
+    if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
+        inner = _value(node.args[0]) if node.args else {}
+        keywords = {keyword.arg: _value(keyword.value) for keyword in node.keywords}
+        return {**inner, **keywords} if isinstance(inner, dict) else keywords
+    if isinstance(node, ast.Dict):
+        return {str(_value(k)): _value(v) for k, v in zip(node.keys, node.values) if k}
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return list(map(_value, node.elts))
+    try:
+        return ast.literal_eval(node)  # type: ignore[arg-type]
+    except ValueError:
+        return None
+
+
+def hook_configs(cfg: Any) -> Iterator[Settings]:
+    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
+    return (hook for hook in hooks if isinstance(hook, Mapping))  # type: ignore[misc]
+
+
+def type_name(part: Mapping[str, Any]) -> str:
+    kind = part.get('type')
+    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+
+
+def is_ours(part: Mapping[str, Any]) -> bool:
+    kind = part.get('type')
+    is_scoped = str(getattr(kind, '__module__', kind)).startswith('mmavg.')
+    return is_scoped or kind in ('SWAHook', 'LAWAHook', 'AutoAverageHook')
+
+
+def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
+    names = ('SWAHook', 'LAWAHook', 'EMAHook', 'AveragingHook', 'AutoAverageHook')
+    return is_ours(hook) and type_name(hook) in names
+
+
+def without_mmavg(text: str) -> str:
+    """The config without the hooks, schedulers and imports that need mmavg."""
+    source = text.encode()  # The parser counts bytes.
+    starts = [0, *(match.end() for match in re.finditer(b'\n', source))]
+    for node in sorted(_our_nodes(ast.parse(text)), key=lambda n: (-n.lineno, -n.col_offset)):
+        before = source[: starts[node.lineno - 1] + node.col_offset]
+        after = source[starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0) :]
+        label = re.search(rb"""(\w+=|['"][^'"]*['"]:)?\s*\Z""", before[-200:])
+        before = before[: len(before) - len(label[0] if label else b'')]
+        source = before + re.sub(rb'^\s*,', b'', after)
+    return source.decode()
+
+
+def _our_nodes(parent: ast.AST) -> Iterator[ast.expr]:
+    for node in ast.iter_child_nodes(parent):
+        value = _value(node) if isinstance(node, (ast.Call, ast.Dict, ast.Constant)) else None
+        is_import = isinstance(parent, ast.List) and str(value).split('.')[0] == 'mmavg'
+        is_part = isinstance(value, dict) and is_ours(value) and not isinstance(parent, ast.Assign)
+        if isinstance(node, ast.expr) and (is_import or is_part):
+            yield node
+        else:
+            yield from _our_nodes(node)

@@ -1,0 +1,41 @@
+"""Torch's batched operations on lists of tensors. Can go when they are public."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch._utils import _flatten_dense_tensors
+
+
+def lerp_all(averages: list[Tensor], sources: list[Tensor], weight: float) -> None:
+    """For tensors of one device and dtype."""
+    if averages[0].is_cpu:  # There, the kernel for a tensor of weights is the faster one by 6%.
+        torch._foreach_lerp_(averages, sources, [averages[0].new_full((), weight)] * len(averages))
+    else:
+        torch._foreach_lerp_(averages, sources, weight)
+
+
+def subtract_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    torch._foreach_sub_(list(targets), list(others))
+
+
+def flatten_all(tensors: list[Tensor]) -> Tensor:
+    """The elements of all tensors in one vector, which for a single tensor may be a view."""
+    return _flatten_dense_tensors(tensors)
+
+
+def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
+    """A test, in one C++ loop, that each tensor still has its shape, strides, dtype and device.
+
+    It also fails under another grad or autocast mode than it was made in.
+    """
+    guards = TensorGuards(  # type: ignore[call-arg]
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    )
+    return partial(guards.check, *tensors)

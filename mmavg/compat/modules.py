@@ -1,0 +1,65 @@
+"""The dicts in which a module keeps its parts. Can go when torch reports changes to them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any, Iterator, Mapping, NamedTuple
+
+from torch import Tensor, nn
+
+# Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
+_WRAPPED = ('_orig_mod', '_fsdp_wrapped_module', '_checkpoint_wrapped_module')
+# What `preserved` need not look into: parameters, submodules and hooks.
+INTERNAL_ATTRIBUTES = frozenset(vars(nn.Module())) - {'_buffers'}
+
+
+class Parts(NamedTuple):
+    """The module's own dicts, not copies."""
+
+    children: dict[str, nn.Module | None]
+    parameters: Mapping[str, Tensor | None]
+    buffers: dict[str, Tensor | None]
+    non_persistent: set[str]
+
+
+def parts_of(module: nn.Module) -> Parts:
+    return Parts(
+        module._modules, module._parameters, module._buffers, module._non_persistent_buffers_set
+    )
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrap(module.module)
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return module if inner is None else unwrap(inner)
+
+
+def walk(module: nn.Module, prefix: str = '') -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names, as (key prefix, module), with wrappers left out."""
+    module = unwrap(module)
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, f'{prefix}{name}.')
+
+
+def without_wrappers(key: str) -> str:
+    """A state dict's key as the uncompiled model has it."""
+    return '.'.join(part for part in key.split('.') if part not in _WRAPPED)
+
+
+def is_instance_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.instancenorm._InstanceNorm)
+
+
+def versions_of(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The layers' versions, by which they upgrade old weights on loading."""
+    return getattr(state_dict, '_metadata', {})
+
+
+def with_versions(weights: Mapping[str, Any], versions: Mapping[str, Any]) -> dict[str, Any]:
+    state_dict: Any = OrderedDict(weights)
+    state_dict._metadata = OrderedDict(versions)
+    return state_dict

@@ -1,0 +1,81 @@
+"""Training the demo's detector as `--average` does, and testing its best file."""
+
+from __future__ import annotations
+
+import io
+import shlex
+import shutil
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TextIO
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from mmavg.building import build_runner
+from mmavg.checkpoint.reading import reading_safely
+from mmavg.compat import use_torchvision_ops
+from mmavg.demo.config import demo_config
+from mmavg.demo.shapes import write_dataset
+from mmavg.errors import InputError
+from mmavg.hooks.auto import add_auto_average
+from mmavg.offline.report import PLOT_NAME, Report
+from mmavg.record.logs import log_folders
+from mmavg.record.metrics import Metrics, prefixed
+from mmavg.record.rows import RECORD_NAME
+
+_METRIC = 'coco/bbox_mAP'
+_CONFIG_NAME = 'mmavg_demo.py'
+
+
+def run_demo(folder: Path, epochs: int) -> None:
+    config = folder / _CONFIG_NAME
+    if any(folder.glob('*.pth')) and not config.is_file():
+        raise InputError(f'{folder} has checkpoints of another run. Choose another --work-dir.')
+    if config.is_file():  # An earlier demo.
+        for earlier in (*folder.glob('*.pth'), *folder.glob(RECORD_NAME)):
+            earlier.unlink()
+        for log in log_folders(folder):
+            shutil.rmtree(log)
+    use_torchvision_ops()
+    print(f'Drawing a data set of shapes in {folder / "data"}', flush=True)
+    write_dataset(folder / 'data')
+    cfg = demo_config((folder / 'data').resolve(), epochs)
+    cfg.dump(str(config))
+    cfg.work_dir = str(folder)
+    add_auto_average(cfg)
+
+    command = shlex.join(['mmavg', 'train', str(config), '--average', '--work-dir', str(folder)])
+    print(f'Training a small RTMDet, as this does:\n  {command}\nBox AP on validation:', flush=True)
+    progress = _Progress(sys.stdout)
+    with redirect_stdout(io.StringIO()), reading_safely():  # The log file has it all.
+        runner = build_runner(cfg)
+        runner.register_hook(progress, priority='LOW')
+        runner.train()
+        report = Report.of(folder)
+        if (best := report.verdict.deploy) is None:
+            raise InputError(f'Nothing was detected after {epochs} epochs. Raise --epochs.')
+        runner.load_checkpoint(report.record.locate(best))
+        tested = runner.test().get(_METRIC, 0.0)
+
+    report.plot(folder / PLOT_NAME)
+    print(
+        f'\n{report.as_text()}\nIt has the box AP {tested:.3f} on the test split. To repeat that:'
+    )
+    print(f'  {shlex.join(["mmavg", "test", str(config), str(folder)])}')
+    print(f'Plot: {folder / PLOT_NAME}\nConfig, log and checkpoints: {folder}')
+
+
+class _Progress(Hook):
+    def __init__(self, console: TextIO) -> None:
+        self._console = console
+        self._start = time.monotonic()
+
+    def after_val_epoch(self, runner: Runner, metrics: Metrics | None = None) -> None:
+        keys, found = {'raw': _METRIC, 'averaged': prefixed(_METRIC, 'swa_')}, metrics or {}
+        scores = '  '.join(f'{name} {found[key]:.3f}' for name, key in keys.items() if key in found)
+        elapsed = time.monotonic() - self._start
+        line = f'  epoch {runner.epoch:2}/{runner.max_epochs} {elapsed:4.0f} s  {scores}'
+        print(line, file=self._console, flush=True)
