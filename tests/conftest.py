@@ -25,6 +25,10 @@ def pytest_runtest_setup(item):
         if find_spec('mmdet') is None:
             pytest.skip('needs MMDetection')
         use_torchvision_ops()
+    for marker in item.iter_markers('toolbox'):
+        if find_spec(marker.args[0]) is None:
+            pytest.skip(f'needs {marker.args[0]}')
+        use_torchvision_ops()
     if item.get_closest_marker('compiled'):
         folders = find_spec('mmcv').submodule_search_locations
         if PathFinder.find_spec('_ext', folders) is None:
@@ -55,9 +59,25 @@ def loop(request):
 
 
 @pytest.fixture
-def case(kind, loop, tmp_path):
-    """Each of the three hooks in each of the two loops."""
+def every_case(kind, loop, tmp_path):
+    """Each of the three hooks in each of the two loops, for what depends on both."""
     return Case(kind, loop, tmp_path / 'run')
+
+
+@pytest.fixture(params=['swa-epoch', 'ema-iter'])
+def case(request, tmp_path):
+    """Both loops and both units of sampling, for what no method changes."""
+    return Case(*request.param.split('-'), tmp_path / 'run')
+
+
+@pytest.fixture
+def auto(loop, tmp_path):
+    return Case('auto', loop, tmp_path / 'run')
+
+
+@pytest.fixture
+def ema(tmp_path):
+    return Case('ema', 'iter', tmp_path / 'run')
 
 
 @pytest.fixture

@@ -17,6 +17,11 @@ class Profile(NamedTuple):
     time: float
     sigma_rel: float
 
+    @property
+    def mean_time(self) -> float:
+        gamma = power_exponent(self.sigma_rel)
+        return self.time * (gamma + 1) / (gamma + 2)
+
 
 def _inner_products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.ndarray:
     """The integral of the product of two profiles, for every pair."""
@@ -28,10 +33,18 @@ def _inner_products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.n
 
 
 def mixing_weights(stored: Sequence[Profile], wanted: Profile) -> list[float]:
-    """The least-squares weights of `stored` for `wanted`, scaled to add up to one."""
-    system, target = _inner_products(stored, stored), _inner_products(stored, [wanted])[:, 0]
+    """The least-squares weights of `stored` for `wanted`, with its total and its mean time.
+
+    The paper fixes only the total. From few profiles, its mix then lags behind a model that
+    still improves by as much as a profile of half or of four times the width would.
+    """
+    stored = [Profile(each.time / wanted.time, each.sigma_rel) for each in stored]
+    wanted = Profile(1, wanted.sigma_rel)
+    moments = np.array([[1, each.mean_time] for each in stored])
+    system = np.block([[_inner_products(stored, stored), moments], [moments.T, np.zeros((2, 2))]])
+    target = np.array([*_inner_products(stored, [wanted])[:, 0], 1, wanted.mean_time])
     # Near-equal profiles would get huge weights of opposite signs, which magnify rounding.
-    weights = np.linalg.lstsq(system, target, rcond=1e-7)[0]
+    weights = np.linalg.lstsq(system, target, rcond=1e-8)[0][:-2]
     return (weights / weights.sum()).tolist()
 
 

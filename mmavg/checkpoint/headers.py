@@ -38,11 +38,15 @@ class Header:
     saved_at: str = ''
     log: str = ''  # The name of the log folder of the start that saved it.
     start: str | None = None
-    run_id: str | None = None
+    run_ids: tuple[str, ...] = ()  # Before there were records, each hook had one of its own.
     prefixes: tuple[str, ...] = ()
     # How many iterations were timed, and the last one's duration, which no other run shares.
     last_timing: tuple[int, float] | None = None
     validation_history: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def run_id(self) -> str | None:
+        return next(iter(self.run_ids), None)
 
 
 def read_header(path: Path) -> Header:
@@ -75,7 +79,7 @@ def header_of(checkpoint: Checkpoint) -> Header:
         saved_at=str(meta.get('time', '')),
         log=''.join(re.findall(r'\d{8}_\d{6}$', str(meta.get('experiment_name')))),
         start=meta.get(START_KEY),
-        run_id=next((state.run_id for state in states.values()), None),
+        run_ids=tuple(state.run_id for state in states.values() if state.run_id),
         prefixes=tuple(states),
         last_timing=(len(timings), float(timings[-1])) if len(timings) else None,
         validation_history={

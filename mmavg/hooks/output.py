@@ -50,6 +50,12 @@ class RunFiles:
         self._resumed_at = resumed and resumed.iteration
         self.keeper.add(self.start)
 
+    @property
+    def knows_the_past(self) -> bool:
+        """Whether the record would show a validation of the resumed checkpoint."""
+        parent = self.keeper.record.starts.get(self.start.parent or '')
+        return parent is not None and bool(parent.log)
+
     def _owner(self, at: Position) -> str:
         """The start that trained these weights, which until the first step is the resumed one."""
         return (at.iteration == self._resumed_at and self.start.parent) or self.start.id
@@ -80,14 +86,10 @@ class RunFiles:
             for row in self.keeper.record.files
         )
 
-    def make_way_for_checkpoint(self, path: Path, at: Position) -> None:
-        """A forgotten or an early --resume must not cost a run its best file."""
+    def make_way_for_checkpoint(self, path: Path) -> None:
+        """A forgotten --resume must not cost the earlier run its best file."""
         row = self.keeper.row_of(path)
-        is_repeat = row is not None and (row.start, row.iteration) == (
-            self._owner(at),
-            at.iteration,
-        )
-        if row is not None and not is_repeat and self.keeper.is_best(path):
+        if row is not None and row.run != self.start.run and self.keeper.is_best(path):
             self.keeper.set_aside(path)
 
     def note_checkpoint(self, path: str, at: Position, weights: str) -> None:

@@ -152,7 +152,11 @@ class Session:
         in_mid_epoch = run_facts.counts_epochs(runner) and runner.iter % len(
             runner.train_dataloader
         )
-        if self._start.parent is None or not is_due or in_mid_epoch:
+        if (
+            not is_due
+            or in_mid_epoch
+            or not on_rank_zero(lambda: self._files and self._files.knows_the_past)
+        ):
             return
         self._score_plain()
         for reviewer in self._reviewers:
@@ -180,7 +184,7 @@ class Session:
         return replace(track.state(with_average=flaw is None), run_id=self._start.run)
 
     def as_loaded(self) -> resuming.Loaded:
-        header = Header(iteration=self.iteration, start=self._start.id, run_id=self._start.run)
+        header = Header(iteration=self.iteration, start=self._start.id, run_ids=(self._start.run,))
         return resuming.Loaded(header, {plan.prefix: self._state_of(plan) for plan in self._plans})
 
     @contextmanager
@@ -188,7 +192,7 @@ class Session:
         files, path, at = self._files, os.path.join(folder, name), self._position
         if files is not None:
             with self._contained(f'Checking {name}'):
-                files.make_way_for_checkpoint(Path(path), at)
+                files.make_way_for_checkpoint(Path(path))
         yield
         if files is not None:
             with self._contained(f'Recording {name}'):

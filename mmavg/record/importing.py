@@ -54,8 +54,8 @@ def complete(record: RunRecord) -> list[Row]:
     headers = {path: header for path, header in headers.items() if not header.damage}
     for log in logs:
         _import_start(record, log, headers)
-    if not record.starts:
-        _import_starts_without_logs(record, headers)
+    if headers and not record.starts:
+        _import_start_without_logs(record, headers)
     for path, header in headers.items():
         if header.info is not None:
             _import_averaged_file(record, path, header.info, headers)
@@ -157,15 +157,13 @@ def _by_prefix(logged: Metrics, prefixes: set[str]) -> dict[str, Metrics]:
     return groups
 
 
-def _import_starts_without_logs(record: RunRecord, headers: dict[Path, Header]) -> None:
-    for path in sorted(headers, key=lambda path: path.stat().st_mtime):
-        header, info = headers[path], headers[path].info
-        run = header.run_id or (info and info.run_id)
-        if run or not record.starts:
-            by_epoch = info.by_epoch is not False if info else header.epoch != 0
-            record.starts.pop(run or '', None)  # The newest comes last.
-            name = run or 'unknown'
-            record.add(Start(name, name, 'epoch' if by_epoch else 'iteration'))
+def _import_start_without_logs(record: RunRecord, headers: dict[Path, Header]) -> None:
+    """One start, for the run that wrote the newest checkpoint, or else the newest file."""
+    newest = max(headers, key=lambda path: (headers[path].info is None, path.stat().st_mtime))
+    header, info = headers[newest], headers[newest].info
+    name = (info.run_id if info else header.run_id) or 'unknown'
+    by_epoch = info.by_epoch is not False if info else header.epoch != 0
+    record.add(Start(name, name, 'epoch' if by_epoch else 'iteration'))
 
 
 def _import_averaged_file(
@@ -196,9 +194,10 @@ def _start_of_averaged(
 ) -> Start | None:
     if info.run_id is None:
         return record.latest
-    logs = {header.log for header in headers.values() if header.run_id == info.run_id}
+    savers = [header for header in headers.values() if info.run_id in header.run_ids]
+    names = {info.run_id, *(name for header in savers for name in (header.log, header.run_id))}
     for start in reversed(record.starts.values()):
-        if start.run == info.run_id or (start.log and start.log in logs):
+        if names & {start.run, start.id}:
             return start
     for row in reversed(record.validations):
         if (row.weights, row.step) == (prefix, info.step) and any(
@@ -206,7 +205,10 @@ def _start_of_averaged(
             for key, value in list(info.metrics.items())[:1]
         ):
             return record.starts[row.start]
-    return None
+    has_evidence = any(s.log for s in record.starts.values()) or any(
+        h.run_ids for h in headers.values()
+    )
+    return record.latest if info.prefix and not has_evidence else None
 
 
 def _import_checkpoint(

@@ -6,7 +6,8 @@ import math
 from typing import Callable, Generic, Hashable, NamedTuple, Sequence, TypeVar
 
 T = TypeVar('T', bound=Hashable)
-_WIDEST = 0.25
+# How far to go beyond the anchors. Further out, a mix is mostly magnified noise.
+_NARROWEST, _WIDEST = 0.5, 1.28
 _STEP_OUTWARD = 1.6
 _FINEST_RATIO = 1.15  # Widths closer than this differ by less than a validation set can show.
 
@@ -42,6 +43,7 @@ def pick_width(
     Of equal candidates the earlier wins, so the first anchor is the default.
     """
     trials = Trials(budget, merit_of)
+    narrowest, widest = _NARROWEST * min(anchors), min(_WIDEST * max(anchors), 0.25)
 
     def leader() -> Width:
         return max(trials.merits, key=trials.merits.__getitem__, default=Width(anchors[0]))
@@ -59,9 +61,9 @@ def pick_width(
         wider = min((each for each in tried if each > best), default=best * _STEP_OUTWARD**2)
         narrower = max((each for each in tried if each < best), default=best / _STEP_OUTWARD**2)
         for neighbour in (wider, narrower):
-            between = min(float(f'{math.sqrt(best * neighbour):.2g}'), _WIDEST)
+            between = float(f'{min(math.sqrt(best * neighbour), widest):.2g}')
             is_new = max(between / best, best / between) > _FINEST_RATIO
-            if is_new and between > min(anchors) / _STEP_OUTWARD**1.5:
+            if is_new and between >= narrowest:
                 trials(Width(between, refreshed))
         if trials.left == left:
             break

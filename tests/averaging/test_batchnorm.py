@@ -15,3 +15,20 @@ def test_statistics_become_the_mean_over_the_batches(layer_class):
     torch.testing.assert_close(layer.running_mean, batches.mean((0, 1)))
     torch.testing.assert_close(layer.running_var, batches.var(1).mean(0))
     assert (layer.training, layer.momentum, layer.num_batches_tracked) == (False, 0.1, 70)
+
+
+class Naive(nn.BatchNorm1d):
+    """Updates its statistics by itself, as MMDetection3D's naive SyncBN does."""
+
+    def forward(self, x):
+        self.running_mean += self.momentum * (x.mean(0) - self.running_mean)
+        self.running_var += self.momentum * (x.var(0) - self.running_var)
+
+
+def test_a_layer_that_multiplies_by_its_momentum_is_refreshed():
+    batches = torch.randn(5, 8, 3, generator=torch.Generator().manual_seed(0))
+    layer = Naive(3)
+    layer.running_var.fill_(torch.inf)
+    refresh_batchnorm(layer, batches, layer)
+    torch.testing.assert_close(layer.running_mean, batches.mean((0, 1)))
+    torch.testing.assert_close(layer.running_var, batches.var(1).mean(0))

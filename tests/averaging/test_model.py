@@ -8,6 +8,7 @@ from support import reference
 from support.reference import assert_close, assert_same
 from support.toy import Toy, snapshot
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 from mmavg import AveragedModel, Exponential, Power, Uniform, Window
@@ -302,3 +303,70 @@ def test_power_exponents_are_the_papers(sigma_rel, gamma):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize('use_buffers', [False, True])
+def test_code_written_for_torch_runs_unchanged(use_buffers):
+    model = network()
+    arguments = dict(multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9), use_buffers=use_buffers)
+    ours, theirs = (kind(model, **arguments) for kind in (AveragedModel, swa_utils.AveragedModel))
+    for step in range(6):
+        move(model)
+        for averaged in (ours, theirs):
+            averaged.update_parameters(model)
+            if step < 2:
+                averaged.n_averaged.fill_(0)  # torchvision's warm-up.
+    counter = 'module.1.num_batches_tracked'
+    assert_close(ours.state_dict(), {**theirs.state_dict(), counter: torch.tensor(6)})
+    assert ours.n_averaged == 4
+
+
+@every_method
+def test_a_view_that_changes_in_place_is_followed(method, profile):
+    model = nn.Linear(3, 3)
+    model.register_buffer('queue', torch.zeros(4))
+    averaged = AveragedModel(model, mode='state_dict', method=method)
+    states = feed(averaged, model, 2)
+    model.weight.data = model.weight.data.t()
+    model.queue.resize_(2)
+    states += feed(averaged, model, 2)
+    assert_close(weights(averaged), reference.combine(states, profile(4), copied=['queue']))
+
+
+@pytest.mark.parametrize('normalise', [nn.utils.spectral_norm, parametrizations.spectral_norm])
+def test_unit_vectors_masks_and_named_tensors_are_copied(normalise):
+    model = nn.Sequential(normalise(nn.Linear(4, 4)), nn.Linear(4, 4), nn.Linear(4, 4))
+    prune.random_unstructured(model[1], 'weight', 0.5)
+    averaged = AveragedModel(model, mode='state_dict', copy=['2.b*'])
+    states = feed(averaged, model, 3)
+    copied = ('_u', '_v', 'weight_mask', '2.bias')
+    assert_close(weights(averaged), reference.combine(states, reference.uniform(3), copied))
+
+
+@every_method
+def test_a_parameter_that_pruning_renames_keeps_its_average(method, profile):
+    model = nn.Linear(4, 4)
+    averaged = AveragedModel(model, mode='state_dict', method=method)
+    history = [state['weight'] for state in feed(averaged, model, 3)]
+    prune.l1_unstructured(model, 'weight', 0.5)
+    history += [state['weight_orig'] for state in feed(averaged, model, 3)]
+    expected = sum(share * weight for share, weight in zip(profile(6), history))
+    torch.testing.assert_close(weights(averaged)['weight_orig'], expected)
+    assert torch.equal(weights(averaged)['weight_mask'], model.weight_mask)
+
+
+@every_method
+@pytest.mark.parametrize('mode', ['parameters', 'state_dict'])
+def test_a_statistic_that_is_not_finite_is_left_out(method, profile, mode):
+    model = nn.BatchNorm1d(3)
+    averaged = AveragedModel(model, mode=mode, method=method)
+    states = feed(averaged, model, 4)
+    before = weights(averaged)['running_var'].clone()
+    model.running_var[0], model.running_mean[1] = torch.inf, torch.nan
+    states += feed(averaged, model, 1)
+    found = weights(averaged)
+    assert averaged.first_non_finite() is None
+    shares = profile(5) if mode == 'state_dict' else [0, 0, 0, 0, 1]
+    history = [state['running_var'].clone() for state in states]
+    history[-1][0] = before[0]
+    torch.testing.assert_close(found['running_var'], sum(s * v for s, v in zip(shares, history)))

@@ -8,12 +8,28 @@ import mmavg
 HIDE = 'import sys; sys.modules.update(dict.fromkeys({!r})); '
 
 
-def test_importing_mmavg_imports_neither_mmdet_nor_mmcv():
+def test_the_hooks_import_nothing_heavy_beyond_what_mmengine_does():
     script = (
-        'import sys, mmavg; print("loaded:", {"mmdet", "mmcv", "torchvision"} & {*sys.modules})'
+        'import sys, mmengine.runner; before = {*sys.modules}; import mmavg; mmavg.SWAHook; '
+        'print("loaded:", {"mmdet", "mmcv", "torchvision"} & ({*sys.modules} - before))'
     )
     assert 'loaded: set()' in run('python', '-c', script)
     assert all(getattr(mmavg, name) for name in mmavg.__all__)
+
+
+def test_every_help_comes_without_torch_and_a_bare_name_still_resolves():
+    script = """
+import contextlib, sys
+from mmavg.cli import main
+for command in ('', 'train', 'test', 'compare', 'export', 'report', 'search', 'average', 'demo'):
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), '--help'])
+print('torch' in sys.modules)
+from mmengine import HOOKS
+print(type(HOOKS.build(dict(type='SWAHook'))) is HOOKS.get('SWAHook'))
+"""
+    output = run('python', '-c', script)
+    assert output.count('usage: mmavg') == 9 and output.endswith('False\nTrue\n')
 
 
 def test_a_scoped_type_resolves_without_any_import():

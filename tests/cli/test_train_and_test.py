@@ -7,10 +7,12 @@ from threading import Thread
 import pytest
 import torch
 from support import detectors
-from support.commands import error_of, mmavg, run, saved
+from support.commands import as_json, error_of, mmavg, printed, run, saved
 from support.reference import assert_same
-from support.runs import ROOT, averaged
+from support.runs import NOISY, ROOT, averaged
 from support.toy import Toy
+
+from mmavg import load_config
 
 
 @pytest.fixture
@@ -117,3 +119,36 @@ def test_mmdetection_s_test_flags(shapes, tmp_path):
         each[0]['pred_instances']['scores'] for each in (plain, pickle.loads(out.read_bytes()))
     )
     assert len(set(str(each.tolist()) for each in scores)) == 2
+
+
+def test_hook_arguments_can_be_given_beside_the_flags(swa, config):
+    mmavg('train', config, '--swa', 1, '--cfg-options', 'default_hooks.swa.update_bn=2')
+    assert averaged(swa.file(3))['meta']['mmavg']['update_bn'] == 2
+
+
+def test_a_base_config_saved_on_windows_is_read_too(config, tmp_path):
+    expected = load_config(config).to_dict()
+    config.write_bytes(b'\xef\xbb\xbf' + config.read_bytes())
+    (tmp_path / 'sub').mkdir()
+    child = tmp_path / 'sub/child.py'
+    child.write_text("_base_ = [\n    '../config.py',\n]\nhome = '{{ fileDirname }}'\n")
+    assert load_config(child).to_dict() == {**expected, 'home': str(child.parent)}
+
+
+def test_a_work_dir_stands_for_its_best_file(case, tmp_path, capsys):
+    config = saved(case.config(hook=None, **NOISY), tmp_path / 'config.py')
+    assert 'Deploy: ' + str(case.best) in printed(capsys, 'train', config, '--average')
+    output = printed(capsys, 'test', config, case.folder)
+    score = as_json(capsys, 'report', case.folder)['deploy']['score']
+    assert f'is {case.best}' in output and f'toy/mAP: {score:.4f}' in output
+    (tmp_path / 'empty').mkdir()
+    assert 'has no checkpoint' in error_of(capsys, 'test', config, tmp_path / 'empty')
+
+
+def test_average_goes_with_a_phase_and_with_a_config_s_own_hook(swa, config, tmp_path):
+    mmavg('train', config, '--average', '--swa', 2, '--cfg-options', 'default_hooks.swa.budget=0')
+    methods = [averaged(swa.file(4, p))['meta']['mmavg']['method'] for p in ('swa_', 'swa_phase_')]
+    assert methods == [{'name': 'Power', 'sigma_rel': 0.05}, {'name': 'Uniform'}]
+    own = saved(swa.config(epochs=1), tmp_path / 'own.py')
+    mmavg('train', own, '--average', '--work-dir', tmp_path / 'own')
+    assert {p.name for p in tmp_path.glob('own/*_best.pth')} == {'swa_best.pth', 'auto_best.pth'}

@@ -47,3 +47,12 @@ def test_compiled_ops_are_left_alone():
     from mmcv import _ext
 
     assert not use_torchvision_ops() and _ext.__file__
+
+
+def test_a_layer_that_imported_an_op_by_name_gets_the_stand_in(stand_ins):
+    from mmcv.ops import SAConv2d
+
+    deformed, plain = (SAConv2d(2, 2, 3, padding=1, use_deform=flag) for flag in (True, False))
+    plain.load_state_dict(deformed.state_dict(), strict=False)
+    image = torch.rand(1, 2, 5, 5)
+    torch.testing.assert_close(deformed(image), plain(image))  # Its offsets start at zero.

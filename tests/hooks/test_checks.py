@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from mmengine.runner import FlexibleRunner
 from support.runs import Case, build, toy_config
 from support.toy import Toy
 
@@ -16,7 +15,6 @@ def refusal(runner):
     return str(caught.value)
 
 
-@pytest.mark.parametrize('hook', [mmavg.SWAHook, mmavg.LAWAHook, mmavg.EMAHook])
 @pytest.mark.parametrize(
     'arguments, message',
     [
@@ -35,11 +33,13 @@ def refusal(runner):
         (dict(eval_hook=dict(rule='more')), "'greater' or 'less'"),
         (dict(eval_hook=dict(savebest='x')), 'Did you mean save_best'),
         (dict(eval_hook=True), 'eval_hook must'),
+        (dict(copy=[1]), 'copy must'),
     ],
 )
-def test_a_bad_shared_argument_is_named(hook, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        hook(**arguments)
+def test_a_bad_shared_argument_is_named(arguments, message):
+    for hook in (mmavg.SWAHook, mmavg.LAWAHook, mmavg.EMAHook, mmavg.AveragingHook):
+        with pytest.raises(ValueError, match=message):
+            hook(**arguments)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,11 @@ def test_a_bad_shared_argument_is_named(hook, arguments, message):
         (mmavg.EMAHook, dict(mode='parameters', update_buffers=True), 'mode and update_buffers'),
         (mmavg.EMAHook, dict(ema_type='Fancy'), 'ExpMomentumEMA'),
         (mmavg.EMAHook, dict(gamma=5), 'gamma has no meaning'),
+        (mmavg.SWAHook, dict(method=mmavg.Uniform()), 'mmavg.AveragingHook'),
+        (mmavg.AveragingHook, dict(method=dict(type='Fancy')), 'no method.*Uniform'),
+        (mmavg.AveragingHook, dict(method=dict(type='Power', width=1)), 'Wrong arguments'),
+        (mmavg.AutoAverageHook, dict(budget=-1), 'budget must'),
+        (mmavg.AutoAverageHook, dict(begin=3), 'no argument'),
     ],
 )
 def test_a_bad_own_argument_is_named(hook, arguments, message):
@@ -75,8 +80,8 @@ def test_a_bad_own_argument_is_named(hook, arguments, message):
         (dict(default_hooks__checkpoint__save_best='toy/swa_mAP'), 'writes swa_best.pth'),
     ],
 )
-def test_a_run_that_cannot_work_is_refused(case, settings, message):
-    assert message in refusal(case.runner(**settings))
+def test_a_run_that_cannot_work_is_refused(swa, settings, message):
+    assert message in refusal(swa.runner(**settings))
 
 
 def test_epochs_in_an_iteration_based_loop_are_refused(kind, tmp_path):
@@ -103,8 +108,8 @@ def process_group(tmp_path, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-def test_fsdp_is_refused(case, process_group):
-    runner = case.runner()
+def test_shards_under_a_plain_runner_are_refused(swa, process_group):
+    runner = swa.runner()
     process_group()
     fsdp = pytest.importorskip('torch.distributed.fsdp')
     if not hasattr(fsdp, 'fully_shard'):
@@ -114,16 +119,16 @@ def test_fsdp_is_refused(case, process_group):
     assert 'head is sharded' in refusal(runner)
 
 
-def test_a_runner_with_a_strategy_is_refused(swa):
-    with pytest.raises(ValueError, match='FlexibleRunner'):
-        FlexibleRunner.from_cfg(swa.config(env_cfg={})).train()
-    assert not swa.checkpoint(1).exists()
+def test_deepspeed_s_strategy_is_refused_with_the_reason(swa):
+    cfg = swa.config(runner_type='FlexibleRunner', strategy=dict(type='DeepSpeedStrategy'))
+    with pytest.raises(ValueError, match='DeepSpeedStrategy never tells hooks of a checkpoint'):
+        mmavg.build_runner(cfg)
 
 
-def test_deepspeed_parameters_are_refused(case):
+def test_deepspeed_parameters_are_refused(swa):
     model = Toy()
     model.head.weight.ds_id = 0  # How ZeRO stage 3 marks what it has partitioned.
-    assert 'DeepSpeed' in refusal(case.runner(model=model))
+    assert 'DeepSpeed' in refusal(swa.runner(model=model))
 
 
 @pytest.mark.parametrize('name', ['SWAHook', 'LAWAHook', 'EMAHook'])

@@ -18,7 +18,8 @@ def devices(state):
 
 @pytest.mark.parametrize('device', [None, 'cpu'])
 @pytest.mark.parametrize('amp', [False, True])
-def test_a_resumed_average_is_right_and_lives_where_it_was_asked_to(case, device, amp):
+def test_a_resumed_average_is_right_and_lives_where_it_was_asked_to(every_case, device, amp):
+    case = every_case
     settings = dict(hook=dict(device=device))
     if amp:
         settings['optim_wrapper__type'] = 'AmpOptimWrapper'
@@ -32,7 +33,9 @@ def test_a_resumed_average_is_right_and_lives_where_it_was_asked_to(case, device
 
 
 @pytest.mark.parametrize('kind', ['swa', 'ema'])
-def test_an_update_does_not_make_the_host_wait(case):
+def test_an_update_does_not_make_the_host_wait(every_case):
+    case = every_case
+
     def mode(name):
         return lambda runner: torch.cuda.set_sync_debug_mode(name if runner.iter > 4 else 'default')
 

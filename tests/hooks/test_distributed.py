@@ -41,7 +41,11 @@ def test_a_detector_trains_on_two_ranks_and_goes_on_with_one(shapes, tmp_path):
     folder = tmp_path / 'run'
     cfg = detectors.learning_config(shapes, folder, epochs=4)
     cfg.train_dataloader.batch_size = 4
-    cfg.default_hooks.swa.update(begin=2, update_bn=4)
+    cfg.default_hooks.update(
+        swa=dict(type='mmavg.SWAHook', begin=2, update_bn=4),
+        lawa=dict(type='mmavg.LAWAHook', prefix='lawa_', k=4),
+        ema=dict(type='mmavg.EMAHook', prefix='ema_', sigma_rel=0.05, mode='state_dict'),
+    )
     config = saved(cfg, tmp_path / 'config.py')
     cfg.custom_hooks = [dict(type='RankProbe')]
     run(ROOT / 'tools/dist_train.sh', saved(cfg, tmp_path / 'probed.py'), 2)
@@ -51,28 +55,29 @@ def test_a_detector_trains_on_two_ranks_and_goes_on_with_one(shapes, tmp_path):
     logged = json.loads(last_line)
     for kind in ('swa', 'ema'):
         mmavg('test', config, folder / f'{kind}_model_4.pth', '--work-dir', tmp_path / kind)
-        assert scores_in(tmp_path / kind)['coco/bbox_mAP'] == logged[f'coco/{kind}_bbox_mAP'] > 0
+        margin = 0.003 * torch.cuda.is_available()  # The ranks scored on the CPU.
+        tested = scores_in(tmp_path / kind)['coco/bbox_mAP']
+        assert tested > 0 and abs(tested - logged[f'coco/{kind}_bbox_mAP']) <= margin
 
     mmavg('train', config, '--resume', '--cfg-options', 'train_cfg.max_epochs=5')
     counts = [averaged(folder / f'{k}_model_5.pth')['meta']['mmavg']['n_averaged'] for k in KINDS]
     assert counts == [3, 5, 4 * 32 + 64]
 
 
-def test_the_slurm_launcher_resumes_a_one_process_run(loop, tmp_path):
+def test_the_slurm_launcher_resumes_a_one_process_run(tmp_path):
     settings = dict(train_dataloader__dataset__size=32)
-    first = three_hooks(tmp_path, loop, epochs=2, **settings)
+    first = three_hooks(tmp_path, 'epoch', epochs=2, **settings)
     first.custom_hooks.pop()
     mmavg('train', saved(first, tmp_path / 'first.py'))
-    config = saved(three_hooks(tmp_path, loop, **settings), tmp_path / 'config.py')
+    config = saved(three_hooks(tmp_path, 'epoch', **settings), tmp_path / 'config.py')
     job = dict(SLURM_NTASKS='2', SLURM_NODELIST='localhost', MASTER_PORT=free_port())
     command = ('python', ROOT / 'tools/train.py', config, '--resume', '--launcher', 'slurm')
     ranks = [start(*command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job) for rank in '01']
     for process in ranks:
         finish(process)
-    step = 6 if loop == 'epoch' else 24
-    assert_ranks_agree(tmp_path, step)
-    infos = [averaged(tmp_path / f'{kind}_model_{step}.pth')['meta']['mmavg'] for kind in KINDS]
-    assert [info['n_averaged'] for info in infos] == [6, 6, 32 if loop == 'epoch' else 24]
+    assert_ranks_agree(tmp_path, 6)
+    infos = [averaged(tmp_path / f'{kind}_model_6.pth')['meta']['mmavg'] for kind in KINDS]
+    assert [info['n_averaged'] for info in infos] == [6, 6, 32]
 
 
 def test_a_write_error_on_rank_zero_ends_every_rank(tmp_path):

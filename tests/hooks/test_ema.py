@@ -47,8 +47,8 @@ def assert_matches_stock(tmp_path, loop, line, **settings):
     ],
     ids=str,
 )
-def test_matches_mmengine(tmp_path, loop, line):
-    assert_matches_stock(tmp_path, loop, line)
+def test_matches_mmengine(tmp_path, line):
+    assert_matches_stock(tmp_path, 'epoch' if 'begin_iter' in line else 'iter', line)
 
 
 @pytest.mark.parametrize('epoch', [1, 3, 6])
@@ -99,7 +99,7 @@ def test_half_life_is_in_iterations_whatever_the_interval(tmp_path, loop, interv
 @pytest.mark.parametrize(
     'momentum, advice', [(0.999, 'set momentum=0.001'), (0.0002, 'Set sigma_rel'), (0.1, None)]
 )
-def test_a_useless_momentum_is_pointed_out_at_the_start(tmp_path, loop, momentum, advice):
-    runner = train(tmp_path, loop, dict(type='mmavg.EMAHook', momentum=momentum))
+def test_a_useless_momentum_is_pointed_out_at_the_start(tmp_path, momentum, advice):
+    runner = train(tmp_path, 'iter', dict(type='mmavg.EMAHook', momentum=momentum))
     start = log_text(runner).partition('(train)')[0]
     assert advice in start if advice else 'WARNING - EMAHook' not in start

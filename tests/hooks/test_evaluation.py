@@ -27,23 +27,23 @@ def test_the_best_file_follows_the_average_s_own_score(case, rule, epoch):
     'ours, theirs, epoch',
     [('auto', None, 2), ('auto', 'auto', 2), ('auto', 'toy/acc', 3), ('toy/acc', None, 3)],
 )
-def test_save_best_follows_checkpoint_hook_or_else_map(case, ours, theirs, epoch):
+def test_save_best_follows_checkpoint_hook_or_else_map(swa, ours, theirs, epoch):
     rows = [
         {'cat_precision': float(e == 1), 'bbox_mAP': float(e == 2), 'acc': float(e == 3)}
         for e in (1, 2, 3)
     ]
-    case.train(
+    swa.train(
         hook=dict(eval_hook=dict(save_best=ours)),
         epochs=3,
         val_evaluator=scripted(rows, rows),
         default_hooks__checkpoint__save_best=theirs,
     )
-    assert best_step(case) == case.step(epoch)
+    assert best_step(swa) == swa.step(epoch)
 
 
-def test_empty_and_non_scalar_metrics_cost_a_warning_at_most(case):
+def test_empty_and_non_scalar_metrics_cost_a_warning_at_most(swa):
     table = {'matrix': np.eye(2), 'name': 'x', 'mAP': torch.tensor(0.5)}
-    runner = case.train(
+    runner = swa.train(
         epochs=4,
         val_evaluator=scripted([{}, {}, 0.1, 0.1], [{}, 0.25, table, {}]),
         default_hooks__checkpoint__save_best='toy/mAP',
@@ -51,15 +51,15 @@ def test_empty_and_non_scalar_metrics_cost_a_warning_at_most(case):
     logged = [row.get('toy/swa_mAP') for row in logged_validations(runner).values()]
     assert logged == [None, 0.25, 0.5, None]
     assert runner.recorder.metrics[1] == {}
-    assert averaged(case.best)['meta']['mmavg']['metrics'] == {'toy/mAP': 0.5}
+    assert averaged(swa.best)['meta']['mmavg']['metrics'] == {'toy/mAP': 0.5}
 
 
 @pytest.mark.parametrize('wanted, message', [('mAp', 'does not name'), ('auto', 'Cannot tell')])
-def test_an_unusable_save_best_lists_the_keys_and_loses_nothing(case, wanted, message):
+def test_an_unusable_save_best_lists_the_keys_and_loses_nothing(swa, wanted, message):
     evaluator = dict(type='Fit', script=[{'size': 1, 'width': 2}] * 12)
-    runner = case.train(hook=dict(eval_hook=dict(save_best=wanted)), val_evaluator=evaluator)
+    runner = swa.train(hook=dict(eval_hook=dict(save_best=wanted)), val_evaluator=evaluator)
     assert message in log_text(runner) and 'toy/size, toy/width' in log_text(runner)
-    assert_close(averaged(case.file(6))['state_dict'], case.expected(runner.recorder.states))
+    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
 
 
 @pytest.mark.parametrize('situation', ['no validation', 'late val_begin', 'no scoring'])

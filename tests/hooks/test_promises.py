@@ -140,14 +140,14 @@ def test_validating_or_testing_after_training_scores_the_raw_weights(case):
 
 
 @pytest.mark.parametrize('source', ['averaged', 'raw', 'hookless', 'bare'])
-def test_scoring_a_file_builds_no_training_set_and_says_which_weights(case, tmp_path, source):
-    runner = case.train(hook=None if source == 'hookless' else {}, epochs=2)
-    path = case.file(2) if source == 'averaged' else case.checkpoint(2)
+def test_scoring_a_file_builds_no_training_set_and_says_which_weights(swa, tmp_path, source):
+    runner = swa.train(hook=None if source == 'hookless' else {}, epochs=2)
+    path = swa.file(2) if source == 'averaged' else swa.checkpoint(2)
     if source == 'bare':
         torch.save(runner.model.state_dict(), path)
     score = runner.recorder.metrics[-1]['toy/swa_mAP' if source == 'averaged' else 'toy/mAP']
     for stage in ('val', 'test'):
-        scorer = case.runner(load_from=str(path), train_dataloader__dataset__type='Missing')
+        scorer = swa.runner(load_from=str(path), train_dataloader__dataset__type='Missing')
         assert getattr(scorer, stage)() == {'toy/mAP': score}
     assert f'Testing {"averaged" if source == "averaged" else "raw"} weights' in log_text(scorer)
     assert ('average is in swa_best.pth' in log_text(scorer)) == (source == 'raw')

@@ -5,19 +5,13 @@ import shutil
 import pytest
 import torch
 from support.reference import assert_close, assert_same
-from support.runs import FIXTURES, Case, averaged, build, load, log_text, toy_config
-from support.toy import At, Stop, scripted, stop
+from support.runs import FIXTURES, Case, averaged, build, interrupt, load, log_text, toy_config
+from support.toy import scripted
 
 WARM_UP = dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=14)
 
 
-def interrupt(case, stage, iteration, **settings):
-    runner = case.runner(At(stage, stop, iteration), **settings)
-    with pytest.raises(Stop):
-        runner.train()
-    return runner
-
-
+@pytest.mark.parametrize('kind, loop', [('swa', 'epoch'), ('lawa', 'iter'), ('ema', 'epoch')])
 @pytest.mark.parametrize(
     'stage, iteration',
     [
@@ -28,7 +22,8 @@ def interrupt(case, stage, iteration, **settings):
         ('before_val', 24),
     ],
 )
-def test_a_resumed_run_ends_with_the_same_average(case, tmp_path, stage, iteration):
+def test_a_resumed_run_ends_with_the_same_average(every_case, tmp_path, stage, iteration):
+    case = every_case
     settings = dict(hook=dict(begin=2), param_scheduler=WARM_UP)
     whole = Case(case.kind, case.loop, tmp_path / 'whole')
     whole.train(**settings)
@@ -41,7 +36,8 @@ def test_a_resumed_run_ends_with_the_same_average(case, tmp_path, stage, iterati
     assert 'new one starts' not in log_text(runner)
 
 
-def test_resume_can_be_called_before_train(case):
+def test_resume_can_be_called_before_train(every_case):
+    case = every_case
     states = interrupt(case, 'after_train_iter', 14).recorder.states
     runner = case.runner()
     runner.resume(str(case.checkpoint(3)))
@@ -144,12 +140,12 @@ def test_a_stock_ema_run_goes_on_from_its_raw_weights(case, tmp_path):
 def test_a_newer_format_is_refused(case):
     case.train(epochs=2)
     checkpoint, file = load(case.checkpoint(2)), averaged(case.best)
-    checkpoint['mmavg']['swa_']['format'] = file['meta']['mmavg']['format'] = 2
+    checkpoint['mmavg']['swa_']['format'] = file['meta']['mmavg']['format'] = 99
     torch.save(checkpoint, case.checkpoint(2))
     torch.save(file, case.best)
-    with pytest.raises(ValueError, match='format 2.*Upgrade mmavg'):
+    with pytest.raises(ValueError, match='format 99.*Upgrade mmavg'):
         case.train(resume=True)
-    with pytest.raises(ValueError, match='format 2.*Upgrade mmavg'):
+    with pytest.raises(ValueError, match='format 99.*Upgrade mmavg'):
         case.runner(load_from=str(case.best)).test()
 
 

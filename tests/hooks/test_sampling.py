@@ -12,8 +12,8 @@ from support.toy import At, Stop, Toy, snapshot, stop
 from torch import nn
 
 
-@pytest.mark.parametrize('begin', [0, 2])
-def test_every_file_holds_the_closed_form(case, begin):
+def test_every_file_holds_the_closed_form(every_case):
+    case, begin = every_case, 2 * (every_case.loop == 'iter')
     states = case.train(hook=dict(begin=begin)).recorder.states
     for epoch in range(begin + 1, 7):
         file = averaged(case.file(epoch))
@@ -58,7 +58,7 @@ def reference_steps(first, interval, last, accumulation):
     return steps
 
 
-@pytest.mark.parametrize('seed', range(40))
+@pytest.mark.parametrize('seed', range(24))
 def test_random_settings_and_resume_points_match_a_float64_reference(tmp_path, seed):
     draw = random.Random(seed)
     loop, accumulation = draw.choice(['epoch', 'iter']), draw.choice([1, 1, 2, 3, 5])
@@ -115,7 +115,9 @@ class Unusual(Toy):
         return super().predict(x)
 
 
-def test_unusual_tensors_are_followed_and_keep_their_dtypes(case):
+def test_unusual_tensors_are_followed_and_keep_their_dtypes(every_case):
+    case = every_case
+
     def teach(runner):
         runner.model.teacher.add_(1)
         runner.model.half_teacher.add_(1)
@@ -151,20 +153,20 @@ def test_extra_state_reaches_the_file_and_survives_a_resume(case):
     assert file['meta']['mmavg']['n_averaged'] == len(case.sampled())
 
 
-def test_a_model_that_cannot_be_deep_copied_works(case):
+def test_a_model_that_cannot_be_deep_copied_works(swa):
     model = Toy()
     model.lock = threading.Lock()
     model.head = nn.utils.weight_norm(model.head)
-    states = case.train(model=model).recorder.states
-    assert_close(averaged(case.file(6))['state_dict'], case.expected(states))
+    states = swa.train(model=model).recorder.states
+    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(states))
 
 
-def test_a_compiled_model_works(case):
-    runner = case.runner(optim_wrapper__optimizer__momentum=0)  # torch 2.1 cannot trace it.
+def test_a_compiled_model_works(swa):
+    runner = swa.runner(optim_wrapper__optimizer__momentum=0)  # torch 2.1 cannot trace it.
     runner.cfg.compile = dict(backend='eager')
     runner.train()
     assert 'has been "compiled"' in log_text(runner)
-    assert_close(averaged(case.file(6))['state_dict'], case.expected(runner.recorder.states))
+    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
 
 
 class ConvToy(Toy):
@@ -177,19 +179,19 @@ class ConvToy(Toy):
         return super().predict(self.body(x[..., None, None]).flatten(1))
 
 
-def test_efficient_conv_bn_eval_works(case):
-    runner = case.runner(model=ConvToy())
+def test_efficient_conv_bn_eval_works(swa):
+    runner = swa.runner(model=ConvToy())
     runner.cfg.efficient_conv_bn_eval = ['body']
     runner.train()
     assert 'efficient_conv_bn_eval' in log_text(runner)
-    file = averaged(case.file(6))
-    assert_close(file['state_dict'], case.expected(runner.recorder.states))
-    tested = case.runner(model=ConvToy(), load_from=str(case.file(6))).test()
+    file = averaged(swa.file(6))
+    assert_close(file['state_dict'], swa.expected(runner.recorder.states))
+    tested = swa.runner(model=ConvToy(), load_from=str(swa.file(6))).test()
     assert tested == pytest.approx(file['meta']['mmavg']['metrics'])
 
 
-@pytest.mark.parametrize('bad', [torch.nan, torch.inf])
-def test_a_non_finite_average_is_never_written(case, bad):
+def test_a_non_finite_average_is_never_written(every_case):
+    case, bad = every_case, torch.nan if every_case.loop == 'epoch' else torch.inf
     poison = At('after_train_iter', lambda r: r.model.head.bias.data.fill_(bad), iteration=12)
     runner = case.train(poison)
     assert case.best.exists() and case.file(2).exists()

@@ -3,12 +3,13 @@ import shutil
 import pytest
 import torch
 from support import detectors, reference
-from support.commands import error_of, mmavg, saved
-from support.reference import assert_close, assert_same, differs
+from support.commands import error_of, mmavg, printed, saved
+from support.reference import assert_close, assert_same, assert_same_as_on_the_cpu, differs
 from support.runs import Case, averaged, build, load, toy_config
 from support.toy import Toy, snapshot
 
 from mmavg.building import build_runner
+from mmavg.checkpoint.reading import reading_safely
 
 
 def weights(number):
@@ -47,6 +48,7 @@ def assert_mean(out, numbers, profile=None, tolerance=2e-6):
         (['--sigma-rel', 0.1], range(1, 12), reference.power(11, 0.1)),
         (['--last', 4, '--sigma-rel', 0.2], range(8, 12), reference.power(4, 0.2)),
         (['--last', 3, '--weights', 1, 2, 5], [9, 10, 11], [1 / 8, 2 / 8, 5 / 8]),
+        (['--last', 2, '--weights', 1e308, 1e308], [10, 11], None),
     ],
 )
 def test_a_folder_is_averaged_as_asked(folder, out, options, numbers, profile):
@@ -84,6 +86,9 @@ def halved(state):
 LAYOUTS = {
     'bare': torch.save,
     'wrapped': lambda state, path: torch.save({'state_dict': prefixed(state)}, path),
+    'tutorial': lambda state, path: torch.save(
+        {'epoch': 1, 'model_state_dict': state, 'loss': torch.tensor(0.5)}, path
+    ),
     'half': lambda state, path: torch.save(halved(state), path),
     'gpu': saved_on_a_gpu,
     'mmdet 2': saved_by_mmdet_2,
@@ -118,10 +123,12 @@ def test_an_infinite_mask_is_kept(tmp_path, out):
 def test_safetensors_are_written_and_tested(swa, tmp_path):
     library = pytest.importorskip('safetensors.torch')
     swa.train()
-    out = tmp_path / 'out.safetensors'
+    out = tmp_path / 'OUT.SAFETENSORS'
     mmavg('average', swa.folder, '--last', 6, '-o', out)
     expected, written = averaged(swa.file(6)), library.load_file(out)
-    assert_same({name: written[name] for name in expected['state_dict']}, expected['state_dict'])
+    assert_same_as_on_the_cpu(
+        {name: written[name] for name in expected['state_dict']}, expected['state_dict']
+    )
     mmavg('test', saved(swa.config(), tmp_path / 'config.py'), out)
     score = expected['meta']['mmavg']['metrics']['toy/mAP']
     assert str(score) in max(swa.folder.glob('*/*.json')).read_text()
@@ -141,6 +148,9 @@ def with_tensor(name, value):
         (truncate, ['epoch_10.pth', 'truncated']),
         (lambda path: path.write_bytes(b''), ['epoch_10.pth', 'truncated']),
         (lambda path: torch.save({'model': weights(1)}, path), ['epoch_10.pth', 'model']),
+        (lambda path: torch.save({'net': weights(1), 'loss': torch.ones(())}, path), ['net, loss']),
+        (lambda path: torch.save({'state_dict': None}, path), ['state_dict', 'NoneType']),
+        (lambda path: torch.save({'state_dict': weights(1), 'meta': 'x'}, path), ['meta', 'str']),
         (with_tensor('head.bias', torch.zeros(2)), ['epoch_10.pth', 'head.bias', '(2,)']),
         (with_tensor('extra', torch.zeros(2)), ['epoch_10.pth', 'extra']),
         (with_tensor('head.bias', torch.tensor([torch.nan])), ['epoch_10.pth', 'head.bias']),
@@ -193,7 +203,7 @@ def test_a_run_s_checkpoints_give_the_swa_hook_s_file(loop, tmp_path, out, updat
     refresh = ['--config', saved(case.config(), tmp_path / 'config.py'), '--update-bn', update_bn]
     mmavg('average', case.folder, '--range', case.step(3), case.step(6), '-o', out, *refresh)
     ours, hooks = averaged(out), averaged(case.file(6))
-    assert_same(ours['state_dict'], hooks['state_dict'])
+    assert_same_as_on_the_cpu(ours['state_dict'], hooks['state_dict'])
     assert ours['state_dict']._metadata == hooks['state_dict']._metadata
     assert ours['meta']['dataset_meta'] == hooks['meta']['dataset_meta']
 
@@ -234,3 +244,72 @@ def test_yolox_is_refreshed_offline(shapes, tmp_path, out):
     plain, refreshed = (averaged(path)['state_dict'] for path in (tmp_path / 'plain.pth', out))
     for name, value in plain.items():
         assert differs({name: value}, refreshed) == ('running_' in name), name
+
+
+def test_a_tensor_named_like_an_ema_s_is_averaged_like_any(tmp_path, out):
+    for number in (1, 3):
+        pair = {
+            'codebook': torch.full((2,), 1.0 * number),
+            'ema_codebook': torch.full((2,), 10.0 * number),
+        }
+        masks = {
+            'a.weight_mask': torch.tensor([1.0, number > 1]),
+            'mine': torch.tensor(1.0 * number),
+        }
+        torch.save({**weights(number), **pair, **masks}, tmp_path / f'epoch_{number}.pth')
+    mmavg('average', tmp_path, '--last', 2, '-o', out, '--copy', 'mine')
+    found = averaged(out)['state_dict']
+    assert [found[name].tolist() for name in (*pair, *masks)] == [[2, 2], [20, 20], [1, 1], 3]
+
+
+def test_only_the_newest_run_of_a_folder_is_averaged(swa, out, capsys):
+    swa.train(hook=None, epochs=8)
+    states = swa.train(hook=None, optim_wrapper__optimizer__lr=0.2).recorder.states
+    assert 'Left out epoch_7.pth, epoch_8.pth' in printed(
+        capsys, 'average', swa.folder, '--last', 4, '-o', out
+    )
+    assert_close(averaged(out)['state_dict'], swa.expected(states, begin=2))
+    named = map(swa.checkpoint, (5, 6, 7))
+    assert 'mix two runs' in printed(capsys, 'average', *named, '-o', out, '--force')
+
+
+def test_a_resumed_run_is_one_run_and_published_copies_are_passed_over(swa, out, capsys):
+    settings = dict(hook=None, default_hooks__checkpoint__published_keys=['state_dict', 'meta'])
+    first = swa.runner(epochs=3, **settings)
+    with reading_safely():
+        first.train()
+        second = swa.train(resume=True, **settings)
+    assert len(list(swa.folder.glob('epoch_*-*.pth'))) == 2
+    assert 'Warning' not in printed(capsys, 'average', swa.folder, '--last', 6, '-o', out)
+    states = {**first.recorder.states, **second.recorder.states}
+    assert_close(averaged(out)['state_dict'], swa.expected(states))
+
+
+def test_from_state_sees_through_a_compiled_submodule(swa, out):
+    model = Toy()
+    model.init_weights = lambda: None  # MMEngine's fails on a compiled submodule.
+    model.head = torch.compile(model.head, backend='eager')
+    swa.train(model=model, epochs=2)
+    mmavg('average', swa.checkpoint(2), '--from-state', '-o', out)
+    assert 'head._orig_mod.weight' in averaged(out)['state_dict']
+    assert_same(averaged(out)['state_dict'], averaged(swa.file(2))['state_dict'])
+
+
+@pytest.mark.parametrize(
+    'classes, noise, warning',
+    [('ba', 0.1, 'class order'), ('ab', 9, 'unrelated'), ('ab', 0.1, None)],
+)
+def test_files_that_do_not_belong_together_are_pointed_out(
+    tmp_path, out, capsys, classes, noise, warning
+):
+    first, change = torch.randn(2, 30, 30, generator=torch.Generator().manual_seed(0))
+    for name, weight, order in (('a', first, 'ab'), ('b', first + noise * change, classes)):
+        meta = {'dataset_meta': {'classes': tuple(order)}}
+        torch.save({'state_dict': {'fc.weight': weight}, 'meta': meta}, tmp_path / f'{name}.pth')
+    output = printed(capsys, 'average', tmp_path / 'a.pth', tmp_path / 'b.pth', '-o', out)
+    assert warning in output if warning else 'Warning' not in output
+
+
+def test_too_many_checkpoints_are_refused(folder, out, capsys, monkeypatch):
+    monkeypatch.setattr('mmavg.checkpoint.work_dir.MAX_CHECKPOINTS', 10)
+    assert 'reads up to 10' in error_of(capsys, 'average', folder, '--last', 2, '-o', out)

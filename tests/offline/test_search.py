@@ -3,17 +3,18 @@ import random
 from pathlib import Path
 
 import pytest
-from support.commands import error_of, mmavg, saved
-from support.runs import Case, averaged, loader
+from support.commands import as_json, error_of, mmavg, printed, saved
+from support.runs import NOISY, Case, averaged, loader
 from support.toy import Fit, Toy
 
 from mmavg.cli import main
 from mmavg.offline.candidates import explore
+from mmavg.scoring.picking import Trials
 
 
 @pytest.fixture
-def search(loop, tmp_path):
-    case = Case('swa', loop, tmp_path / 'run')
+def search(tmp_path):
+    case = Case('swa', 'iter', tmp_path / 'run')
     case.train(hook=None, optim_wrapper__optimizer__lr=0.3)
 
     def run(*options, **settings):
@@ -106,12 +107,18 @@ def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
     assert not search.best.exists()
 
 
+def explored(paths, budget, merit):
+    trials = Trials(budget, merit)
+    explore(tuple(paths), [], [], False, trials)
+    return list(trials.merits)
+
+
 @pytest.mark.parametrize('seed', range(30))
 def test_exploring_keeps_the_budget_and_repeats_nothing(seed):
     draw = random.Random(seed)
     paths = [Path(f'epoch_{number}.pth') for number in range(1, draw.randint(3, 40))]
-    budget, tried = draw.randint(1, 30), []
-    explore(paths, {}, False, budget, lambda each: tried.append(each) or draw.random())
+    budget = draw.randint(1, 30)
+    tried = explored(paths, budget, lambda each: draw.random())
     assert tried[0].paths == (paths[-1],)
     assert min(budget, len(paths)) <= len(tried) <= budget
     assert len({(each.paths, each.sigma_rel) for each in tried}) == len(tried)
@@ -119,13 +126,53 @@ def test_exploring_keeps_the_budget_and_repeats_nothing(seed):
 
 def test_the_soup_is_greedy():
     values = {1: 0.8, 2: 5.0, 3: 1.3, 4: 9.0, 5: 0.4}
-    paths, soups = [Path(f'epoch_{number}.pth') for number in values], []
+
+    def numbers(candidate):
+        return [int(path.stem[6:]) for path in candidate.paths]
 
     def merit(candidate):
-        numbers = [int(path.stem[6:]) for path in candidate.paths]
-        if candidate.kind == 'soup':
-            soups.append(numbers)
-        return -abs(sum(map(values.get, numbers)) / len(numbers) - 1)
+        return -abs(sum(map(values.get, numbers(candidate))) / len(candidate.paths) - 1)
 
-    explore(paths, {}, False, 99, merit)
+    tried = explored([Path(f'epoch_{number}.pth') for number in values], 99, merit)
+    soups = [numbers(each) for each in tried if each.kind == 'soup']
     assert soups == [[1, 3], [1, 3, 5], [1, 2, 3], [1, 3, 4]]
+
+
+def test_a_hook_s_better_file_stays_the_verdict(swa, tmp_path, capsys):
+    swa.train(**NOISY)
+    config = saved(swa.config(**NOISY), tmp_path / 'cfg.py')
+    before = as_json(capsys, 'report', swa.folder)['deploy']
+    assert before['path'] == str(swa.best)
+    assert f'Deploy: {swa.best}' in printed(capsys, 'search', config, swa.folder, '--budget', 1)
+    assert as_json(capsys, 'report', swa.folder)['deploy'] == before
+
+
+@pytest.mark.parametrize('elsewhere', [False, True])
+def test_a_better_winner_becomes_the_verdict_and_outlives_a_worse_one(
+    swa, tmp_path, capsys, elsewhere
+):
+    swa.train(hook=None, **NOISY)
+    out = tmp_path / 'out' if elsewhere else swa.folder
+    command = (
+        'search',
+        saved(swa.config(**NOISY), tmp_path / 'cfg.py'),
+        swa.folder,
+        '--out-dir',
+        out,
+    )
+    assert f'Deploy: {out}/swa_search_best.pth' in printed(capsys, *command)
+    deploy = as_json(capsys, 'report', swa.folder)['deploy']
+    assert deploy['path'] == f'{out}/swa_search_best.pth'
+    mmavg(*command, '--budget', 1)
+    if not elsewhere:
+        assert as_json(capsys, 'report', swa.folder)['deploy']['score'] == deploy['score']
+    (kept,) = out.glob('set_aside/*/swa_search_best.pth')
+    assert averaged(kept)['meta']['mmavg']['metrics'] == {'toy/mAP': deploy['score']}
+
+
+def test_scores_on_other_data_stay_out_of_the_verdict(swa, tmp_path, capsys):
+    swa.train(val_dataloader=loader(seed=5, size=8))
+    before = as_json(capsys, 'report', swa.folder)['deploy']
+    config = saved(swa.config(val_dataloader=loader(seed=0)), tmp_path / 'cfg.py')
+    assert 'scores differently' in printed(capsys, 'search', config, swa.folder, '--budget', 3)
+    assert as_json(capsys, 'report', swa.folder)['deploy'] == before

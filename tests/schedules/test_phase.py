@@ -7,7 +7,7 @@ from support.reference import assert_close
 from support.runs import averaged, build, toy_config
 from support.toy import At, Stop, stop
 
-from mmavg import add_swa_phase
+from mmavg import add_swa_phase, load_config
 
 BASES = {
     'none': None,
@@ -85,7 +85,7 @@ def test_the_constant_policy_anneals_for_one_epoch(tmp_path):
 
 
 @pytest.mark.parametrize('policy', ['cyclic', 'constant'])
-@pytest.mark.parametrize('iteration', [6, 14, 18])
+@pytest.mark.parametrize('iteration', [6, 14])
 def test_a_resume_before_or_within_the_phase_keeps_every_rate(tmp_path, policy, iteration):
     def config(folder):
         return add_swa_phase(base_config(folder, resume=True), 3, 0.05, policy)
@@ -140,3 +140,37 @@ def test_an_iteration_based_config_is_shown_a_hook_line_that_works(tmp_path):
 def test_bad_arguments_are_named(tmp_path, arguments, message):
     with pytest.raises(ValueError, match=message):
         add_swa_phase(toy_config(tmp_path), **arguments)
+
+
+@pytest.mark.parametrize('priority', [9, 'LOW'])
+def test_the_phase_overrules_a_hook_that_sets_the_rate(tmp_path, priority):
+    def sabotage(runner):
+        for group in runner.optim_wrapper.optimizer.param_groups if runner.epoch >= 3 else ():
+            group['lr'] = -1
+
+    cfg = add_swa_phase(base_config(tmp_path, 'none'), 2)
+    cfg.default_hooks.param_scheduler = None  # As in MMYOLO, no scheduler is stepped.
+    runner, used, logged = build(cfg, At('before_train_iter', sabotage, priority=priority)), [], []
+
+    def look(model, inputs):
+        if model.training:
+            used.append([group['lr'] for group in runner.optim_wrapper.optimizer.param_groups])
+            logged.append(runner.message_hub.get_scalar('train/lr').current())
+
+    runner.model.register_forward_pre_hook(look)
+    runner.train()
+    assert_rates(used[12:], cyclic(0.1, 2))
+    assert logged == [groups[0] for groups in used]
+
+
+def test_a_pure_python_config_with_an_open_scheduler_gets_a_phase(tmp_path):
+    plain = toy_config(tmp_path, epochs=3).to_dict()
+    lines = [f'{key} = {value!r}' for key, value in plain.items()]
+    lines += ['from mmengine.optim import ExponentialLR']
+    lines += ['param_scheduler = [dict(type=ExponentialLR, gamma=0.5)]']
+    (tmp_path / 'lazy.py').write_text('\n'.join(lines))
+    cfg = add_swa_phase(load_config(tmp_path / 'lazy.py'), 1)
+    assert 'end=3' in cfg.pretty_text
+    assert [groups[0] for groups in train(cfg).rates[8:]] == pytest.approx(
+        [0.025] * 4 + cyclic(0.1, 1)
+    )

@@ -34,34 +34,34 @@ class Eventful(Toy):
 
 
 @pytest.mark.parametrize('amp', [False, True])
-def test_statistics_match_a_direct_computation(case, amp):
+def test_statistics_match_a_direct_computation(swa, amp):
     inputs = []
 
     def record(layer, arguments):
         if layer.training and not torch.is_grad_enabled():
             inputs.append(arguments[0].detach().cpu())
 
-    runner = case.runner(hook=dict(update_bn=99), train_cfg__val_interval=99)
+    runner = swa.runner(hook=dict(update_bn=99), train_cfg__val_interval=99)
     runner.model.norm.register_forward_pre_hook(record)
     if amp:  # AmpOptimWrapper refuses a CPU, so its one relevant method is supplied here.
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
         device = next(runner.model.parameters()).device.type
         runner.optim_wrapper.optim_context = lambda model: torch.autocast(device, torch.bfloat16)
     runner.train()
-    saved = averaged(case.file(6))['state_dict']
+    saved = averaged(swa.file(6))['state_dict']
     assert [each.dtype for each in inputs] == [torch.bfloat16 if amp else torch.float32] * 4
     batches = torch.stack(inputs).double()
     direct = dict(zip(STATISTICS, (batches.mean((0, 1)), batches.var(1).mean(0))))
-    assert_close(saved, {**case.expected(runner.recorder.states), **direct}, tolerance=1e-5)
+    assert_close(saved, {**swa.expected(runner.recorder.states), **direct}, tolerance=1e-5)
     # One whole epoch passed through the averaged weights.
     mean = Points().x.mean(0) @ saved['stem.weight'].T + saved['stem.bias']
     torch.testing.assert_close(saved[STATISTICS[0]], mean, atol=0.02 if amp else 1e-5, rtol=0)
 
 
-def test_frozen_and_unreached_layers_and_other_state_are_untouched(case):
+def test_frozen_and_unreached_layers_and_other_state_are_untouched(swa):
     model = Eventful()
-    runner = case.train(model=model, hook=dict(update_bn=2))
-    saved, expected = averaged(case.file(6))['state_dict'], case.expected(runner.recorder.states)
+    runner = swa.train(model=model, hook=dict(update_bn=2))
+    saved, expected = averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states)
     for name, value in Eventful().state_dict().items():
         if name.startswith(('frozen.running', 'unreached.running')):
             assert torch.equal(saved[name], value)

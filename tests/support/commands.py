@@ -1,5 +1,6 @@
 """Running mmavg's commands as a user does."""
 
+import json
 import os
 import signal
 import socket
@@ -21,6 +22,19 @@ def error_of(capsys, *arguments):
     assert main(list(map(str, arguments))) == 1
     (line,) = capsys.readouterr().err.splitlines()
     return line
+
+
+def printed(capsys, *arguments):
+    capsys.readouterr()
+    mmavg(*arguments)
+    captured = capsys.readouterr()
+    return captured.out + captured.err
+
+
+def as_json(capsys, *arguments):
+    capsys.readouterr()
+    mmavg(*arguments, '--json')
+    return json.loads(capsys.readouterr().out)
 
 
 def saved(cfg, path):

@@ -50,5 +50,10 @@ def assert_same(actual, expected):
         assert torch.equal(actual[name].cpu(), value.cpu()), name
 
 
+def assert_same_as_on_the_cpu(actual, expected):
+    """Where a hook has averaged on a GPU, which rounds differently than an offline command."""
+    (assert_close if torch.cuda.is_available() else assert_same)(actual, expected)
+
+
 def differs(first, second):
     return any(not torch.equal(value.cpu(), second[name].cpu()) for name, value in first.items())

@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
 from mmavg.checkpoint.reading import read_checkpoint
 from support import reference
-from support.toy import Recorder
+from support.toy import At, Recorder, Stop, stop
 
 EPOCH = 4
 ROOT = Path(__file__).parents[2]
@@ -24,6 +25,9 @@ def loader(sampler='DefaultSampler', shuffle=False, **dataset):
         sampler=dict(type=sampler, shuffle=shuffle),
         collate_fn=dict(type='default_collate'),
     )
+
+
+NOISY = dict(default_hooks__wobble=dict(type='Wobble'))
 
 
 def toy_config(work_dir, loop='epoch', epochs=6, **overrides):
@@ -88,6 +92,18 @@ def logged_validations(runner):
     return {row['step']: row for row in map(json.loads, lines) if 'iter' not in row}
 
 
+def deployed(runner):
+    """The file that the closing table names."""
+    return Path(log_text(runner).rpartition('Deploy: ')[2].splitlines()[0])
+
+
+def interrupt(case, stage, iteration, *hooks, priority='HIGH', **settings):
+    runner = case.runner(At(stage, stop, iteration, priority), *hooks, **settings)
+    with pytest.raises(Stop):
+        runner.train()
+    return runner
+
+
 def averaging_hook(runner, prefix='swa_'):
     return next(hook for hook in runner.hooks if getattr(hook, 'prefix', None) == prefix)
 
@@ -102,9 +118,11 @@ class Case:
 
     @property
     def by_epoch(self):
-        return self.loop == 'epoch' and self.kind != 'ema'
+        return self.loop == 'epoch' and self.kind in ('swa', 'lawa')
 
     def hook(self, begin=0, **arguments):
+        if self.kind == 'auto':
+            return dict(type='mmavg.AutoAverageHook', **arguments)
         own = {
             'swa': dict(type='mmavg.SWAHook'),
             'lawa': dict(type='mmavg.LAWAHook', k=3),

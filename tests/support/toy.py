@@ -97,6 +97,17 @@ class Recorder(Hook):
         self.metrics.append(metrics)
 
 
+@HOOKS.register_module()
+class Wobble(Hook):
+    """Ends the epochs on alternate sides of the optimum, so that an average wins."""
+
+    priority = 'HIGH'
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if runner.iter % 4 == 3:
+            runner.model.head.bias.data += (-1) ** (runner.iter // 4)
+
+
 class At(Hook):
     """Calls `action(runner)` at a stage, at every iteration count or at one."""
 

@@ -31,7 +31,7 @@ def _regimes(results: Results) -> Results:
 def _gains(results: Results) -> str:
     rows = []
     for regime, seeds in _regimes(results).items():
-        best = max(seeds[0].fixed, key=lambda title: mean(s.fixed[title] for s in seeds))  # noqa: B023
+        best = max(seeds[0].fixed, key=lambda title: mean(s.fixed[title] for s in seeds))
         rows.append(
             (
                 regime,

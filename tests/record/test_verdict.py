@@ -1,0 +1,157 @@
+"""The closing table and the commands name the best file that exists, by the right key."""
+
+import shutil
+
+import pytest
+from support.commands import as_json, error_of, mmavg, printed, saved
+from support.runs import FIXTURES, Case, averaged, deployed, interrupt, log_text, toy_config
+from support.toy import scripted
+
+from mmavg.record.metrics import Wanted
+
+
+@pytest.fixture(params=['recorded', 'imported'])
+def report(request, capsys):
+    """`report --json`, from the record or from the logs and checkpoints alone."""
+
+    def run(folder, *options):
+        if request.param == 'imported':
+            (folder / 'mmavg_record.jsonl').unlink(missing_ok=True)
+        return as_json(capsys, 'report', folder, *options)
+
+    return run
+
+
+def test_a_kept_checkpoint_beats_a_worse_average(case, report):
+    evaluator = scripted([0.1, 0.9, 0.2, 0.3, 0.507, 0.4], [0.497] * 6)
+    runner = case.train(val_evaluator=evaluator, default_hooks__checkpoint__max_keep_ckpts=2)
+    assert deployed(runner) == case.checkpoint(5) and 'whose file was not kept' in log_text(runner)
+    found = report(case.folder)
+    deploy = dict(path=str(case.checkpoint(5)), score=0.507, weights='raw', step=case.step(5))
+    assert (found['key'], found['rule'], found['deploy']) == ('toy/mAP', 'greater', deploy)
+    assert [row['score'] for row in found['validations'][:3]] == [0.1, 0.497, 0.9]
+
+
+def test_a_deleted_or_damaged_file_is_never_named(swa, report, tmp_path):
+    swa.train(epochs=3, val_evaluator=scripted([0.8, 0.7, 0.6], [0.1, 0.5, 0.1]))
+    swa.folder = swa.folder.rename(tmp_path / 'moved')
+    swa.checkpoint(1).unlink()
+    swa.checkpoint(2).write_bytes(swa.checkpoint(2).read_bytes()[:-99])
+    assert report(swa.folder)['deploy']['path'] == str(swa.checkpoint(3))
+    for path in swa.folder.glob('*.pth'):
+        path.unlink()
+    assert report(swa.folder)['deploy'] is None
+
+
+def test_a_validation_that_a_kill_cut_short_is_made_up_for(case, capsys):
+    settings = dict(epochs=3, val_evaluator=scripted([0.1, 0.2], [0.3, 0.5]))
+    interrupt(case, 'before_val', 12, **settings)
+    runner = case.train(epochs=3, resume=True, val_evaluator=scripted([0.9], [0.6]))
+    deploy = as_json(capsys, 'report', case.folder)['deploy']
+    assert deployed(runner) == case.checkpoint(3)
+    assert (deploy['path'], deploy['score']) == (str(case.checkpoint(3)), 0.9)
+
+
+def test_a_file_beyond_the_resumed_step_stays_a_candidate(case, report):
+    case.train(val_evaluator=scripted([0.1] * 6, [0.2, 0.2, 0.2, 0.2, 0.9, 0.2]))
+    resume = dict(resume=True, load_from=str(case.checkpoint(3)))
+    assert deployed(case.train(val_evaluator=scripted([0.1] * 3, [0.4] * 3), **resume)) == case.best
+    found = report(case.folder)
+    assert (found['deploy']['path'], found['deploy']['score']) == (str(case.best), 0.9)
+    assert max(row['score'] for row in found['validations']) == 0.4
+
+
+@pytest.mark.parametrize('setting', ['out_dir', 'filename_tmpl'])
+def test_checkpoints_are_found_where_the_run_put_them(swa, report, tmp_path, setting):
+    value, best = {
+        'out_dir': (str(tmp_path / 'store'), tmp_path / 'store/run/epoch_2.pth'),
+        'filename_tmpl': ('r50_e{:03d}_v7.pt', swa.folder / 'r50_e002_v7.pt'),
+    }[setting]
+    settings = {f'default_hooks__checkpoint__{setting}': value}
+    runner = swa.train(epochs=3, val_evaluator=scripted([1, 9, 2], [3] * 3), **settings)
+    assert deployed(runner) == best and report(swa.folder)['deploy']['path'] == str(best)
+    mmavg('average', swa.folder, '--best', 2, '-o', tmp_path / 'out.pth')
+    assert averaged(tmp_path / 'out.pth')['meta']['mmavg']['sampled'] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    'keys, key, rule',
+    [
+        ('aAcc mIoU mAcc', 'mIoU', 'greater'),
+        ('aAcc mDice mAcc', 'mDice', 'greater'),
+        ('coco/AP coco/AR', 'coco/AP', 'greater'),
+        ('coco/cat_precision coco/bbox_mAP coco/bbox_mAP_50', 'coco/bbox_mAP', 'greater'),
+        ('coco_panoptic/PQ coco_panoptic/SQ coco/bbox_mAP', 'coco_panoptic/PQ', 'greater'),
+        ('val_loss precision f1', 'f1', 'greater'),
+        ('accuracy/top5 accuracy/top1', 'accuracy/top1', 'greater'),
+        ('MAE PSNR SSIM', 'PSNR', 'greater'),
+        ('FID-Full-50k/fid IS-50k/is', 'FID-Full-50k/fid', 'less'),
+        ('NME', 'NME', 'less'),
+        ('size heatmap_loss', 'heatmap_loss', 'less'),
+    ],
+)
+def test_each_toolbox_s_headline_key_is_known(keys, key, rule):
+    assert vars(Wanted().resolve(keys.split())) == dict(key=key, rule=rule)
+
+
+def test_the_config_s_key_and_rule_come_first(swa, report, tmp_path):
+    rows = [{'mAP': epoch, 'avg': abs(epoch - 2)} for epoch in (1, 2, 3)]
+    cfg = swa.config(hook=None, epochs=3, val_evaluator__script=rows)
+    cfg.default_hooks.checkpoint.update(save_best='toy/avg', rule='less')
+    mmavg('train', saved(cfg, tmp_path / 'config.py'))
+    found = report(swa.folder)
+    assert (found['key'], found['rule'], found['deploy']['step']) == ('toy/avg', 'less', 2)
+    assert report(swa.folder, '--metric', 'mAP')['deploy']['step'] == 3
+
+
+def test_a_stock_ema_s_scores_are_called_so_without_its_files(swa, report, tmp_path):
+    cfg = swa.config(hook=None, epochs=2, custom_hooks=[dict(type='EMAHook')])
+    mmavg('train', saved(cfg, tmp_path / 'config.py'))
+    for path in swa.folder.glob('*.pth'):
+        path.unlink()
+    assert {row['weights'] for row in report(swa.folder)['validations']} == {'stock EMA'}
+
+
+def test_a_run_without_local_logs_has_a_verdict_only_if_mmavg_trained_it(swa, tmp_path, capsys):
+    settings = dict(hook=None, epochs=3, val_evaluator__script=[1, 9, 2])
+    mmavg('train', saved(swa.config(**settings), tmp_path / 'config.py'))
+    for folder in swa.folder.glob('*/vis_data'):
+        shutil.rmtree(folder)
+    assert f'Deploy: {swa.checkpoint(2)}' in printed(capsys, 'report', swa.folder)
+    (swa.folder / 'mmavg_record.jsonl').unlink()
+    assert 'scalars.json' in error_of(capsys, 'report', swa.folder)
+
+
+def test_a_cut_row_costs_only_itself_and_a_newer_record_is_refused(swa, capsys):
+    swa.train(epochs=2, val_evaluator=scripted([1, 2], [3, 4]))
+    record = swa.folder / 'mmavg_record.jsonl'
+    record.write_bytes(record.read_bytes() + b'{"row": "vali\xff')
+    swa.train(epochs=3, resume=True, val_evaluator=scripted([5], [6]))
+    rows = as_json(capsys, 'report', swa.folder)['validations']
+    assert [(row['score'], row['epoch'], row['iteration']) for row in rows[3:]] == [
+        (4, 2, 8),
+        (5, 3, 12),
+        (6, 3, 12),
+    ]
+    record.write_text(record.read_text(errors='replace').replace('"format": 1', '"format": 99'))
+    assert 'Upgrade mmavg' in error_of(capsys, 'report', swa.folder)
+
+
+@pytest.mark.parametrize('has_logs', [True, False])
+def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_logs):
+    case = Case('swa', 'epoch', tmp_path / 'run')
+    ignored = None if has_logs else shutil.ignore_patterns('vis_data')
+    shutil.copytree(FIXTURES / 'format_1/work_dir', case.folder, ignore=ignored)
+    deploy = as_json(capsys, 'report', case.folder)['deploy']
+    assert (deploy['path'], round(deploy['score'], 4)) == (str(case.checkpoint(4)), 0.8108)
+
+    hooks = [case.hook(), Case('ema', 'epoch', None).hook(prefix='ema_')]
+    config = saved(toy_config(case.folder, custom_hooks=hooks), tmp_path / 'config.py')
+    assert f'Deploy: {deploy["path"]}' in printed(
+        capsys, 'search', config, case.folder, '--budget', 4
+    )
+    mmavg('train', config, '--resume')
+    assert averaged(case.file(6))['meta']['mmavg']['sampled'] == [1, 6]
+    assert not (case.folder / 'set_aside').exists()
+    steps = {row['step'] for row in as_json(capsys, 'report', case.folder)['validations']}
+    assert steps == set(range(1 if has_logs else 4, 7))
