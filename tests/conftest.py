@@ -1,19 +1,13 @@
-import itertools
-import time
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
-from mmengine.logging import MMLogger
-from mmengine.registry import DefaultScope
 from support import detectors
-from support.runs import Case
+from support.runs import Case, independent_runners
 
 from mmavg.compat import use_torchvision_ops
 
-_CLOCK = itertools.count(int(time.time()))
 # Tensors here are tiny, and parallel test workers would fight over threads.
 torch.set_num_threads(1)
 
@@ -36,16 +30,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def independent_runners():
-    """MMEngine names a run, and its process-wide logger and message hub, by the second."""
-    clock = mock.Mock(wraps=time, time=lambda: next(_CLOCK))
-    loggers = set(MMLogger._instance_dict)
-    with mock.patch.multiple('mmengine.runner.runner', time=clock, collect_env=dict):
+def independent():
+    with independent_runners():
         yield
-    DefaultScope._instance_dict.clear()
-    for name in set(MMLogger._instance_dict) - loggers:
-        for handler in MMLogger._instance_dict.pop(name).handlers:
-            handler.close()
 
 
 @pytest.fixture(params=['swa', 'lawa', 'ema'])

@@ -11,14 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import growth, update, validation
+from benchmarks import commands, growth, update, validation
 
 PARTS = {
     'update': update.measure,
+    'host': update.measure_host,
     'window': growth.measure_window,
     'validation': validation.measure,
     'memory': growth.measure_memory,
     'offline': growth.measure_offline,
+    'report': commands.measure_report,
+    'compare': commands.measure_compare,
 }
 
 

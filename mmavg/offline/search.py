@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -158,39 +159,37 @@ class _Search:
         )
 
     def _mismatch(self, criterion: Criterion) -> str:
-        """A warning if a file's score here is not the one that the run gave it."""
-        record, last = self._record, self._sources.paths[-1]
+        """A warning if the run's files score differently here than they did in the run."""
+        record, warning = self._record, ''
         files = [
-            f
-            for f in record.files
-            if criterion.score(f.metrics) is not None and not is_remote(f.path)
+            file
+            for file in record.files
+            if record.latest and file.run == record.latest.run and file.weights != SEARCH_PREFIX
+            if criterion.score(file.metrics) is not None and not is_remote(file.path)
         ]
-        files = [
-            f
-            for f in files
-            if record.latest and f.run == record.latest.run and f.weights != SEARCH_PREFIX
-        ]
-        if not files:
-            return ''
-        file = next(
-            (f for f in files if f.weights in PLAIN and f.path.endswith(last.name)), files[-1]
-        )
-        metrics = None
-        if file.path.endswith(last.name):
-            metrics = self._results.get(
-                Candidate('stock' if self._sources.has_stock_ema else 'single', (last,))
+        files.sort(key=lambda file: (self._is_last_checkpoint(file), file.step or 0), reverse=True)
+        # An average gets a say too: on several ranks, a raw score is not quite that of its file.
+        for file in (*files[:1], *[each for each in files if each.weights not in PLAIN][:1]):
+            here, there = criterion.score(self._score_again(file)), criterion.score(file.metrics)
+            # Another device or batch size moves a score a little.
+            if math.isclose(here or 0, there or 0, rel_tol=0.01, abs_tol=0.002):
+                return ''
+            warning = (
+                f'{file.path} has {format_score(here)} here and {format_score(there)} in the run, '
+                "so this config scores differently. The winner is left out of the run's verdict:"
             )
-        if metrics is None:
-            source = read_source(record.folder / file.path, self._settings.trust, raw=False)
-            metrics = score_quietly(self._scorer, Saved(source.weights, file.path))
-        here, there = criterion.score(metrics), criterion.score(file.metrics)
-        # Another device or batch size moves a score a little.
-        if math.isclose(here or 0, there or 0, rel_tol=0.01, abs_tol=0.002):
-            return ''
-        return (
-            f'{file.path} has {format_score(here)} here and {format_score(there)} in the run, so '
-            "this config scores differently. The winner is left out of the run's verdict:"
-        )
+        return warning
+
+    def _is_last_checkpoint(self, file: File) -> bool:
+        return os.path.basename(file.path) == self._sources.paths[-1].name
+
+    def _score_again(self, file: File) -> Metrics:
+        kind = 'stock' if self._sources.has_stock_ema else 'single'
+        known = self._results.get(Candidate(kind, self._sources.paths[-1:]))
+        if known is not None and self._is_last_checkpoint(file):
+            return known
+        source = read_source(self._record.folder / file.path, self._settings.trust, raw=False)
+        return score_quietly(self._scorer, Saved(source.weights, file.path))
 
     def _write(self, winner: Average, criterion: Criterion) -> str:
         """Write the winner, and return the run's verdict with it."""

@@ -32,20 +32,22 @@ def test_a_resumed_average_is_right_and_lives_where_it_was_asked_to(every_case, 
         assert where == ('cpu' if device or key.startswith('window.') else 'cuda'), key
 
 
-@pytest.mark.parametrize('kind', ['swa', 'ema'])
+@pytest.mark.parametrize('kind', ['swa', 'ema', 'auto'])
 def test_an_update_does_not_make_the_host_wait(every_case):
     case = every_case
 
     def mode(name):
         return lambda runner: torch.cuda.set_sync_debug_mode(name if runner.iter > 4 else 'default')
 
-    before = At('after_train_iter', mode('error'), priority=49)
+    before = At('after_train_iter', mode('error'), priority='ABOVE_NORMAL')
     after = At('after_train_iter', mode('default'), priority=51)
     try:
-        runner = case.train(before, after, hook=dict(by_epoch=False, interval=1))
+        runner = case.train(
+            before, after, hook={} if case.kind == 'auto' else dict(by_epoch=False, interval=1)
+        )
     finally:
         torch.cuda.set_sync_debug_mode('default')
-    assert averaging_hook(runner).n_averaged == 24
+    assert averaging_hook(runner).n_averaged == 24  # A refused sync would cost a sample.
 
 
 @pytest.mark.parametrize('method', [Exponential(0.5), Window(2)], ids=str)

@@ -7,17 +7,10 @@ from support import reference
 from support.reference import assert_close
 from support.runs import Case, averaged, build, load, log_text, toy_config
 from support.toy import Toy
-from torch import nn
-
-
-def untied():
-    model = Toy()
-    model.again = nn.Identity()
-    return model
 
 
 def train(folder, loop, hook, **settings):
-    runner = build(toy_config(folder, loop, custom_hooks=[hook], **settings), model=untied())
+    runner = build(toy_config(folder, loop, custom_hooks=[hook], **settings), model=Toy(tied=False))
     runner.train()
     return runner
 

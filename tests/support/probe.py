@@ -5,10 +5,31 @@ from pathlib import Path
 
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
+from mmengine.registry import FUNCTIONS, HOOKS
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from mmavg.scoring import scorer
 from support.toy import snapshot
+
+FUNCTIONS.register_module('size_based', module=size_based_auto_wrap_policy)
+
+
+def gathered(model):
+    if not isinstance(model, FullyShardedDataParallel):
+        return snapshot(getattr(model, 'module', model))
+    with model.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig()):
+        return snapshot(model)
+
+
+@HOOKS.register_module()
+class WholeRecorder(Hook):
+    """Saves rank 0's whole raw weights after each iteration."""
+
+    def after_train_iter(self, runner, **batch):
+        state = gathered(runner.model)
+        if runner.rank == 0:
+            torch.save(state, Path(runner.work_dir) / f'{runner.iter + 1}.state')
 
 
 @HOOKS.register_module()

@@ -1,21 +1,46 @@
 """Real Runners on the toy model: 6 epochs of 4 iterations, in either loop."""
 
+import itertools
 import json
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.logging import MMLogger
+from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
 from mmavg.checkpoint.reading import read_checkpoint
 from support import reference
 from support.toy import At, Recorder, Stop, stop
 
+_CLOCK = itertools.count(int(time.time()))
 EPOCH = 4
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / 'tests/fixtures'
+
+
+def ticking_clock():
+    return mock.Mock(wraps=time, time=lambda: next(_CLOCK))
+
+
+@contextmanager
+def independent_runners():
+    """MMEngine names a run, and its process-wide logger and message hub, by the second."""
+    loggers = set(MMLogger._instance_dict)
+    with mock.patch.multiple(
+        'mmengine.runner.runner', time=ticking_clock(), collect_env=dict
+    ), mock.patch.multiple('mmengine._strategy.base', time=ticking_clock(), collect_env=dict):
+        yield
+    DefaultScope._instance_dict.clear()
+    for name in set(MMLogger._instance_dict) - loggers:
+        for handler in MMLogger._instance_dict.pop(name).handlers:
+            handler.close()
 
 
 def loader(sampler='DefaultSampler', shuffle=False, **dataset):

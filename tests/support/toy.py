@@ -13,14 +13,15 @@ from torch import nn
 
 @MODELS.register_module()
 class Toy(BaseModel):
-    def __init__(self, outputs=1, dropout=0.0):
+    def __init__(self, outputs=1, dropout=0.0, tied=True):
         super().__init__()
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             self.stem = nn.Linear(3, 4)
             self.norm = nn.BatchNorm1d(4)
             self.dropout = nn.Dropout(dropout)
-            self.shared = self.again = nn.Linear(4, 4)
+            self.shared = nn.Linear(4, 4)
+            self.again = self.shared if tied else nn.Identity()
             self.head = nn.Linear(4, outputs)
 
     def predict(self, x):

@@ -20,9 +20,9 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from torch import nn
 
-import mmavg.cli.average  # noqa: F401  Loaded here, so that it counts as the interpreter.
+import mmavg.offline.request  # noqa: F401  Loaded here, so that it counts as the interpreter.
 from benchmarks.workloads import detector, float_elements, make_runner, seconds
-from mmavg import AveragedModel, EMAHook, LAWAHook, SWAHook, Window
+from mmavg import AutoAverageHook, AveragedModel, EMAHook, LAWAHook, SWAHook, Window
 from mmavg.cli import main
 from mmavg.tables import format_table
 
@@ -30,7 +30,7 @@ MODEL = 'Faster R-CNN R50'
 T = TypeVar('T')
 
 
-class _Meter:
+class Meter:
     """Bytes above those in use at the start: resident in the process, or allocated on the GPU."""
 
     def __init__(self, device: str) -> None:
@@ -74,13 +74,14 @@ class _Ballast(BaseModel):
 
 
 HOOKS: dict[str, Callable[[], Hook]] = {
+    '--average': AutoAverageHook,
     'SWA': SWAHook,
     'EMA': lambda: EMAHook(sigma_rel=0.1),
     'LAWA, k=3': lambda: LAWAHook(k=3),
 }
 
 
-def _in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
+def in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
     """What earlier work leaves in the heap would blur the resident size."""
     with get_context('spawn').Pool(1) as pool:
         return pool.apply(function, arguments)
@@ -95,13 +96,13 @@ def _memory_of(copies: int, hook: str | None, device: str) -> tuple[list[float],
         if hook is not None:
             runner.register_hook(HOOKS[hook]())
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
-        meter = _Meter(device)
+        meter = Meter(device)
         runner.call_hook('before_train')
         for _ in range(4):
             runner.train_loop.run_epoch()
-        held, meter = meter.now(), _Meter(device)
+        held, meter = meter.now(), Meter(device)
         duration = seconds(runner.val_loop.run, device)
-        scoring, meter = meter.peak(), _Meter(device)
+        scoring, meter = meter.peak(), Meter(device)
         runner.save_checkpoint(folder, 'epoch_4.pth')
         size = 4 * float_elements(model)
         return [held / size, scoring / size, meter.peak() / size], duration
@@ -110,9 +111,9 @@ def _memory_of(copies: int, hook: str | None, device: str) -> tuple[list[float],
 def measure_memory(device: str) -> str:
     rows = []
     for copies in (1, 10):
-        plain, _ = _in_a_new_process(_memory_of, copies, None, device)
+        plain, _ = in_a_new_process(_memory_of, copies, None, device)
         for hook in HOOKS:
-            used, duration = _in_a_new_process(_memory_of, copies, hook, device)
+            used, duration = in_a_new_process(_memory_of, copies, hook, device)
             extra = (f'{ours - theirs:.2f}' for ours, theirs in zip(used, plain))
             rows.append([f'{copies} x', hook, *extra, f'{duration:.1f}'])
     header = [MODEL, 'Hook', 'Copies held', 'More to score and write', 'More to checkpoint']
@@ -129,7 +130,7 @@ def measure_window(device: str) -> str:
 
 
 def measure_offline(device: str) -> str:
-    return _in_a_new_process(_offline_table)
+    return in_a_new_process(_offline_table)
 
 
 def _offline_table() -> str:
@@ -143,7 +144,7 @@ def _offline_table() -> str:
             os.link(folder / 'epoch_1.pth', folder / f'epoch_{number}.pth')
         for count, out in ((10, 'out.pth'), (100, 'out.pth'), (100, 'out.safetensors')):
             command = ['average', name, '--last', str(count), '-o', str(folder / out), '--force']
-            meter = _Meter('cpu')
+            meter = Meter('cpu')
             with redirect_stdout(io.StringIO()):
                 duration = seconds(lambda: main(command), 'cpu')  # noqa: B023
             peak = meter.peak() / size

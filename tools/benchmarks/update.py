@@ -16,11 +16,14 @@ from timm.utils import ModelEmaV3
 from torch.optim import swa_utils
 
 from benchmarks.workloads import DETECTORS, detector, float_elements, images, make_runner, seconds
-from mmavg import EMAHook
+from mmavg import AutoAverageHook, EMAHook
+from mmavg.hooks.auto import OTHER_WIDTHS
+from mmavg.hooks.cadence import ThinningCadence
 from mmavg.tables import format_table
 
 MOMENTUM = 0.0002
 ROUNDS, WARM_UP = 60, 5
+ITERATIONS_1X = 88_000
 
 
 class _Calling(Hook):
@@ -58,7 +61,7 @@ PEERS: dict[str, Callable[[Any], Hook]] = {
 
 def _hook_call(model: Any, make_hook: Callable[[Any], Hook], folder: str) -> Callable[[], None]:
     # Each has a model of its own, so that none finds the weights in the cache from another's call.
-    runner = make_runner(copy.deepcopy(model), folder, [0], [0], batch=1, epochs=10**5)
+    runner = make_runner(copy.deepcopy(model), folder, [0], [0], batch=1, epochs=10**3)
     runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     runner.hooks.clear()
     runner.register_hook(make_hook(runner.model))
@@ -76,6 +79,7 @@ def _hook_call(model: Any, make_hook: Callable[[Any], Hook], folder: str) -> Cal
 def _medians(model: Any, device: str, folder: str) -> dict[str, float]:
     settings: dict[str, Any] = dict(momentum=MOMENTUM, mode='state_dict')
     makers = {'mmavg': lambda _: EMAHook(**settings), **PEERS}
+    makers['--average'] = lambda _: AutoAverageHook()
     if device == 'cuda':
         makers["mmavg, device='cpu'"] = lambda _: EMAHook(device='cpu', **settings)
     calls = {name: _hook_call(model, make, folder) for name, make in makers.items()}
@@ -97,6 +101,25 @@ def _training_step(model: Any, device: str, folder: str, batch: int) -> float:
     return min(seconds(lambda: runner.model.train_step(data, wrapper), device) for _ in range(3))
 
 
+def _sampled_share() -> float:
+    """Of a 1x schedule's iterations, those at which --average takes a sample."""
+    cadence = ThinningCadence(1, 1, ITERATIONS_1X, sigma_rel=min(OTHER_WIDTHS))
+    return sum(1 for _ in cadence.steps()) / ITERATIONS_1X
+
+
+def measure_host(device: str) -> str:
+    """On tensors of one element, all that is left is the host's work, which a GPU waits for."""
+    rows = []
+    for name in DETECTORS:
+        model = detector(name)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.new_ones([1] * tensor.dim())
+        with TemporaryDirectory() as folder:
+            medians = _medians(model, 'cpu', folder)
+        rows.append([name, *(f'{1000 * value:.2f}' for value in medians.values())])
+    return format_table(['Host milliseconds per update', *medians], rows)
+
+
 def measure(device: str) -> str:
     batch = 8 if device == 'cuda' else 1
     times, ratios = [], []
@@ -107,10 +130,18 @@ def measure(device: str) -> str:
             step = _training_step(model, device, folder, batch)
         ours, fastest = medians['mmavg'], min(medians[peer] for peer in PEERS)
         times.append([name, *(f'{1000 * value:.2f}' for value in medians.values())])
+        auto = medians['--average'] * _sampled_share()
         factors = (fastest / ours, medians['MMEngine'] / ours, ours / medians['Limit'])
-        ratios.append([name, *(f'{factor:.2f}' for factor in factors), f'{ours / step:.2%}'])
+        ratios.append(
+            [
+                name,
+                *(f'{factor:.2f}' for factor in factors),
+                f'{ours / step:.2%}',
+                f'{auto / step:.3%}',
+            ]
+        )
     header = ['Model', 'Speed-up over the fastest peer', 'Over MMEngine', 'Time over the limit']
     return (
         f'{format_table(["Milliseconds per update", *medians], times)}\n\n'
-        f'{format_table([*header, f"Share of a step at batch {batch}"], ratios)}'
+        f'{format_table([*header, f"Share of a step at batch {batch}", "For --average"], ratios)}'
     )
