@@ -4,7 +4,7 @@ CLASSIC ?= .venv-classic
 CORE ?= .venv-core
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-core test-classic test-gpu benchmark
+.PHONY: demo test lint test-core test-onedl test-classic test-gpu benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/mmavg demo
@@ -16,6 +16,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test-gpu: $(VENV)/.installed
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU found.")'
@@ -34,12 +35,18 @@ test-core:
 	$(CORE)/bin/pip install --quiet $(ENGINE) pytest pytest-xdist --editable .
 	$(CORE)/bin/pytest -n 2 -m 'not det'
 
+# OneDL's fork in front of the current stack's mmengine, on the tests of what the two do differently.
+test-onedl: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/onedl onedl-mmengine
+	PYTHONPATH=$(abspath $(VENV))/onedl $(BIN)/pytest -n 2 -m 'not det and not slow' \
+		tests/checkpoint tests/cli tests/record tests/hooks/test_resuming.py tests/hooks/test_auto.py
+
 test-classic: $(CLASSIC)/.installed
-	$(CLASSIC)/bin/python -m pytest -n 2
+	$(CLASSIC)/bin/python -m pytest -n 2 $(SELECT)
 
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[det,dev]'
+	$(BIN)/pip install --editable '.[det,dev,toolboxes]'
 	touch $@
 
 # The diff shows that installing mmavg changes nothing else in a working environment.

@@ -26,7 +26,8 @@ def under(prefix: str, state_dict: StateDict) -> StateDict:
 
 def stored_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
     """The weights that testing the file scores, without a DDP wrapper's prefix."""
-    stored = checkpoint.get('state_dict', checkpoint.get('model_state_dict', checkpoint))
+    holders = (checkpoint[key] for key in ('state_dict', 'model_state_dict') if key in checkpoint)
+    stored: StateDict = next(holders, checkpoint)
     nested = any(
         _holds_tensors(v) for k, v in stored.items() if not str(k).endswith('_extra_state')
     )
@@ -77,8 +78,8 @@ def weights_of_average(checkpoint: Checkpoint, average: StateDict) -> StateDict:
     """A running average with the keys and dtypes of the checkpoint's own weights."""
     weights, tensors = stored_weights(checkpoint), under(_WRAPPER, average)
     for key, like in weights.items():
-        value = tensors.get(without_wrappers(key), like)
-        weights[key] = value.to(like.dtype) if isinstance(like, Tensor) else value
+        if (value := tensors.get(without_wrappers(key))) is not None:
+            weights[key] = value.to(like.dtype) if isinstance(like, Tensor) else value
     return weights
 
 

@@ -105,7 +105,7 @@ class RunFiles:
         best = self._own_row(self._folder / best_name(prefix))
         if criterion is None:
             return best is None or not best.metrics
-        return criterion.merit(metrics) > criterion.merit(best and best.metrics)
+        return criterion.merit(metrics) > criterion.merit(best.metrics if best else None)
 
     def write(
         self, checkpoint: Checkpoint, info: AveragedInfo, at: Position, names: Sequence[str]

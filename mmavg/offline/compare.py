@@ -56,9 +56,9 @@ class Comparison:
         }
 
     def as_text(self) -> str:
-        rows = [(self.criterion.key, *self.scores), *((n, *s) for n, s in self.classes.items())]
+        rows = {self.criterion.key: (self.scores[0], self.scores[1]), **self.classes}.items()
         table = format_table(
-            ['', 'A', 'B', 'B - A'], [(n, a, b, f'{b - a:+.4f}') for n, a, b in rows]
+            ['', 'A', 'B', 'B - A'], [(n, a, b, f'{b - a:+.4f}') for n, (a, b) in rows]
         )
         text = f'A: {self.paths[0]}\nB: {self.paths[1]}\n{table}\nB - A is {self.difference:+.4f}'
         if self.interval is None:

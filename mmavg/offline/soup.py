@@ -50,7 +50,9 @@ def soup(settings: SearchSettings, runs: Sequence[Path]) -> str:
         criterion = choose_criterion(singles, settings.wanted, wanted_by(settings.cfg))
         if criterion is None:
             raise InputError('The evaluator returned no metrics for any run.')
-        trials = Trials(settings.budget, lambda chosen: criterion.merit(scores_of(chosen)))
+        trials: Trials[tuple[Path, ...]] = Trials(
+            settings.budget, lambda chosen: criterion.merit(scores_of(chosen))
+        )
         ranked = sorted(paths, key=lambda path: trials((path,)), reverse=True)
         chosen = greedy_soup(ranked, trials)
         winner = build(chosen)

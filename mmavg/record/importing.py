@@ -14,7 +14,7 @@ from mmavg.checkpoint.headers import Header, read_header
 from mmavg.errors import InputError
 from mmavg.files import fingerprint, is_remote
 from mmavg.record import log_repair
-from mmavg.record.logs import Log, log_folders, read_log
+from mmavg.record.logs import Log, Progress, log_folders, read_log
 from mmavg.record.metrics import Metrics, Wanted, has_prefix, prefixed, unprefixed
 from mmavg.record.rows import (
     PLAIN,
@@ -131,8 +131,8 @@ def _import_start(record: RunRecord, log: Log, headers: dict[Path, Header]) -> N
     for step, logged in zip(steps, log_repair.true_scores(log, earlier, boundary, own)):
         for prefix, metrics in _by_prefix(logged, set(filter(None, prefixes))).items():
             weights = prefix or (STOCK_EMA if stock else RAW)
-            position = {'epoch' if by_epoch else 'iteration': step}
-            record.add(Validation(start.id, start.run, weights, step, metrics, **position))
+            epoch, iteration = (step, None) if by_epoch else (None, step)
+            record.add(Validation(start.id, start.run, weights, step, metrics, epoch, iteration))
 
 
 def _as_logged(row: Validation) -> Metrics:
@@ -142,10 +142,10 @@ def _as_logged(row: Validation) -> Metrics:
 
 def _first_step(log: Log, by_epoch: bool, steps: list[int], own: list[Header]) -> int:
     """The step that a start went on from, or where the log does not say, the latest possible."""
-    positions = [log.resumed] if log.resumed else [*log.progress[:1], *own]
+    if log.resumed is not None:
+        return (log.resumed.epoch or 0) if by_epoch else log.resumed.iteration
+    positions: list[Progress | Header] = [*log.progress[:1], *own]
     known = [each.epoch if by_epoch else each.iteration for each in positions]
-    if log.resumed:
-        return known[0] or 0
     return max(0, min([*filter(None, known), *steps[:1]], default=0) - 1)
 
 

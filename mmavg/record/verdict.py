@@ -114,14 +114,17 @@ def format_verdict(record: RunRecord, result: Verdict) -> str:
     logged = [row for row in record.history() if criterion.score(row.metrics) is not None]
     logged.sort(key=lambda row: criterion.merit(row.metrics), reverse=True)
     best: dict[str, Validation | File] = {}
-    for row in (*result.ranking, *logged):
+    kept_first: list[Validation | File] = [*result.ranking, *logged]
+    for row in kept_first:
         best.setdefault(row.weights, row)
     rows = [
         (name_of(row), criterion.score(row.metrics), row.step, getattr(row, 'path', 'not kept'))
         for row in sorted(best.values(), key=lambda row: (row.weights not in PLAIN, row.weights))
     ]
     lines = [format_table(['Weights', f'Best {criterion.key}', latest.unit.title(), 'File'], rows)]
-    if logged and criterion.merit(logged[0].metrics) > criterion.merit(deploy and deploy.metrics):
+    if logged and criterion.merit(logged[0].metrics) > criterion.merit(
+        deploy.metrics if deploy else None
+    ):
         lines.append(
             f'The best score, {criterion.score(logged[0].metrics):.4f}, is that of '
             f'{name_of(logged[0])} at {latest.unit} {logged[0].step}, whose file was not kept; '

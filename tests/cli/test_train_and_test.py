@@ -24,6 +24,7 @@ def logged(folder):
     return list(map(json.loads, max(folder.glob('*/*/scalars.json')).read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_the_one_line_and_the_two_scripts(swa, config, tmp_path):
     child = tmp_path / 'child.py'
     child.write_text("_base_ = 'config.py'\ndefault_hooks = dict(swa=dict(type='mmavg.SWAHook'))\n")
@@ -88,6 +89,7 @@ def test_a_bad_request_gives_one_line_before_training(swa, config, capsys, optio
     assert not swa.folder.exists()
 
 
+@pytest.mark.slow
 def test_amp_without_a_gpu_is_refused(config):
     output = run('python', ROOT / 'tools/train.py', config, '--amp', succeeds=False)
     assert '--amp needs a GPU' in output and 'Traceback' not in output

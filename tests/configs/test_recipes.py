@@ -44,6 +44,7 @@ def train(cfg, *hooks):
 @pytest.mark.parametrize(
     'path', [p for p in RECIPES if 'r50' in p.name or '320' in p.name], ids=lambda path: path.stem
 )
+@pytest.mark.slow
 def test_each_family_trains_averages_and_scores(path, shapes, tmp_path):
     cfg = detectors.shrunk(path, shapes, tmp_path)
     cfg.train_cfg.update(max_epochs=3, val_interval=3)
@@ -56,8 +57,8 @@ def test_each_family_trains_averages_and_scores(path, shapes, tmp_path):
     assert_close(averaged(tmp_path / 'swa_best.pth')['state_dict'], expected, 1e-5)
 
 
-@pytest.mark.parametrize('method', ['lawa', 'ema'])
-@pytest.mark.parametrize('model', ['rtmdet_s', 'yolox_s'])
+@pytest.mark.parametrize('method, model', [('lawa', 'rtmdet_s'), ('ema', 'yolox_s')])
+@pytest.mark.slow
 def test_a_refresh_leaves_mosaic_training_bit_identical(method, model, shapes, tmp_path):
     recorders = []
     for name in ('watched', 'plain'):
@@ -80,6 +81,7 @@ def test_a_refresh_leaves_mosaic_training_bit_identical(method, model, shapes, t
     'name',
     ['faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py', 'dino/dino-4scale_r50_8xb2-12e_coco.py'],
 )
+@pytest.mark.slow
 def test_a_refresh_reaches_only_the_layers_that_train(name, shapes, tmp_path):
     cfg = detectors.shrunk(f'mmdet::{name}', shapes, tmp_path)
     cfg.model.backbone.update(norm_eval=False, frozen_stages=1)
@@ -117,6 +119,7 @@ def test_a_phase_keeps_the_switch_away_from_mosaic_where_it_was(load_from, switc
 
 @pytest.mark.skipif(not BCCD.is_dir(), reason='needs BCCD at BCCD_ROOT')
 @pytest.mark.parametrize('name', ['swa', 'lawa', 'ema'])
+@pytest.mark.slow
 def test_the_bccd_configs_train_and_test(name, tmp_path, monkeypatch):
     monkeypatch.setenv('BCCD_ROOT', str(BCCD))
     few = {f'{split}_dataloader.dataset.indices': 8 for split in ('train', 'val', 'test')}

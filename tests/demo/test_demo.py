@@ -8,7 +8,7 @@ from support.runs import averaged
 
 from mmavg.checkpoint.reading import reading_safely
 
-pytestmark = pytest.mark.det
+pytestmark = [pytest.mark.det, pytest.mark.slow]
 
 
 @pytest.mark.parametrize('device', ['default', pytest.param('cuda', marks=pytest.mark.cuda)])

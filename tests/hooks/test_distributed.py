@@ -9,6 +9,7 @@ from support.commands import finish, free_port, mmavg, run, saved, start
 from support.reference import assert_same, differs
 from support.runs import ROOT, Case, averaged, toy_config
 
+pytestmark = pytest.mark.slow
 KINDS = ('swa', 'lawa', 'ema')
 
 

@@ -44,6 +44,7 @@ def test_one_process_trains_and_resumes(case, tmp_path, capsys):
     assert_commands_work(case, config, capsys)
 
 
+@pytest.mark.slow
 def test_ddp_goes_on_from_a_checkpoint(swa, tmp_path, capsys):
     settings = dict(train_dataloader__dataset__size=32, hook=dict(max_keep_ckpts=1), **NOISY)
     mmavg('train', flexible(swa, tmp_path, epochs=2, train_dataloader__batch_size=8, **settings))
@@ -56,6 +57,7 @@ def test_ddp_goes_on_from_a_checkpoint(swa, tmp_path, capsys):
 
 @NEEDS_CPU_SHARDING
 @pytest.mark.parametrize('state_dict_cfg', ['full', 'local'])
+@pytest.mark.slow
 def test_fsdp_writes_whole_files(swa, tmp_path, capsys, state_dict_cfg):
     policy = dict(type='size_based', min_num_params=15)
     strategy = dict(type='FSDPStrategy', state_dict_cfg=state_dict_cfg)
@@ -79,6 +81,7 @@ def test_fsdp_writes_whole_files(swa, tmp_path, capsys, state_dict_cfg):
 
 
 @NEEDS_CPU_SHARDING
+@pytest.mark.slow
 def test_shards_are_averaged_and_failures_shared_on_two_ranks(tmp_path):
     launcher = ('-m', 'torch.distributed.run', '--nproc_per_node=2', '--master_addr=127.0.0.1')
     output = run(

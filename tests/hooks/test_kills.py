@@ -9,6 +9,7 @@ from support.faults import train_until_killed
 from support.reference import assert_same
 from support.runs import Case, averaged
 
+pytestmark = pytest.mark.slow
 # A fork server, since starting an interpreter takes longer than these runs.
 PROCESSES = multiprocessing.get_context('forkserver')
 PROCESSES.set_forkserver_preload(['torch._dynamo', 'mmavg.hooks'])

@@ -174,6 +174,7 @@ def test_the_numbered_copy_stays_if_the_best_file_could_not_take_it(swa, monkeyp
     assert deployed(runner) == swa.file(2)
 
 
+@pytest.mark.slow
 def test_a_second_run_in_the_folder_is_refused(swa, tmp_path):
     config, outputs = saved(swa.config(), tmp_path / 'config.py'), []
 

@@ -234,6 +234,7 @@ def test_from_state_chooses_among_several_by_name(tmp_path, out, capsys):
 
 
 @pytest.mark.det
+@pytest.mark.slow
 def test_yolox_is_refreshed_offline(shapes, tmp_path, out):
     cfg = detectors.shrunk('mmdet::yolox/yolox_nano_8xb8-300e_coco.py', shapes, tmp_path)
     cfg.default_hooks.checkpoint.interval = 1

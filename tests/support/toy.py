@@ -106,7 +106,9 @@ class Wobble(Hook):
 
     def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
         if runner.iter % 4 == 3:
-            runner.model.head.bias.data += (-1) ** (runner.iter // 4)
+            getattr(runner.model, 'module', runner.model).head.bias.data += (-1) ** (
+                runner.iter // 4
+            )
 
 
 class At(Hook):
