@@ -61,6 +61,8 @@ def _read_header(path: Path, content: str | None) -> Header:
         return header_of(read_checkpoint(path, lazy=True))
     except DamagedFileError as error:
         return Header(damage=str(error))
+    except (AttributeError, KeyError, TypeError):  # Another tool's file, with a key of ours.
+        return Header()
     except UntrustedFileError:
         return Header(resumable=True)  # Whole, as far as can be told. Its reader decides on trust.
 

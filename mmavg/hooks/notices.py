@@ -16,6 +16,7 @@ from mmavg.averaging.methods import Method
 from mmavg.averaging.tensors import matching
 from mmavg.averaging.window import Window
 from mmavg.compat.sharding import FSDP, is_a
+from mmavg.errors import InputError
 from mmavg.files import format_size
 from mmavg.hooks import run_facts
 from mmavg.hooks.plan import Plan
@@ -124,7 +125,10 @@ def _host_memory() -> float:
 
 
 def closing_text(runner: Runner, plans: Sequence[Plan], record: RunRecord) -> str:
-    result = verdict(record)
+    try:
+        result = verdict(record)
+    except InputError as error:
+        return f'No file can be named. `mmavg report` needs to be told: {error}'
     text, criterion = format_verdict(record, result), result.criterion
     plain = criterion and best_plain(record, criterion)
     averages = [row for row in record.history() if row.weights not in PLAIN]

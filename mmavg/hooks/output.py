@@ -62,9 +62,12 @@ class RunFiles:
 
     def scores_at(self, at: Position, weights: str) -> dict[str, Metrics]:
         """What was scored of these very weights: '' for a validation, or a closing pass's label."""
-        place = (self._owner(at), at.step, weights)
-        rows = (v for v in self.keeper.record.validations if (v.start, v.step, v.weights) == place)
-        return {row.label if row.closing else '': row.metrics for row in rows}
+        return {
+            row.label if row.closing else '': row.metrics
+            for row in self.keeper.record.validations
+            if (row.start, row.step, row.weights) == (self._owner(at), at.step, weights)
+            and row.iteration in (None, at.iteration)
+        }
 
     def note_validation(
         self, at: Position, weights: str, metrics: Metrics, label: str = '', closing: bool = False
@@ -80,7 +83,8 @@ class RunFiles:
     def has_file(self, at: Position, weights: str) -> bool:
         """Whether a numbered file or a checkpoint of these very weights is on disk."""
         return any(
-            (row.start, row.step, row.weights) == (self._owner(at), at.step, weights)
+            (row.start, row.weights) == (self._owner(at), weights)
+            and (row.step == at.step if row.iteration is None else row.iteration == at.iteration)
             and row.path != best_name(weights)
             and self.keeper.row_of(self._folder / row.path) is not None
             for row in self.keeper.record.files

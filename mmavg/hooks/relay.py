@@ -57,11 +57,11 @@ class Relay(Hook):
     The averaging hooks stand behind those, so that they sample what a mean teacher has written.
     """
 
-    def __init__(self, members: list[RecordHook]) -> None:
-        self.priority = members[0].priority
+    def __init__(self, priority: str) -> None:
+        self.priority = priority
         self.loaded: resuming.Loaded | None = None
-        self._members = members
-        self._waiting = list(members)
+        self._members: list[RecordHook] = []
+        self._waiting: list[RecordHook] = []  # Those whose `before_train` is still to come.
         self._session: Session | None = None
         self._is_prepared = False
 
@@ -69,14 +69,17 @@ class Relay(Hook):
     def of(cls, runner: Runner) -> Relay:
         members = [hook for hook in runner.hooks if isinstance(hook, RecordHook)]
         relay = next((hook for hook in runner.hooks if isinstance(hook, cls)), None)
-        if relay is not None and relay._members == members:  # noqa: SLF001
-            return relay
-        runners.detach_hook_list(runner)
         if relay is None:
-            runner.hooks.insert(runner.hooks.index(members[0]), relay := cls(members))
-        relay._members, relay._waiting = members, list(members)
-        runner.hooks.sort(key=lambda hook: (get_priority(hook.priority), hook in members))
+            runners.detach_hook_list(runner)
+            runner.hooks.insert(runner.hooks.index(members[0]), relay := cls(members[0].priority))
+        relay.take_in(runner, members)
         return relay
+
+    def take_in(self, runner: Runner, members: list[RecordHook]) -> None:
+        if members != self._members:
+            self._members, self._waiting = members, list(members)
+            runners.detach_hook_list(runner)
+            runner.hooks.sort(key=lambda hook: (get_priority(hook.priority), hook in members))
 
     def prepare(self, runner: Runner) -> None:
         if not runners.will_train(runner):

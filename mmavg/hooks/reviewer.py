@@ -52,41 +52,59 @@ class Reviewer:
     def _ask(self, question: Callable[[RunFiles], T]) -> T:
         return on_rank_zero(lambda: question(self._files))  # type: ignore[arg-type]
 
-    def review(
-        self, at: Position, scoring: bool, published: dict[str, object], is_last: bool
+    def review(self, at: Position, published: dict[str, object]) -> None:
+        """At a validation: score the average into `published`, and write its files."""
+        self._review(at, self.plan.scores, self.plan.update_bn, published)
+
+    def conclude(self, at: Position, validates: bool) -> None:
+        """When training ends: do what the last validation left undone, and pick a width."""
+        plan, scoring = self.plan, validates and self.plan.scores
+        if isinstance(plan.track, WidthsTrack) and not scoring:
+            # With nothing to compare, the default width with a refresh is the safest guess.
+            self._review(at, False, self._refresh_batches(), {}, is_guess=True)
+            return
+        has_file = self._ask(lambda files: files.has_file(at, plan.prefix))
+        if not has_file or (scoring and '' not in self._known_scores(at)):
+            self._review(at, scoring, plan.update_bn, {})
+        if isinstance(plan.track, WidthsTrack):
+            self._pick(plan.track, at)
+
+    def _known_scores(self, at: Position) -> dict[str, Metrics]:
+        return self._ask(lambda files: files.scores_at(at, self.plan.prefix))
+
+    def _review(
+        self,
+        at: Position,
+        scoring: bool,
+        batches: int,
+        published: dict[str, object],
+        is_guess: bool = False,
     ) -> None:
-        """Score the average into `published`, unless that was done, and write its files."""
-        plan, track = self.plan, self.plan.track
+        track, prefix = self.plan.track, self.plan.prefix
         if not on_all_ranks(track.is_ready) or self._is_broken():
             return
-        scoring = scoring and plan.scores
-        # With nothing to compare, a refresh is the safer guess.
-        is_guess = isinstance(track, WidthsTrack) and not scoring and is_last
-        batches = self._refresh_batches() if is_guess else plan.update_bn
         weights = self._refreshed(track.averages[0], batches, at)
-        metrics = self._ask(lambda files: files.scores_at(at, plan.prefix)).get('')
-        is_new = scoring and metrics is None
-        if is_new:
-            metrics = self._score(weights, f'{plan.prefix} average', published)
-        info = self._info(track.method, batches, metrics or {}, at)
+        known = None if is_guess else self._known_scores(at).get('')
+        fresh = (
+            self._score(weights, f'{prefix} average', published)
+            if scoring and known is None
+            else None
+        )
+        info = self._info(track.method, batches, known or fresh or {}, at)
         # The best file first, and the row last: after a kill, it shows that the files are done.
-        names = [best_name(plan.prefix)] * self._improves(info.metrics, is_guess)
+        names = [best_name(prefix)] * self._improves(info.metrics, is_guess)
         try:
-            self._write(weights, info, at, [*names, model_name(plan.prefix, at.step)])
+            self._write(weights, info, at, [*names, model_name(prefix, at.step)])
         finally:
-            if is_new and metrics is not None:
-                label = in_words(info)
-                self._ask(lambda files: files.note_validation(at, plan.prefix, info.metrics, label))
+            if fresh is not None:
+                self._ask(
+                    lambda files: files.note_validation(at, prefix, info.metrics, in_words(info))
+                )
 
-    def pick(self, at: Position) -> None:
+    def _pick(self, track: WidthsTrack, at: Position) -> None:
         """Spend the budget on other widths, and write the winner if it is the best average seen."""
-        track, prefix = self.plan.track, self.plan.prefix
-        known = self._ask(lambda files: files.scores_at(at, prefix))
-        if (
-            not isinstance(track, WidthsTrack)
-            or '' not in known
-            or not on_all_ranks(track.is_ready)
-        ):
+        prefix, known = self.plan.prefix, self._known_scores(at)
+        if '' not in known or not on_all_ranks(track.is_ready):
             return
         default, batches = Width(track.widths[0]), self._refresh_batches()
         infos: dict[Width, AveragedInfo] = {}

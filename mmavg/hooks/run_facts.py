@@ -137,6 +137,13 @@ def validation_steps(runner: Runner, after: int) -> Iterator[int]:
         yield last
 
 
+def validation_is_due(runner: Runner) -> bool:
+    """Whether the loop validates at the very point that the runner is at."""
+    step = file_step(runner)
+    in_mid_epoch = counts_epochs(runner) and runner.iter % len(runner.train_dataloader)
+    return not in_mid_epoch and next(validation_steps(runner, after=step - 1), None) == step
+
+
 def rate_left(runner: Runner) -> float:
     """The latest learning rate as a share of the highest; 1 if none was logged."""
     histories = runner.message_hub.log_scalars

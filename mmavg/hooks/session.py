@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from mmengine.runner import Runner
 
@@ -24,7 +24,6 @@ from mmavg.hooks.output import Position, RunFiles
 from mmavg.hooks.plan import Plan
 from mmavg.hooks.publishing import publish
 from mmavg.hooks.reviewer import Reviewer
-from mmavg.hooks.track import WidthsTrack
 from mmavg.ranks import first_of_any_rank, on_rank_zero
 from mmavg.record.metrics import Wanted, scalars
 from mmavg.record.rows import Start
@@ -127,7 +126,7 @@ class Session:
             self._note_plain(metrics)
             for reviewer in self._reviewers:
                 with self._contained('writing', reviewer.plan):
-                    reviewer.review(self._position, True, scores[reviewer.plan.prefix], False)
+                    reviewer.review(self._position, scores[reviewer.plan.prefix])
         publish(self._runner, metrics, scores)
 
     def _note_plain(self, metrics: dict[str, object]) -> None:
@@ -135,34 +134,26 @@ class Session:
             with self._contained('Recording a validation'):
                 self._files.note_validation(self._position, self._plain, scalars(metrics))
 
+    def _ask(self, question: Callable[[RunFiles], object]) -> bool:
+        return on_rank_zero(lambda: self._files is not None and bool(question(self._files)))
+
     def _is_scored(self, weights: str) -> bool:
-        return on_rank_zero(
-            lambda: bool(self._files and self._files.scores_at(self._position, weights))
-        )
+        return self._ask(lambda files: files.scores_at(self._position, weights))
 
     def _has_file(self, weights: str) -> bool:
-        return on_rank_zero(
-            lambda: bool(self._files and self._files.has_file(self._position, weights))
-        )
+        return self._ask(lambda files: files.has_file(self._position, weights))
 
     def catch_up(self) -> None:
         """Make up for a validation that a kill cut short, which MMEngine does not repeat."""
-        runner, step = self._runner, self._position.step
-        is_due = next(run_facts.validation_steps(runner, after=step - 1), None) == step
-        in_mid_epoch = run_facts.counts_epochs(runner) and runner.iter % len(
-            runner.train_dataloader
-        )
-        if (
-            not is_due
-            or in_mid_epoch
-            or not on_rank_zero(lambda: self._files and self._files.knows_the_past)
-        ):
+        if not run_facts.validation_is_due(self._runner):
+            return
+        if not self._ask(lambda files: files.knows_the_past):
             return
         self._score_plain()
         for reviewer in self._reviewers:
             if reviewer.plan.scores and not self._is_scored(reviewer.plan.prefix):
                 with self._contained('writing', reviewer.plan):
-                    reviewer.review(self._position, True, {}, False)
+                    reviewer.review(self._position, {})
 
     def _score_plain(self) -> None:
         if not self._is_scored(self._plain) and self._has_file(self._plain):
@@ -201,17 +192,12 @@ class Session:
     def finish(self) -> None:
         runner, at = self._runner, self._position
         self._is_training = False
-        scoring = runner.val_loop is not None and at.step >= runner.val_begin
-        if scoring:
+        validates = runner.val_loop is not None and at.step >= runner.val_begin
+        if validates:
             self._score_plain()
         for reviewer in self._reviewers:
-            plan = reviewer.plan
-            with self._contained('writing', plan):
-                lacks_score = scoring and plan.scores and not self._is_scored(plan.prefix)
-                is_guess = isinstance(plan.track, WidthsTrack) and not (scoring and plan.scores)
-                if lacks_score or is_guess or not self._has_file(plan.prefix):
-                    reviewer.review(at, scoring, {}, True)
-                reviewer.pick(at)
+            with self._contained('writing', reviewer.plan):
+                reviewer.conclude(at, validates)
         if self._files is not None:
             with self._contained('The closing table'):
                 runner.logger.info(

@@ -115,13 +115,14 @@ class RunRecord:
     def on_disk(self) -> RunRecord:
         """This record with only the files that are still as written, once each, with scores."""
         present = {path: _fingerprint(self.folder, path) for path in {f.path for f in self.files}}
-        scores = {(v.start, v.iteration): v.metrics for v in self.validations if v.weights in PLAIN}
+        scores = {(v.start, v.iteration): v for v in self.validations if v.weights in PLAIN}
         files: dict[str, File] = {}
         for file in self.files:
             if present[file.path] != file.fingerprint:
                 continue
-            if file.metrics is None and file.iteration is not None:
-                file = replace(file, metrics=scores.get((file.start, file.iteration)))
+            scored = scores.get((file.start, file.iteration)) if file.iteration else None
+            if file.metrics is None and scored is not None:
+                file = replace(file, metrics=scored.metrics, step=scored.step)
             # A remote file has no fingerprint, so only its latest row can be trusted.
             if file.metrics or file.path not in files or is_remote(file.path):
                 files[file.path] = file

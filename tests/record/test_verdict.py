@@ -155,3 +155,9 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
     assert not (case.folder / 'set_aside').exists()
     steps = {row['step'] for row in as_json(capsys, 'report', case.folder)['validations']}
     assert steps == set(range(1 if has_logs else 4, 7))
+
+
+def test_checkpoints_by_iteration_get_the_scores_of_their_epochs(swa):
+    saver = dict(default_hooks__checkpoint__by_epoch=False, default_hooks__checkpoint__interval=2)
+    runner = swa.train(epochs=3, val_evaluator=scripted([1, 9, 2], [3] * 3), **saver)
+    assert deployed(runner) == swa.folder / 'iter_8.pth' and 'at epoch 2' in log_text(runner)
