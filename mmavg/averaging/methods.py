@@ -125,14 +125,16 @@ class Batched(Method):
             return
         for averages, currents in store.pairs():
             count = torch.full((), n_averaged, device=averages[0].device)
-            self._multi_avg_fn(averages, currents, count)
+            self._apply(averages, currents, count)
+
+    def _apply(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
+        self._multi_avg_fn(averages, currents, count)
 
 
 class PerTensor(Batched):
     """A user's `avg_fn`."""
 
     def __init__(self, avg_fn: AvgFn) -> None:
-        super().__init__(self._apply)
         self._avg_fn = avg_fn
 
     def _apply(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:

@@ -57,8 +57,7 @@ class AveragedInfo:
     sources: list[str] | None = None
 
     def stored(self) -> dict[str, object]:
-        entries = {'format': FORMAT, **vars(self)}
-        entries['plain_best'] = self.plain_best and vars(self.plain_best)
+        entries = _stored(self)
         if self.sources is None:
             del entries['sources']
         return entries
@@ -75,25 +74,34 @@ class TrackState:
     sampled: list[int]  # The first and the latest sampled step.
     average: StateDict | None
     run_id: str | None = None
+    plain_best: PlainBest | None = None
+    published: list[str] = field(default_factory=list)
     # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
     other_widths: dict[float, StateDict] | None = None
 
     def stored(self) -> dict[str, object]:
-        return {'format': FORMAT, **vars(self)}
+        return _stored(self)
+
+
+def _stored(entry: AveragedInfo | TrackState) -> dict[str, object]:
+    best = entry.plain_best and vars(entry.plain_best)
+    return {'format': FORMAT, **vars(entry), 'plain_best': best}
+
+
+def _restored(cls: type[T], stored: Mapping[str, Any]) -> T:
+    best = stored.get('plain_best')
+    return from_stored(cls, {**stored, 'plain_best': best and PlainBest(**best)})
 
 
 def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
     """None for anything but an averaged file."""
     stored = (checkpoint.get('meta') or {}).get(KEY)
-    if stored is None:
-        return None
-    best = stored.get('plain_best')
-    return from_stored(AveragedInfo, {**stored, 'plain_best': best and PlainBest(**best)})
+    return None if stored is None else _restored(AveragedInfo, stored)
 
 
 def track_states(checkpoint: Checkpoint) -> dict[str, TrackState]:
     """By prefix."""
-    return {p: from_stored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
+    return {p: _restored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
 
 
 def check_versions(checkpoint: Checkpoint, name: str) -> None:

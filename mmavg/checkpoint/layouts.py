@@ -77,6 +77,12 @@ def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
 def weights_of_average(checkpoint: Checkpoint, average: StateDict) -> StateDict:
     """A running average with the keys and dtypes of the checkpoint's own weights."""
     weights, tensors = stored_weights(checkpoint), under(_WRAPPER, average)
+    names = set(map(without_wrappers, weights))
+    if (unplaced := tensors.keys() - names) and names - tensors.keys():
+        raise UnclearLayoutError(
+            f'The checkpoint saves {min(unplaced)} under another name than its average does. Use '
+            "the hook's averaged files."
+        )
     for key, like in weights.items():
         if (value := tensors.get(without_wrappers(key))) is not None:
             weights[key] = value.to(like.dtype) if isinstance(like, Tensor) else value

@@ -9,6 +9,13 @@ from mmengine.runner import Runner
 from mmavg.record.metrics import has_prefix, prefixed, scalars
 
 
+def published_keys(runner: Runner, prefix: str) -> list[str]:
+    names = (*runner.message_hub.log_scalars, *runner.message_hub.runtime_info)
+    return sorted(
+        name[4:] for name in names if name.startswith('val/') and has_prefix(name, prefix)
+    )
+
+
 def publish(
     runner: Runner, metrics: dict[str, object], scores: Mapping[str, Mapping[str, object]]
 ) -> None:
@@ -17,12 +24,10 @@ def publish(
     named = {prefixed(key, p): value for p, each in scores.items() for key, value in each.items()}
     numbers = scalars(named)
     # The logger repeats a key's last value for as long as the message hub has it.
-    for name in (*hub.log_scalars, *hub.runtime_info):
-        scope, _, key = name.partition('/')
-        is_ours = scope == 'val' and any(has_prefix(key, prefix) for prefix in scores)
-        if is_ours and key not in named and key not in metrics:
-            hub.log_scalars.pop(name, None)
-            hub.pop_info(name)
+    for key in (key for prefix in scores for key in published_keys(runner, prefix)):
+        if key not in named and key not in metrics:
+            hub.log_scalars.pop(f'val/{key}', None)
+            hub.pop_info(f'val/{key}')
     for key, value in named.items():
         if key in numbers:
             hub.update_scalar(f'val/{key}', numbers[key])

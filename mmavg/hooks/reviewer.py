@@ -66,8 +66,16 @@ class Reviewer:
         has_file = self._ask(lambda files: files.has_file(at, plan.prefix))
         if not has_file or (scoring and '' not in self._known_scores(at)):
             self._review(at, scoring, plan.update_bn, {})
-        if isinstance(plan.track, WidthsTrack):
+        if isinstance(plan.track, WidthsTrack) and plan.keeps_best:
             self._pick(plan.track, at)
+
+    def plain_best(self) -> PlainBest | None:
+        """Stored with the average, so that its file tells what it had to beat."""
+        criterion = self._criterion
+        row = criterion and self._files and best_plain(self._files.keeper.record, criterion)
+        if criterion is None or not row:
+            return None
+        return PlainBest(criterion.key, criterion.rule, row.metrics[criterion.key], row.step)
 
     def _known_scores(self, at: Position) -> dict[str, Metrics]:
         return self._ask(lambda files: files.scores_at(at, self.plan.prefix))
@@ -219,12 +227,8 @@ class Reviewer:
         at: Position,
         names: list[str],
     ) -> None:
-        criterion, plain_best = self._criterion, None
-        if criterion and (row := best_plain(files.keeper.record, criterion)):
-            plain_best = PlainBest(
-                criterion.key, criterion.rule, row.metrics[criterion.key], row.step
-            )
-        info = replace(info, run_id=files.start.run, plain_best=plain_best)
+        criterion = self._criterion
+        info = replace(info, run_id=files.start.run, plain_best=self.plain_best())
         dataset_meta = getattr(self._runner.train_dataloader.dataset, 'metainfo', None)
         checkpoint = weights_file(state_dict, dataset_meta, self._config_text(), info)
         failure = files.write(checkpoint, info, at, names)

@@ -111,7 +111,7 @@ def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
 
 def setup_of(runner: Runner) -> str:
     """Equal for two runs whose scores can be compared, and whose files fit the same config."""
-    shapes = [(name, tuple(t.shape)) for name, t in LiveTensors(runner.model).tensors.items()]
+    shapes = [(name, tuple(each.shape)) for name, each in runner.model.named_parameters()]
     loader, evaluator = validation_settings(runner)
     data = loader.get('dataset') if isinstance(loader, dict) else loader
     settings = (shapes, runner.cfg.get('model'), data, evaluator, plain_weights(runner))
@@ -122,15 +122,19 @@ def last_step(runner: Runner) -> int:
     return runner.max_epochs if counts_epochs(runner) else runner.max_iters
 
 
+def val_begin(runner: Runner) -> int:
+    return getattr(runner.train_loop, 'val_begin', 1)  # A loop of one's own may have none.
+
+
 def validation_steps(runner: Runner, after: int) -> Iterator[int]:
     """The later epochs or iterations after which the loop validates."""
     if runner.val_loop is None:
         return
     loop, last = runner.train_loop, last_step(runner)
-    first = max(after + 1, loop.val_begin)
+    first = max(after + 1, val_begin(runner))
     # An interval applies from the step before its milestone.
     edges = [max(first, milestone - 1) for milestone in getattr(loop, 'dynamic_milestones', [0])]
-    intervals = getattr(loop, 'dynamic_intervals', [loop.val_interval])
+    intervals = getattr(loop, 'dynamic_intervals', [getattr(loop, 'val_interval', 1)])
     for begin, end, interval in zip(edges, [*edges[1:], last], intervals):
         yield from range(math.ceil(begin / interval) * interval, min(end, last), interval)
     if first <= last:

@@ -22,7 +22,7 @@ from mmavg.errors import WriteError, one_line
 from mmavg.hooks import checks, notices, resuming, run_facts
 from mmavg.hooks.output import Position, RunFiles
 from mmavg.hooks.plan import Plan
-from mmavg.hooks.publishing import publish
+from mmavg.hooks.publishing import publish, published_keys
 from mmavg.hooks.reviewer import Reviewer
 from mmavg.ranks import first_of_any_rank, on_rank_zero
 from mmavg.record.metrics import Wanted, scalars
@@ -163,9 +163,14 @@ class Session:
 
     def save_into(self, checkpoint: Checkpoint) -> None:
         checkpoint['meta'][START_KEY] = self._start.id
-        for plan in self._plans:
+        for reviewer in self._reviewers:
+            plan = reviewer.plan
             with self._contained('saving the average', plan):
-                checkpoint.setdefault(KEY, {})[plan.prefix] = self._state_of(plan).stored()
+                published = published_keys(self._runner, plan.prefix)
+                state = replace(
+                    self._state_of(plan), plain_best=reviewer.plain_best(), published=published
+                )
+                checkpoint.setdefault(KEY, {})[plan.prefix] = state.stored()
 
     def _state_of(self, plan: Plan) -> TrackState:
         track = plan.track
@@ -192,7 +197,7 @@ class Session:
     def finish(self) -> None:
         runner, at = self._runner, self._position
         self._is_training = False
-        validates = runner.val_loop is not None and at.step >= runner.val_begin
+        validates = runner.val_loop is not None and at.step >= run_facts.val_begin(runner)
         if validates:
             self._score_plain()
         for reviewer in self._reviewers:

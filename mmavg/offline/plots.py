@@ -88,7 +88,7 @@ def plot_run(
 
 
 def _axis_name(criterion: Criterion) -> str:
-    return criterion.key + ' (lower is better)' * (criterion.rule == 'less')
+    return criterion.key + '\n(lower is better)' * (criterion.rule == 'less')
 
 
 def _zoom_past_the_start(axes: Axes, curves: Sequence[Mapping[Any, float]]) -> None:

@@ -22,7 +22,19 @@ class Keeper:
     def __init__(self, folder: Path, store_imported: bool = True) -> None:
         """Imported rows are stored with the first new one, unless their run may still go on."""
         self.record = read_record(folder)
-        imported = complete(self.record)
+        try:
+            imported = complete(self.record)
+        except InputError:
+            raise
+        except (
+            Exception
+        ) as error:  # Whatever an earlier tool left must not keep a run from starting.
+            print_log(
+                f'Could not read the earlier runs in {folder}: {error!r}',
+                'current',
+                logging.WARNING,
+            )
+            self.record, imported = read_record(folder), []
         self._unwritten = imported if store_imported else []
 
     def add(self, *rows: Row) -> None:

@@ -87,7 +87,7 @@ def _read_scalars(path: Path, log: Log) -> None:
             step = int(row.pop('step', 0))
             # `lr` is the first parameter group's, which may have a multiplier.
             rate = row.get('base_lr', next((row[key] for key in row if _is_rate(key)), None))
-            if len(row) > 1 and ('iter' in row or rate is not None):
+            if ('iter' in row or rate is not None) and not row.keys().isdisjoint(('loss', *_TIMES)):
                 epoch = int(row['epoch']) if 'epoch' in row else None
                 latest = Progress(int(row.get('iter', step)), epoch, rate)
                 while waiting:
@@ -100,7 +100,7 @@ def _read_scalars(path: Path, log: Log) -> None:
                 continue
             metrics = {key: float(value) for key, value in row.items() if key not in _TIMES}
             # LoggerHook adds the times, which `visualizer.add_scalar` and old releases do not.
-            if len(metrics) < len(row):
+            if row.keys() >= set(_TIMES):
                 kept = log.validations
             elif not log.validations and _look_like_scores(metrics):
                 kept = untimed

@@ -142,7 +142,7 @@ def _winner(record: RunRecord, deploy: File, criterion: Criterion) -> str:
     words = PLAIN_NAMES.get(deploy.weights) or deploy.label or f'{deploy.weights} average'
     text = f'Best: the {words}'
     if deploy.step is not None:
-        text += f' at {start.unit} {deploy.step}'
+        text += f', at {start.unit} {deploy.step}'
     if record.latest is not None and deploy.run != record.latest.run:
         text += ' of an earlier run in this folder'
     if plain is not None and deploy.weights not in PLAIN:

@@ -166,3 +166,23 @@ def test_a_format_1_averaged_file_gives_its_stored_score(tmp_path):
     assert (meta['mmavg']['format'], meta['dataset_meta']['classes']) == (1, ('point',))
     tested = build(toy_config(tmp_path, load_from=str(path))).test()
     assert tested == pytest.approx(meta['mmavg']['metrics'])
+
+
+def test_a_second_train_on_one_runner_keeps_the_average(swa):
+    halt = At('after_train_iter', lambda r: setattr(r.train_loop, 'stop_training', True), 12)
+    runner = swa.train(halt)
+    runner.train_loop.stop_training = False
+    runner.model.init_weights = lambda: None
+    runner.train()
+    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
+
+
+def test_checkpoints_keep_every_field_of_format_1(swa):
+    swa.train(epochs=4)
+    ours, released = load(swa.checkpoint(4)), load(FIXTURES / 'format_1/swa_epoch_4.pth')
+    for name in released['mmavg']['swa_'].keys() - {'average', 'run_id'}:
+        assert ours['mmavg']['swa_'][name] == pytest.approx(
+            released['mmavg']['swa_'][name], rel=1e-4
+        )
+    released = averaged(FIXTURES / 'format_1/swa_best.pth')
+    assert averaged(swa.best)['meta']['mmavg'].keys() == released['meta']['mmavg'].keys()
