@@ -7,7 +7,6 @@ from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch._utils import _flatten_dense_tensors
 
 
@@ -35,5 +34,6 @@ def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
     """
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    make = torch._C._dynamo.guards.TensorGuards
+    guards = make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return partial(guards.check, *tensors)
