@@ -40,8 +40,10 @@ RUNS = {
     'rtmdet_cyclic': Run('RTMDet', 24, 'cyclic', 'Cyclic phase'),
     'fcos_stock': Run('FCOS', 12, 'stock', 'FCOS fine-tune'),
     'rtmdet_cooldown': Run('RTMDet', 24, 'cooldown'),
+    'rtmdet_partial': Run('RTMDet', 24, 'partial'),
     'fcos_constant': Run('FCOS', 12, 'constant'),
     'fcos_cooldown': Run('FCOS', 12, 'cooldown'),
+    'fcos_partial': Run('FCOS', 12, 'partial'),
 }
 
 
@@ -79,6 +81,7 @@ def _config(run: Run, seed: int) -> Config:
     last_sixth = dict(start_factor=1.0, end_factor=0.1, begin=run.epochs - run.epochs // 6)
     decays = {
         'constant': [],
+        'partial': [dict(type='CosineAnnealingLR', eta_min_ratio=0.3, begin=1)],
         'cooldown': [dict(type='LinearLR', **last_sixth)],
     }
     if run.schedule in decays:
