@@ -171,8 +171,8 @@ class _Search:
         # An average gets a say too: on several ranks, a raw score is not quite that of its file.
         for file in (*files[:1], *[each for each in files if each.weights not in PLAIN][:1]):
             here, there = criterion.score(self._score_again(file)), criterion.score(file.metrics)
-            # Another device or batch size moves a score a little.
-            if math.isclose(here or 0, there or 0, rel_tol=0.01, abs_tol=0.002):
+            # Another device moves a score a little. More room would pass other data as a gain.
+            if math.isclose(here or 0, there or 0, rel_tol=0.002, abs_tol=0.002):
                 return ''
             warning = (
                 f'{file.path} has {format_score(here)} here and {format_score(there)} in the run, '
