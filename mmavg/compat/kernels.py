@@ -32,6 +32,7 @@ def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
 
     It also fails under another grad or autocast mode than it was made in.
     """
+    tensors = list({id(tensor): tensor for tensor in tensors}.values())  # It rejects a repeat.
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     make = torch._C._dynamo.guards.TensorGuards

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 from mmavg import AveragedModel, Exponential, Power, Uniform, Window
+from mmavg.averaging import live
 
 METHODS = {
     'uniform': (Uniform(), reference.uniform),
@@ -370,3 +371,19 @@ def test_a_statistic_that_is_not_finite_is_left_out(method, profile, mode):
     history = [state['running_var'].clone() for state in states]
     history[-1][0] = before[0]
     torch.testing.assert_close(found['running_var'], sum(s * v for s, v in zip(shares, history)))
+
+
+def test_an_unchanged_model_is_not_walked_again_even_with_tied_weights(monkeypatch):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+    model[2].weight = model[0].weight
+    average, walks = AveragedModel(model), []
+    walk = live.walk
+    monkeypatch.setattr(live, 'walk', lambda model: walks.append(model) or walk(model))
+    for _ in range(3):
+        model(torch.randn(4, 2)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        average.update_parameters(model)
+    assert not walks
+    model[0].weight.data = model[0].weight.data.t()
+    average.update_parameters(model)
+    assert walks == [model]
