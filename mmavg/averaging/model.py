@@ -93,11 +93,11 @@ class AveragedModel(nn.Module):
         if not self._live.describes(model):
             self._bind(LiveTensors(model))
         count = int(self.n_averaged)
+        self._store.pull(averaged=False)  # First, while the check has left them in the cache.
         if weight is None or count == 0:
             self.method.update(self._store, count)
         else:
             self._store.lerp(weight)
-        self._store.pull(averaged=False)
         self.n_averaged.fill_(count + 1)
         for twin in self._twins:
             follow_unaveraged_state(twin, model, self._store.device)

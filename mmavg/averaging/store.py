@@ -15,8 +15,8 @@ from mmavg.compat.kernels import flatten_all, lerp_all
 _CPU = torch.device('cpu')
 # Bounds the scratch memory of a transfer or a cast.
 _BLOCK_ELEMENTS = 1 << 22
-# Joining vectors below this size costs less than updating them one by one.
-_SMALL_ELEMENTS = 1 << 14
+# Joining tensors up to this size costs less than updating them one by one.
+_SMALL_ELEMENTS = 512
 
 
 class _Kind(NamedTuple):
@@ -28,13 +28,13 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     averaged: bool
     guarded: bool  # A value that is not finite is left out.
-    small_vectors: bool
+    small: bool
 
     @property
     def is_direct(self) -> bool:
         """Whether the sources are read where they lie, rather than gathered first."""
         alike = (self.source_device, self.source_dtype) == (self.device, self.dtype)
-        return alike and self.averaged and not self.guarded and not self.small_vectors
+        return alike and self.averaged and not self.guarded and not self.small
 
 
 class _Spec(NamedTuple):
@@ -55,7 +55,13 @@ class Block:
         self.sizes = [spec.shape.numel() for spec in specs.values()]
         self.flat = empty(sum(self.sizes), kind.dtype, kind.device)
         self.tensors = self.views(self.flat)
-        self.sources: list[Tensor] = []
+        self.bind([])
+
+    def bind(self, sources: list[Tensor]) -> None:
+        self.sources = sources
+        self._viewed = [source for source in sources if source.dim() != 1]
+        self._vectors: list[Tensor] = []
+        self._addresses: list[int] | None = None
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         parts = zip(self.specs.items(), flat.split(self.sizes))
@@ -73,18 +79,29 @@ class Block:
         return flattened
 
     def receive(self, flat: Tensor) -> Tensor:
+        if (flat.device, flat.dtype) == (self.kind.device, self.kind.dtype):
+            return flat
         return transfer(flat, self.kind.device).to(self.kind.dtype)
 
     def current(self) -> Tensor:
         """The sources as one flat tensor, on this block's device and in its dtype."""
         if self.kind.is_direct:
             return concatenate(self.flatten(dict(zip(self.specs, self.sources))))
-        join = torch.cat if self.kind.small_vectors else flatten_all
-        flat = self.receive(join(self.sources))
+        flat = self.receive(self._joined())
         # Only on a CPU can the sum be read without waiting for the device.
         if not self.kind.guarded or (flat.is_cpu and math.isfinite(flat.sum())):
             return flat
         return torch.where(flat.abs() < math.inf, flat, self.flat)
+
+    def _joined(self) -> Tensor:
+        if not self.kind.small:
+            return flatten_all(self.sources)
+        # Making views is slow, so they are kept until `.data =` moves a tensor elsewhere.
+        addresses = list(map(Tensor.data_ptr, self._viewed))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._vectors = [s if s.dim() == 1 else s.detach().view(-1) for s in self.sources]
+        return torch.cat(self._vectors)
 
     def pull(self) -> None:
         if self.kind.is_direct:
@@ -131,7 +148,7 @@ class Store:
             self._lay_out(specs, sources)
         direct: dict[_Kind, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for block in self.blocks:
-            block.sources = [sources[name] for name in block.specs]
+            block.bind([sources[name] for name in block.specs])
             if block.kind.is_direct:
                 direct[block.kind][0].extend(block.tensors.values())
                 direct[block.kind][1].extend(block.sources)
@@ -146,14 +163,14 @@ class Store:
             torch.float32 if narrow else tensor.dtype,
             averaged=is_float(tensor) and not copied,
             guarded=tensor.is_floating_point() and guarded,
-            small_vectors=tensor.dim() == 1 and tensor.numel() < _SMALL_ELEMENTS,
+            small=tensor.numel() <= _SMALL_ELEMENTS and tensor.is_contiguous(),
         )
 
     def release(self) -> None:
         """Let go of the sources until the next `bind`."""
         self._direct = []
         for block in self.blocks:
-            block.sources = []
+            block.bind([])
 
     def _lay_out(self, specs: dict[str, _Spec], sources: Mapping[str, Tensor]) -> None:
         kinds: dict[_Kind, list[str]] = defaultdict(list)

@@ -387,3 +387,14 @@ def test_an_unchanged_model_is_not_walked_again_even_with_tied_weights(monkeypat
     model[0].weight.data = model[0].weight.data.t()
     average.update_parameters(model)
     assert walks == [model]
+
+
+def test_a_scalar_is_followed_to_new_memory():
+    model = nn.BatchNorm1d(2)
+    model.scale = nn.Parameter(torch.tensor(1.0))
+    average = AveragedModel(model)
+    for value in (1, 2, 6):
+        model.scale.data = torch.tensor(float(value))
+        model.num_batches_tracked.data = torch.tensor(value)
+        average.update_parameters(model)
+    assert (average.module.scale.item(), average.module.num_batches_tracked.item()) == (3, 6)
