@@ -110,7 +110,7 @@ def _memory_of(copies: int, hook: str | None, device: str) -> tuple[list[float],
 
 def measure_memory(device: str) -> str:
     rows = []
-    for copies in (1, 10):
+    for copies in (1, 3):  # Each takes up to 2 GB, so more would not fit every machine.
         plain, _ = in_a_new_process(_memory_of, copies, None, device)
         for hook in HOOKS:
             used, duration = in_a_new_process(_memory_of, copies, hook, device)
