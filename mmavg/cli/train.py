@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action='store_true',
         help='track several weight averages, and keep the one that validates best',
     )
+    parser.add_argument(
+        '--hold-lr',
+        action='store_true',
+        help='--average, with the learning rate held after its warm-up instead of decayed',
+    )
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
     parser.add_argument(
         '--auto-scale-lr', action='store_true', help='scale the learning rate with the batch size'
@@ -51,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
     from mmavg.hooks.auto import add_auto_average
     from mmavg.hooks.relay import keep_record
     from mmavg.hooks.resuming import resume_newest
+    from mmavg.schedules.holding import SameScheduleHook, hold_learning_rate
 
     cfg = options.run_config_of(args, work_dir_suffix='_swa_from' if args.swa_from else '')
     if args.amp:
@@ -63,7 +69,9 @@ def run(args: argparse.Namespace) -> None:
                 '--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=...) in the config.'
             )
         cfg.auto_scale_lr.enable = True
-    if args.average:
+    if args.hold_lr:
+        hold_learning_rate(cfg)
+    if args.average or args.hold_lr:
         add_auto_average(cfg)
     cfg = _apply_phase(cfg, args)
     source = args.resume or (cfg.get('resume') and _configured_source(cfg))
@@ -76,6 +84,7 @@ def run(args: argparse.Namespace) -> None:
     with reading_safely(args.trust_checkpoints):
         runner = build_runner(cfg)
         keep_record(runner)
+        runner.register_hook(SameScheduleHook())
         if source == 'auto':
             resume_newest(runner)
         runner.train()

@@ -141,9 +141,9 @@ def closing_text(runner: Runner, plans: Sequence[Plan], record: RunRecord) -> st
     ):
         raw = criterion.merit(plain.metrics)
         if max(criterion.merit(row.metrics) for row in averages) - raw <= _NO_GAIN * abs(raw):
-            remedy = '--swa 12 adds epochs at a high rate, which leave something to average'
-            if not run_facts.counts_epochs(runner):
-                remedy = 'A param_scheduler that ends at a higher rate leaves something to average'
+            remedy = 'A new run with --hold-lr keeps the rate high, and leaves more to average'
+            if run_facts.counts_epochs(runner):
+                remedy += '; --resume --swa 12 adds such epochs to this one'
             text = (
                 f'The learning rate had decayed to {rate:.1%} of its peak, so no average differs '
                 f'much from the raw model. {remedy}.\n{text}'

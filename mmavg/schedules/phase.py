@@ -44,8 +44,8 @@ def add_swa_phase(
     phase = dict(type=f'mmavg.{_POLICIES[policy]}', begin=begin, convert_to_iter_based=True)
     if lr is not None:
         phase['lr'] = check_between('The SWA learning rate', lr, 0)
-    old = cfg.get('param_scheduler')
-    if isinstance(old, Mapping) and 'type' not in old:  # One list for each optimizer.
+    old: Any = cfg.get('param_scheduler')
+    if is_per_optimizer(old):
         cfg.param_scheduler = {name: _extended(each, begin, phase) for name, each in old.items()}
     else:
         cfg.param_scheduler = _extended(old, begin, phase)
@@ -66,10 +66,10 @@ def add_swa_phase(
 
 def phase_settings(cfg: Config) -> Settings:
     """`begin`, `epochs`, `lr` and `policy` of the config's SWA phase; empty if it has none."""
-    schedulers = cfg.get('param_scheduler')
-    if isinstance(schedulers, Mapping) and 'type' not in schedulers:
+    schedulers: Any = cfg.get('param_scheduler')
+    if is_per_optimizer(schedulers):
         schedulers = next(iter(schedulers.values()), None)
-    for scheduler in _as_list(schedulers):
+    for scheduler in as_list(schedulers):
         for policy, name in _POLICIES.items():
             if type_name(scheduler) == name:
                 begin = scheduler.get('begin', 0)
@@ -91,14 +91,18 @@ def _check_epoch_based(cfg: Config) -> None:
         )
 
 
-def _as_list(schedulers: Any) -> list[Any]:
+def is_per_optimizer(schedulers: object) -> bool:
+    return isinstance(schedulers, Mapping) and 'type' not in schedulers
+
+
+def as_list(schedulers: Any) -> list[Any]:
     return [schedulers] if isinstance(schedulers, Mapping) else list(schedulers or ())
 
 
 def _extended(schedulers: Any, begin: int, phase: Settings) -> list[Settings]:
     """The phase comes last, since MMEngine restores the others' state by position."""
     kept = []
-    for scheduler in _as_list(schedulers) if begin else ():
+    for scheduler in as_list(schedulers) if begin else ():
         if type_name(scheduler) in _POLICIES.values():
             continue
         if type_name(scheduler) == 'OneCycleLR':  # It overwrites the groups' initial rates.

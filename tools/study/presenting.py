@@ -12,7 +12,7 @@ from study.runs import RUNS, Scores
 
 Results = Dict[str, List[Scores]]
 _SCHEDULES = {
-    'constant': 'Held constant',
+    'constant': 'Held constant (`--hold-lr`)',
     'partial': 'Cosine down to 30%',
     'cooldown': 'Cool-down in the last sixth',
     'cyclic': 'Cyclic phase (`--swa 8`)',

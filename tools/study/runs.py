@@ -23,6 +23,7 @@ METRIC = 'coco/bbox_mAP'
 SCORES_NAME = 'scores.json'
 WIDTHS = (0.01, 0.02, 0.05, 0.1, 0.2)
 _CYCLES = 8
+_FLAGS = {'cyclic': ['--swa', str(_CYCLES)], 'constant': ['--hold-lr']}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,6 @@ def _config(run: Run, seed: int) -> Config:
         cfg.optim_wrapper.optimizer.fused = True  # A quarter faster on a CPU.
     last_sixth = dict(start_factor=1.0, end_factor=0.1, begin=run.epochs - run.epochs // 6)
     decays = {
-        'constant': [],
         'partial': [dict(type='CosineAnnealingLR', eta_min_ratio=0.3, begin=1)],
         'cooldown': [dict(type='LinearLR', **last_sixth)],
     }
@@ -103,8 +103,9 @@ def train_and_score(run: Run, seed: int, folder: Path) -> None:
     faster_coco_eval.init_as_pycocotools()  # The same figures, in a third of a pass's time.
     cfg, config = _config(run, seed), folder / 'config.py'
     cfg.dump(str(config))
-    phase = ['--swa', str(_CYCLES)] if run.schedule == 'cyclic' else []
-    if main(['train', str(config), '--work-dir', str(folder), '--resume', '--average', *phase]):
+    phase = run.schedule == 'cyclic'
+    flags = _FLAGS.get(run.schedule, [])
+    if main(['train', str(config), '--work-dir', str(folder), '--resume', '--average', *flags]):
         raise SystemExit(1)
     report = Report.of(folder)
     best = report.verdict.deploy

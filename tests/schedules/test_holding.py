@@ -1,0 +1,124 @@
+import json
+
+import pytest
+from mmengine.config import Config
+from support.commands import as_json, error_of, mmavg, saved
+from support.runs import ROOT, build, toy_config
+
+from mmavg import add_swa_phase, load_config
+from mmavg.schedules.holding import hold_learning_rate
+
+WARM_UP = dict(type='LinearLR', start_factor=0.25, by_epoch=False, end=4)
+WARM, HELD = [0.025, 0.05, 0.075, 0.1], [0.1] * 4
+STEPS = dict(type='MultiStepLR', milestones=[1, 2])
+SCHEDULES = {
+    'none': (None, HELD),
+    'steps': ([WARM_UP, STEPS], WARM),
+    'poly alone': (dict(type='PolyLR', by_epoch=False, eta_min=0.001), HELD),
+    'cosine, then flat': (
+        [
+            WARM_UP,
+            dict(type='CosineAnnealingLR', begin=1, end=2, convert_to_iter_based=True),
+            dict(type='ConstantLR', factor=0.5, begin=2, end=3),
+        ],
+        WARM,
+    ),
+    'linear decay': ([WARM_UP, dict(type='LinearLR', start_factor=1, end_factor=0.1)], WARM),
+    'flat warm-up': (
+        [dict(type='ConstantLR', factor=0.5, by_epoch=False, end=3), STEPS],
+        [0.05, 0.05, 0.1, 0.1],
+    ),
+    'by its parameter': (dict(type='StepParamScheduler', param_name='lr', step_size=1), HELD),
+    'plateau': (dict(type='ReduceOnPlateauLR', monitor='toy/mAP', patience=0), HELD),
+}
+
+
+def held(cfg):
+    hold_learning_rate(cfg)
+    return cfg
+
+
+def rates_of(cfg):
+    runner = build(cfg)
+    runner.train()
+    return [groups[0] for groups in runner.recorder.rates]
+
+
+@pytest.mark.parametrize('name', SCHEDULES)
+def test_the_warm_up_stays_and_the_rate_is_then_held(tmp_path, name):
+    schedule, first_epoch = SCHEDULES[name]
+    cfg = held(toy_config(tmp_path, epochs=3, param_scheduler=schedule))
+    assert rates_of(cfg) == pytest.approx(first_epoch + HELD * 2)
+
+
+def test_an_swa_phase_still_follows(tmp_path):
+    cfg = toy_config(tmp_path, epochs=2, param_scheduler=SCHEDULES['poly alone'][0])
+    rates = rates_of(held(add_swa_phase(cfg, 1, lr=0.02)))
+    assert rates[:9] == pytest.approx([0.1] * 8 + [0.02])
+
+
+def test_each_optimizer_keeps_its_schedules_of_other_values():
+    others = [
+        dict(type='CosineAnnealingMomentum'),
+        dict(type='CosineAnnealingParamScheduler', param_name='weight_decay'),
+    ]
+    cfg = Config(dict(param_scheduler=dict(first=[STEPS, *others], second=STEPS)))
+    assert held(cfg).param_scheduler == dict(first=others, second=[])
+
+
+@pytest.mark.det
+@pytest.mark.parametrize(
+    'name',
+    [
+        ROOT / 'configs/bccd/fcos_r18.py',
+        'mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py',
+        'mmdet::yolox/yolox_s_8xb8-300e_coco.py',
+        'mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py',
+    ],
+)
+def test_a_real_detector_keeps_only_its_warm_up(name):
+    cfg = load_config(name)
+    warm_up, *decays = cfg.param_scheduler
+    assert decays and held(cfg).param_scheduler == [warm_up]
+
+
+@pytest.mark.parametrize(
+    'setting, cause',
+    [
+        (dict(param_scheduler=dict(type='OneCycleLR', eta_max=1)), 'OneCycleLR'),
+        (dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min=1)), 'CosineAnnealingLR'),
+        (dict(default_hooks__param_scheduler=dict(type='YOLOv5ParamSchedulerHook')), 'YOLOv5'),
+    ],
+)
+def test_a_schedule_with_no_rate_to_hold_is_refused(tmp_path, capsys, setting, cause):
+    config = saved(toy_config(tmp_path / 'run', **setting), tmp_path / 'config.py')
+    line = error_of(capsys, 'train', config, '--hold-lr')
+    assert cause in line and '--average' in line and not (tmp_path / 'run').exists()
+
+
+@pytest.mark.parametrize('loop, key', [('epoch', 'max_epochs'), ('iter', 'max_iters')])
+def test_the_flag_averages_and_resumes_from_the_dumped_config(tmp_path, capsys, loop, key):
+    folder, decay = tmp_path / 'run', dict(type='ExponentialLR', gamma=0.5, by_epoch=False)
+    cfg = toy_config(folder, loop, epochs=2, param_scheduler=[WARM_UP, decay])
+    mmavg('train', saved(cfg, tmp_path / 'config.py'), '--hold-lr')
+    longer = f'train_cfg.{key}={2 * cfg.train_cfg[key]}'
+    mmavg('train', folder / 'config.py', '--resume', '--cfg-options', longer)
+    logs = sorted(folder.glob('*/*/scalars.json'))
+    rows = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+    assert [row['lr'] for row in rows if 'lr' in row] == pytest.approx([0.05] + [0.1] * 7)
+    assert as_json(capsys, 'report', folder)['validations'][-1]['weights'] == 'swa_'
+
+
+@pytest.mark.parametrize(
+    'first, then, said', [(['--hold-lr'], [], 'it with that'), ([], ['--hold-lr'], 'it without')]
+)
+def test_a_resume_cannot_change_the_flag_but_a_new_start_can(tmp_path, capsys, first, then, said):
+    folder = tmp_path / 'run'
+    config = saved(toy_config(folder, epochs=2, param_scheduler=STEPS), tmp_path / 'config.py')
+    mmavg('train', config, *first)
+    before = {path: path.read_bytes() for path in folder.glob('*.pth')}
+    assert said in error_of(capsys, 'train', config, '--resume', *then)
+    assert {path: path.read_bytes() for path in folder.glob('*.pth')} == before
+    start = ('--work-dir', tmp_path / 'new', '--cfg-options', f'load_from={folder}/epoch_2.pth')
+    mmavg('train', config, *then, *start)
+    assert (tmp_path / 'new/epoch_2.pth').is_file()
