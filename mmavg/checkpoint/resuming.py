@@ -38,7 +38,7 @@ def find_resumable(folder: Path, out_dirs: Sequence[OutDir] = ()) -> str | None:
         return last
     local = [Path(each.path) for each in out_dirs if not is_remote(each.path)]
     files = work_dir.weight_files(folder, local)
-    candidates = _newest_first(files, Path(last or ''))
+    candidates = _newest_first(folder, files, Path(last or ''))
     for path in candidates:
         header = read_header(path)
         if header.resumable:
@@ -61,10 +61,10 @@ def _is_from_hook(path: Path) -> bool:
     return info is not None and path.name.startswith(info.prefix or '/')
 
 
-def _newest_first(files: list[Path], last: Path) -> list[Path]:
-    series = work_dir.training_series(files).values()
+def _newest_first(folder: Path, files: list[Path], last: Path) -> list[Path]:
+    series = list(work_dir.training_series(files).values())
     if not last.is_file():
-        series = map(work_dir.newest_run, series)  # type: ignore[assignment]
+        series = [work_dir.newest_run(each, folder) for each in series]
     paths = [path for each in series for path in each]
     paths.sort(key=lambda path: (work_dir.split_name(path) or ('', 0))[1], reverse=True)
     if not last.is_file():

@@ -91,11 +91,15 @@ def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
     return {name: [path for _, path in sorted(files)] for name, files in sorted(series.items())}
 
 
-def newest_run(paths: list[Path]) -> list[Path]:
+def newest_run(paths: list[Path], work_dir: Path) -> list[Path]:
     """A series without what other runs, or abandoned parts of this one, left in its folder."""
+    # Files carry local times, which go backwards when a run moves to another time zone.
+    last = Path(last_checkpoint(work_dir) or '')
+    last_log = (read_header(last).log or None) if last.is_file() else None
 
-    def age(path: Path) -> tuple[str, str]:
+    def age(path: Path) -> tuple[bool, str, int, str]:
         header = read_header(path)
-        return header.log, header.saved_at
+        within_start = (header.iteration or 0) if header.log else 0
+        return header.log == last_log, header.log, within_start, header.saved_at
 
     return ancestors(max(reversed(paths), key=age), paths)

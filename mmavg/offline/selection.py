@@ -35,7 +35,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
         names = ' and '.join(series)
         raise InputError(f'{folder} has both {names} files. Name the files, or move one kind away.')
     (paths,) = series.values()
-    newest = newest_run(paths)
+    newest = newest_run(paths, folder)
     if others := sorted(set(paths) - set(newest), key=step_of):
         warn(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
     return newest
@@ -55,7 +55,8 @@ def in_training_order(paths: Sequence[Path]) -> list[Path]:
         return list(paths)
     ordered = sorted(paths, key=step_of)
     is_one_series = len({p.parent for p in paths}) == 1 and read_header(paths[0]).info is None
-    if is_one_series and (others := sorted(set(ordered) - set(newest_run(ordered)), key=step_of)):
+    newest = newest_run(ordered, paths[0].parent) if is_one_series else ordered
+    if others := sorted(set(ordered) - set(newest), key=step_of):
         warn(f'The files mix two runs: {span(others)} did not lead to the newest one.')
     return ordered
 

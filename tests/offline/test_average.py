@@ -1,8 +1,9 @@
+import itertools
 import shutil
 
 import pytest
 import torch
-from support import detectors, reference
+from support import detectors, reference, runs
 from support.commands import error_of, mmavg, printed, saved
 from support.reference import assert_close, assert_same, assert_same_as_on_the_cpu, differs
 from support.runs import Case, averaged, build, load, toy_config
@@ -272,6 +273,17 @@ def test_only_the_newest_run_of_a_folder_is_averaged(swa, out, capsys):
     assert_close(averaged(out)['state_dict'], swa.expected(states, begin=2))
     named = map(swa.checkpoint, (5, 6, 7))
     assert 'mix two runs' in printed(capsys, 'average', *named, '-o', out, '--force')
+
+
+@pytest.mark.parametrize('resume', [False, True])
+def test_the_newest_start_is_found_though_its_clock_is_behind(swa, out, monkeypatch, resume):
+    first = swa.train(hook=None, epochs=3 if resume else 8)
+    monkeypatch.setattr(runs, '_CLOCK', itertools.count(next(runs._CLOCK) - 8 * 3600))
+    with reading_safely():
+        second = swa.train(hook=None, resume=resume, optim_wrapper__optimizer__lr=0.2)
+    mmavg('average', swa.folder, '--last', 6, '-o', out)
+    states = {**first.recorder.states, **second.recorder.states}
+    assert_close(averaged(out)['state_dict'], swa.expected(states))
 
 
 def test_a_resumed_run_is_one_run_and_published_copies_are_passed_over(swa, out, capsys):

@@ -19,7 +19,8 @@ from mmavg.checkpoint.reading import read_checkpoint
 from support import reference
 from support.toy import At, Recorder, Stop, stop
 
-_CLOCK = itertools.count(int(time.time()))
+# A day ahead, so that its order with the real clock of a subprocess never depends on speed.
+_CLOCK = itertools.count(int(time.time()) + 24 * 3600)
 EPOCH = 4
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / 'tests/fixtures'
