@@ -119,7 +119,9 @@ def test_a_schedule_that_leaves_nothing_to_average_is_pointed_out(tmp_path, gamm
     text = log_text(
         Case('auto', 'epoch', tmp_path).train(param_scheduler=schedule, hook=dict(budget=0))
     )
-    assert ('no average differs' in text and '--hold-lr' in text) == said
+    assert [words in text for words in ('no average differs', '--swa 12', '--hold-lr')] == [
+        said
+    ] * 3
 
 
 def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():

@@ -1,6 +1,5 @@
 """Nothing is lost."""
 
-import json
 import shutil
 
 import pytest
@@ -178,14 +177,17 @@ def test_a_second_train_on_one_runner_keeps_the_average(swa):
     assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
 
 
-def _rounded(value):
-    return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 3))
+def _approx(value):
+    """pytest.approx compares nested values exactly, and CPUs round scores differently."""
+    if isinstance(value, dict):
+        return {key: _approx(each) for key, each in value.items()}
+    return pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
 
 
 def test_checkpoints_keep_every_field_of_format_1(swa):
     swa.train(epochs=4)
     ours, released = load(swa.checkpoint(4)), load(FIXTURES / 'format_1/swa_epoch_4.pth')
     for name in released['mmavg']['swa_'].keys() - {'average', 'run_id'}:
-        assert _rounded(ours['mmavg']['swa_'][name]) == _rounded(released['mmavg']['swa_'][name])
+        assert ours['mmavg']['swa_'][name] == _approx(released['mmavg']['swa_'][name])
     released = averaged(FIXTURES / 'format_1/swa_best.pth')
     assert averaged(swa.best)['meta']['mmavg'].keys() == released['meta']['mmavg'].keys()

@@ -152,6 +152,7 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
     )
     # The fixture's own winner is set aside on a CPU that rounds its score down.
     set_aside = set(case.folder.glob('set_aside/*/*'))
+    assert {path.name for path in set_aside} <= {'swa_search_best.pth'}
     mmavg('train', config, '--resume')
     assert averaged(case.file(6))['meta']['mmavg']['sampled'] == [1, 6]
     assert set(case.folder.glob('set_aside/*/*')) == set_aside
