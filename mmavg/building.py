@@ -9,6 +9,7 @@ from typing import Mapping
 
 from mmengine import dist
 from mmengine.config import Config
+from mmengine.logging import print_log
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import Runner
 
@@ -16,9 +17,8 @@ from mmavg.checkpoint.config_text import hook_configs, is_averaging_hook, type_n
 from mmavg.compat import use_torchvision_ops
 from mmavg.compat.config_encoding import config_from_file
 from mmavg.compat.cpu_distributed import prepare_cpu_ranks
-from mmavg.errors import InputError
+from mmavg.errors import InputError, one_line, require
 from mmavg.files import PathLike
-from mmavg.requirements import require
 
 UNSUPPORTED_STRATEGIES = {
     'DeepSpeedStrategy': 'never tells hooks of a checkpoint, so no average could be resumed',
@@ -37,10 +37,23 @@ def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -
     except Exception as error:  # A config is a program, so it can raise anything.
         if isinstance(error, ModuleNotFoundError) and 'mmdet' in str(error):
             require('mmdet', name)
-        raise InputError(f'Cannot load the config {name}: {error!r}') from error
+        if isinstance(error, UnicodeError):
+            raise InputError(
+                f'The config {name}, or one of its bases, is not UTF-8. Save it so.'
+            ) from None
+        raise InputError(f'Cannot load the config {name}: {one_line(error)}') from error
     if cfg.get('default_scope') == 'mmdet':
         require('mmdet', name)
     return cfg
+
+
+def as_config(config: Config | PathLike, overrides: Mapping[str, object] | None = None) -> Config:
+    if not isinstance(config, Config):
+        return load_config(config, overrides)
+    use_torchvision_ops()
+    config = copy.deepcopy(config)
+    config.merge_from_dict(dict(overrides or {}))
+    return config
 
 
 def _config_path(name: str) -> Path:
@@ -56,8 +69,22 @@ def _config_path(name: str) -> Path:
     return path
 
 
+def add_auto_average(cfg: Config) -> None:
+    """What `--average` does. A `default_hooks.swa` without a type holds the hook's arguments."""
+    if any(type_name(hook) == 'AutoAverageHook' for hook in hook_configs(cfg)):
+        return
+    cfg.default_hooks = cfg.get('default_hooks') or {}
+    is_free = 'type' not in (cfg.default_hooks.get('swa') or {})
+    hook = dict(cfg.default_hooks.get('swa') or {}) if is_free else {}
+    taken = {each.get('prefix', 'swa_') for each in hook_configs(cfg) if is_averaging_hook(each)}
+    if hook.get('prefix', 'swa_') in taken:
+        hook['prefix'] = 'auto_'
+        print_log('Another hook has the prefix swa_, so that of --average is auto_.', 'current')
+    cfg.default_hooks['swa' if is_free else 'auto'] = {**hook, 'type': 'mmavg.AutoAverageHook'}
+
+
 def build_runner(cfg: Config) -> Runner:
-    _check_hooks(cfg)
+    check_hooks(cfg)
     prepare_cpu_ranks(cfg)
     if cfg.get('default_scope') == 'mmdet':
         from mmdet.utils import setup_cache_size_limit_of_dynamo
@@ -94,7 +121,7 @@ def check_strategy(name: str) -> None:
         )
 
 
-def _check_hooks(cfg: Config) -> None:
+def check_hooks(cfg: Config) -> None:
     """Fail here, before the runner prints pages of config and builds the model."""
     for hook in hook_configs(cfg):
         kind = hook.get('type')

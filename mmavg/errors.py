@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Sequence, TypeVar
 
@@ -15,6 +17,22 @@ class InputError(ValueError):
 
 class WriteError(OSError):
     """A file could not be written. Any earlier file of that name is whole."""
+
+
+def install_hint(module: str, purpose: str, extra: str = 'det') -> str:
+    hint = (
+        f'{purpose} needs {module}, which is not installed. Install mmavg with its {extra} extra: '
+        f'pip install ".[{extra}]" in a clone, or pip install "mmavg[{extra}] @ URL" for a wheel '
+        'or git URL.'
+    )
+    if module == 'mmengine':
+        hint += ' Projects other than MMDetection need only: pip install mmengine'
+    return hint
+
+
+def require(module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(install_hint(module, purpose))
 
 
 def describe_mismatch(error: RuntimeError) -> str:
@@ -44,6 +62,12 @@ def check_between(name: str, value: object, low: float, high: float = math.inf) 
     return float(value)
 
 
+def check_fraction(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise InputError(f'{name} must be a number above 0 and up to 1, not {value!r}.')
+    return float(value)
+
+
 def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f'{name} must be True or False, not {value!r}.')
@@ -54,3 +78,12 @@ def check_choice(name: str, value: T, choices: Sequence[object]) -> T:
     if value not in tuple(choices):
         raise InputError(f'{name} must be {" or ".join(map(repr, choices))}, not {value!r}.')
     return value
+
+
+def check_prefix(prefix: object) -> str:
+    if not isinstance(prefix, str) or not re.fullmatch(r'\w[\w.+-]*', prefix):
+        raise InputError(
+            'prefix starts file names and metric keys, so it takes letters, digits and _ . + - '
+            f"only, as in 'ema_', not {prefix!r}."
+        )
+    return prefix

@@ -1,25 +1,33 @@
-"""Atomic writes: a reader, or a run that is killed, sees the old file or the new one."""
+"""Safe handling of files: atomic writes, fingerprints and a folder's lock."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterator, Union
 
-from mmavg.errors import WriteError
+from mmavg.errors import InputError, WriteError
 
 PathLike = Union[str, 'os.PathLike[str]']
 _TAIL = 1 << 16
+_LOCK_NAME = '.mmavg.lock'
+_LOCKED: set[tuple[int, Path]] = set()
+# In a model's folder, these tell its weights. A model card or a tokenizer may be added freely.
+_TELLING = ('*.safetensors', '*model*.bin', 'mmavg.json')
 
 
 def fingerprint(path: PathLike) -> str | None:
-    """Tells one file's content from another's, wherever it is copied. None if it is missing.
+    """Tells one file's or model folder's content from another's. None if it is missing.
 
     The end is enough: a checkpoint is a zip file, which closes with its entries' checksums.
     """
+    if os.path.isdir(path):
+        parts = sorted(each for pattern in _TELLING for each in Path(path).glob(pattern))
+        return '+'.join(str(fingerprint(each)) for each in parts) or None
     try:
         with open(path, 'rb') as stream:
             size = stream.seek(0, os.SEEK_END)
@@ -29,31 +37,43 @@ def fingerprint(path: PathLike) -> str | None:
         return None
 
 
-def remove_partial_files(folder: Path, pattern: str) -> None:
-    """Delete what killed writers of files named like `pattern` left."""
-    for leftover in filter(Path.is_file, folder.glob(f'.{pattern}*.partial')):
-        leftover.unlink()
-
-
 def is_remote(path: PathLike) -> bool:
     return '://' in str(path)
 
 
-def format_size(size: float) -> str:
-    unit, scale = ('GB', 1e9) if size >= 1e9 else ('MB', 1e6)
-    return f'{size / scale:.1f} {unit}'
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Renamed first, so that a kill leaves no half of a folder under its name.
+        shutil.rmtree(path.rename(_partial_name(path)))
+    else:
+        path.unlink()
+
+
+def remove_partial_files(folder: Path, pattern: str) -> None:
+    """Delete what killed writers of files named like `pattern` left."""
+    for leftover in folder.glob(f'.{pattern}*.partial'):
+        remove(leftover)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f'.{path.name[:200]}.{uuid.uuid4().hex[:8]}.partial')
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+def staged(path: PathLike) -> Iterator[Path]:
+    """A hidden name to write a file or a folder to. It is flushed and renamed when all went well.
+
+    A reader, or a run that is killed, so sees the old content or the new.
+    """
     path = Path(path)
-    partial = path.with_name(f'.{path.name}.{uuid.uuid4().hex[:8]}.partial')
+    partial = _partial_name(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, 'wb') as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
+        yield partial
+        # By name, since a library may have put a file of its own in the place of an open one.
+        for each in filter(Path.is_file, [partial, *partial.rglob('*')]):
+            with open(each, 'r+b') as stream:
+                os.fsync(stream.fileno())
         os.replace(partial, path)
     except (OSError, RuntimeError) as error:
         # torch.save hides a full disk behind a RuntimeError about its zip writer.
@@ -64,4 +84,50 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         ) from error
     finally:
         with suppress(OSError):
-            partial.unlink()
+            remove(partial)
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    with staged(path) as partial, open(partial, 'wb') as stream:
+        yield stream
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in the folder.
+
+    A POSIX lock ends with its process, and forked data workers do not inherit it.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    place = os.getpid(), folder.resolve()
+    with ExitStack() as stack:
+        # Closing a second handle would end this process's lock.
+        if place not in _LOCKED:
+            _lock(folder, stack)
+            _LOCKED.add(place)
+            stack.callback(_LOCKED.discard, place)
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a training is writing in the folder, as far as its file system can tell."""
+    if (os.getpid(), folder.resolve()) in _LOCKED:
+        return True
+    with suppress(OSError, AttributeError), open(folder / _LOCK_NAME, 'rb') as stream:
+        try:
+            os.lockf(stream.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    with suppress(OSError, AttributeError):  # Windows and some network file systems lack locks.
+        stream = stack.enter_context(open(folder / _LOCK_NAME, 'ab'))  # noqa: SIM115
+        try:
+            os.lockf(stream.fileno(), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise InputError(
+                f'Another training is writing in {folder}. Stop it, or choose another work dir.'
+            ) from None

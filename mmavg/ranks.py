@@ -2,38 +2,79 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Generic, Iterator, TypeVar, cast
 
-from mmengine import dist
+import torch.distributed as dist
 
 from mmavg.errors import one_line
 
 T = TypeVar('T')
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_rank_zero() -> bool:
+    return rank() == 0
+
+
 def on_rank_zero(action: Callable[[], T]) -> T:
     """Run `action` on rank 0, and give every rank its result or its error, so that none hangs."""
+    if world_size() == 1:
+        return action()
     outcome: list[Any] = [None, None]
-    if dist.is_main_process():
+    if is_rank_zero():
         try:
             outcome[0] = action()
         except Exception as error:
             outcome[1] = error
     shared = list(outcome)
     dist.broadcast_object_list(shared)
-    result, failure = outcome if dist.is_main_process() else shared
+    result, failure = outcome if is_rank_zero() else shared
     if failure is not None:
         raise failure
     return result
 
 
+@contextmanager
+def entered_on_rank_zero(context: ContextManager[object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        on_rank_zero(lambda: stack.enter_context(context))
+        yield
+
+
+class RankZero(Generic[T]):
+    """An object that only rank 0 has, as `local`.
+
+    All ranks call the methods of `shared` together, and all get what rank 0's object returns.
+    """
+
+    def __init__(self, build: Callable[[], T]) -> None:
+        self.local: T | None = None
+        self.shared = cast(T, self)
+        on_rank_zero(lambda: setattr(self, 'local', build()))
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        if name.startswith('_'):
+            raise AttributeError(name)
+        return lambda *arguments: on_rank_zero(lambda: getattr(self.local, name)(*arguments))
+
+
+def from_all_ranks(value: T) -> list[T]:
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def first_of_any_rank(finding: str | None) -> str | None:
-    return next(filter(None, dist.all_gather_object(finding)), None)
-
-
-def on_all_ranks(condition: bool) -> bool:
-    return all(dist.all_gather_object(condition))
+    return next(filter(None, from_all_ranks(finding)), None)
 
 
 class OtherRankError(RuntimeError):

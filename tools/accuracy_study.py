@@ -1,7 +1,7 @@
 #!/usr/bin/env python
-"""Rerun the accuracy study on BCCD, and write its tables and plot for docs/accuracy.md.
+"""Run the accuracy study, and write its figures into docs/accuracy.md.
 
-BCCD_ROOT names the data. Finished runs are kept, so the study continues after an interruption.
+Each run is saved as it ends, so the study goes on after an interruption.
 """
 
 from __future__ import annotations
@@ -9,56 +9,93 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
-from study import presenting, runs
+from study.runs import (
+    DATA,
+    DETECTORS,
+    SCHEDULES,
+    TUNING_SEED,
+    Result,
+    Run,
+    fetch_backbone,
+    train_and_score,
+)
 
-ROOT = Path(__file__).resolve().parents[1]
-SEEDS = (0, 1, 2)
-MARKER = '<!-- tools/accuracy_study.py writes these tables -->\n'
+from mmavg.files import atomic_write
+
+DOCS = Path(__file__).resolve().parents[1] / 'docs'
+SEEDS = (1, 2, 3)
+# Where the search for each schedule's rate begins.
+FIRST_RATES = {
+    'RTMDet': {'decay': 0.032, 'held': 0.008, 'cooled': 0.016},
+    'FCOS': {'decay': 0.002, 'held': 0.001, 'cooled': 0.001},
+}
 
 
-def scores_of(work_dir: Path, name: str, seed: int) -> runs.Scores:
-    folder = work_dir / f'{name}_{seed}'
-    if not (folder / runs.SCORES_NAME).is_file():
-        folder.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, __file__, '--work-dir', str(work_dir), '--run', name, str(seed)]
-        # One thread for each job: these tensors are too small for a second one to help.
-        environment = {**os.environ, 'OMP_NUM_THREADS': '1'}
-        with (folder / 'study.log').open('a') as log:
-            subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
-        print(f'Done: {name}, seed {seed}', flush=True)
-    return runs.Scores(**json.loads((folder / runs.SCORES_NAME).read_text()))
+class Study:
+    def __init__(self, data: Path, work_dir: Path) -> None:
+        self.data, self.work_dir = data, work_dir
+        self.results: dict[Run, Result] = {}
+
+    def result(self, run: Run) -> Result:
+        saved = self.work_dir / f'{run.name}.json'
+        if not saved.is_file():
+            command = [sys.executable, __file__, str(self.data), '--work-dir', str(self.work_dir)]
+            # One thread for each job: these tensors are too small for a second one to help.
+            environment = {**os.environ, 'OMP_NUM_THREADS': '1'}
+            with saved.with_suffix('.log').open('w') as log:
+                command += ['--run', json.dumps(run)]
+                subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
+            print(f'Done: {run.name}', flush=True)
+        self.results[run] = Result(**json.loads(saved.read_text()))
+        return self.results[run]
+
+    def train(self, run: Run) -> None:
+        folder = self.work_dir / run.name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        result = train_and_score(run, self.data, folder)
+        with atomic_write(self.work_dir / f'{run.name}.json') as stream:
+            stream.write(json.dumps(vars(result)).encode())
+        shutil.rmtree(folder)
+
+    def tuned(self, data: str, detector: str, schedule: str) -> Run:
+        """Double or halve the rate until the best one has a worse one on both sides."""
+        best = Run(data, detector, schedule, FIRST_RATES[detector][schedule], TUNING_SEED)
+        for factor in (0.5, 2):
+            while self.result(best).best < self.result(next_ := scaled(best, factor)).best:
+                best = next_
+        return best
+
+
+def scaled(run: Run, factor: float) -> Run:
+    return run._replace(rate=run.rate * factor)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('data', type=Path, help=f'the folder that has {" and ".join(DATA)}')
     parser.add_argument('--work-dir', type=Path, default=Path('work_dirs/accuracy_study'))
-    parser.add_argument('--docs', type=Path, default=ROOT / 'docs', help='has accuracy.md')
     parser.add_argument('--jobs', type=int, default=2, help='runs at a time (default: 2)')
-    parser.add_argument('--run', nargs=2, metavar=('NAME', 'SEED'), help='do only this run')
+    parser.add_argument('--run', help=argparse.SUPPRESS)
     args = parser.parse_args()
-    data = Path(os.environ.get('BCCD_ROOT', 'data/bccd'))
-    if not (data / 'train.json').is_file():
-        parser.error(f'{data} has no train.json. Set BCCD_ROOT; see docs/accuracy.md.')
-    runs.fetch_backbone(Path(os.environ.setdefault('RESNET18', 'data/resnet18.pth')))
+    for name in (name for name in DATA if not (args.data / name / 'train.json').is_file()):
+        parser.error(f'{args.data / name} has no train.json. docs/accuracy.md says how to get it.')
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    fetch_backbone(Path(os.environ.setdefault('RESNET18', 'data/resnet18.pth')))
+    study = Study(args.data, args.work_dir)
     if args.run:
-        name, seed = args.run
-        runs.train_and_score(runs.RUNS[name], int(seed), args.work_dir / f'{name}_{seed}')
+        study.train(Run(*json.loads(args.run)))
         return
-    jobs = [(name, seed) for name in runs.RUNS for seed in SEEDS]
     with ThreadPoolExecutor(args.jobs) as pool:
-        scores = dict(zip(jobs, pool.map(lambda job: scores_of(args.work_dir, *job), jobs)))
-    results = {name: [scores[name, seed] for seed in SEEDS] for name in runs.RUNS}
-    tables = presenting.tables(results)
-    print(tables)
-    presenting.plot(results, args.docs / 'accuracy.png')
-    page = args.docs / 'accuracy.md'
-    before, _, after = page.read_text(encoding='utf-8').split(MARKER)
-    page.write_text(f'{before}{MARKER}\n{tables}\n{MARKER}{after}', encoding='utf-8')
+        tuned = list(pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, SCHEDULES)))
+        list(pool.map(study.result, (run._replace(seed=seed) for seed in SEEDS for run in tuned)))
 
 
 if __name__ == '__main__':

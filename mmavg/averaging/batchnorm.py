@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Callable, Iterable, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from mmavg.averaging.isolation import preserved
-from mmavg.compat.modules import is_instance_norm
+from mmavg.compat.modules import is_instance_norm, uncompiled
+from mmavg.ranks import failing_together, from_all_ranks
 
 Batch = TypeVar('Batch')
 
@@ -38,40 +38,40 @@ def refresh_batchnorm(
 
     A layer that `model.train()` leaves frozen, or that no batch reaches, keeps its own.
     """
-    calls: Counter[nn.Module] = Counter()
-
-    def weigh_equally(layer: Any, inputs: object) -> None:
-        # Not `momentum=None`, which only torch's own layers understand.
-        calls[layer] += 1
-        layer.momentum = 1 / calls[layer]
-
-    with preserved(model), ExitStack() as hooks:
-        model.train()
-        layers = training_batchnorms(model)
-        if not layers:
-            return
-        for layer in layers:
-            layer.running_mean.zero_()
-            layer.running_var.fill_(1)
-            hooks.callback(layer.register_forward_pre_hook(weigh_equally).remove)
-        for batch in batches:
-            forward(batch)
-        sums = [_statistics(layer) * calls[layer] for layer in layers]
-    for layer, total in zip(layers, _summed_over_ranks(sums)):
+    with failing_together():
+        layers, sums = _summed_statistics(model, batches, forward)
+    for layer, of_ranks in zip(layers, zip(*from_all_ranks(sums))):
+        total = torch.stack(of_ranks).sum(0)
         if total[0] > 0:
             mean, variance = (total[1:] / total[0]).chunk(2)
             layer.running_mean.copy_(mean)
             layer.running_var.copy_(variance)
 
 
+def _summed_statistics(
+    model: nn.Module, batches: Iterable[Batch], forward: Callable[[Batch], object]
+) -> tuple[list[Any], list[Tensor]]:
+    """For each layer: its number of calls, and the sums of their means and variances."""
+    with preserved(model), uncompiled(), ExitStack() as hooks:
+        model.train()
+        layers = training_batchnorms(model)
+        sums = [torch.zeros_like(_statistics(layer)) for layer in layers]
+        for layer, total in zip(layers, sums):
+            # Each call then leaves its own statistics. The hook holds no count in Python, since
+            # torch.compile would specialise on each of its values.
+            layer.momentum = 1.0
+            layer.running_mean.zero_()
+            layer.running_var.fill_(1)
+            hooks.callback(layer.register_forward_hook(partial(_add_statistics, total)).remove)
+        for batch in batches if layers else ():
+            forward(batch)
+    return layers, [total.cpu() for total in sums]
+
+
+def _add_statistics(total: Tensor, layer: Any, inputs: object, output: object) -> None:
+    total.add_(_statistics(layer))
+
+
 def _statistics(layer: Any) -> Tensor:
-    parts = [layer.running_mean.new_ones(1), layer.running_mean, layer.running_var]
-    return torch.cat(parts).cpu().double()  # On the host, since some devices have no float64.
-
-
-def _summed_over_ranks(sums: list[Tensor]) -> list[Tensor]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return sums
-    gathered = [sums] * dist.get_world_size()
-    dist.all_gather_object(gathered, sums)
-    return [torch.stack(of_layer).sum(0) for of_layer in zip(*gathered)]
+    one = layer.running_mean.new_ones(1, dtype=torch.float32)
+    return torch.cat([one, layer.running_mean, layer.running_var])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from operator import getitem, is_
-from typing import Any, Iterator, Mapping
+from typing import AbstractSet, Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -94,11 +94,14 @@ def put(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 @contextmanager
-def restored(model: nn.Module, device: torch.device | None = None) -> Iterator[None]:
+def restored(
+    model: nn.Module, device: torch.device | None = None, untouched: AbstractSet[str] = frozenset()
+) -> Iterator[None]:
     """Give the model back its exact weights on exit, from a back-up on `device`."""
     live = LiveTensors(model)
+    at_risk = {name: tensor for name, tensor in live.tensors.items() if name not in untouched}
     copies: dict[int, Tensor] = {}
-    for tensor in live.tensors.values():
+    for tensor in at_risk.values():
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor.detach().to(device or tensor.device, copy=True)
     try:
@@ -106,4 +109,4 @@ def restored(model: nn.Module, device: torch.device | None = None) -> Iterator[N
     finally:
         reshard(model)
         live.undo_rebinding()
-        put(model, {name: copies[id(tensor)] for name, tensor in live.tensors.items()})
+        put(model, {name: copies[id(tensor)] for name, tensor in at_risk.items()})

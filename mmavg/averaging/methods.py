@@ -19,6 +19,23 @@ MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
 class Method:
     """Subclasses define `weight`. Their public attributes are stored as their settings."""
 
+    @property
+    def n_snapshots(self) -> int:
+        """How many samples it keeps beside the average. With any, it forgets a bad one in time."""
+        return 0
+
+    @property
+    def snapshots(self) -> list[dict[str, Tensor]]:
+        """Oldest first."""
+        return []
+
+    def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:
+        pass
+
+    def unshared(self) -> Method:
+        """An instance for one more average."""
+        return self
+
     def weight(self, n_averaged: int) -> float:
         """The share of the next sample, after at least one earlier sample."""
         raise NotImplementedError
@@ -72,7 +89,7 @@ class Power(Method):
 
     def __init__(self, sigma_rel: float) -> None:
         # A uniform mean, the widest profile, has the deviation 1 / sqrt(12).
-        self.sigma_rel = check_between('sigma_rel', sigma_rel, 0, 12**-0.5)
+        self.sigma_rel = check_between('sigma_rel', sigma_rel, 1e-9, 12**-0.5)
         self._gamma = power_exponent(self.sigma_rel)
 
     @property
@@ -140,3 +157,26 @@ class PerTensor(Batched):
     def _apply(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
         for average, current in zip(averages, currents):
             average.copy_(self._avg_fn(average, current, count))
+
+
+class WarmUp(Exponential):
+    """MMEngine's and MMDetection's EMAs whose momentum starts high and falls to its setting.
+
+    Both count every iteration, sampled or not, hence `interval`.
+    """
+
+    def __init__(self, momentum: float, gamma: float, interval: int) -> None:
+        super().__init__(momentum)
+        self.gamma = check_between('gamma', gamma, 0)
+        self.interval = interval
+
+
+class MomentumAnnealing(WarmUp):
+    def weight(self, n_averaged: int) -> float:
+        return max(self.momentum, self.gamma / (self.gamma + n_averaged * self.interval))
+
+
+class ExpMomentum(WarmUp):
+    def weight(self, n_averaged: int) -> float:
+        decay = math.exp(-(1 + n_averaged * self.interval) / self.gamma)
+        return self.momentum + (1 - self.momentum) * decay

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import AbstractSet, Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.live import LiveTensors, put, restored
 from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
-from mmavg.averaging.store import Store
+from mmavg.averaging.store import Store, step_together
 from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
-from mmavg.averaging.twin import follow_unaveraged_state, make_twin
-from mmavg.averaging.window import Window
+from mmavg.averaging.twin import follow_unaveraged_state, in_training_mode, make_twin
 from mmavg.compat.modules import walk
 from mmavg.compat.sharding import distributed_like, local
 from mmavg.errors import InputError, check_bool, check_choice
@@ -46,6 +45,8 @@ class AveragedModel(nn.Module):
         use_buffers: As in torch: True means `mode='state_dict'`.
         copy: Patterns for the names of tensors that are copied at each sample, not averaged.
     """
+
+    _left_out: AbstractSet[str] = frozenset()
 
     def __init__(
         self,
@@ -80,8 +81,7 @@ class AveragedModel(nn.Module):
     def module(self) -> nn.Module:
         """A copy of the model, made on first use, that shares the average's tensors."""
         if not self._twins:
-            twin = make_twin(self._live, self._store.tensors, self._store.device)
-            self._twins.append(twin)
+            self._twins.append(make_twin(self._live, self._all_tensors(), self._store.device))
         return self._twins[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -92,15 +92,25 @@ class AveragedModel(nn.Module):
         """Take a sample. The first is copied; a later one has `weight`, or else the method's."""
         if not self._live.describes(model):
             self._bind(LiveTensors(model))
+        if not self._twins:
+            self._sample(weight)
+            return
+        with in_training_mode(self.module):
+            self._sample(weight)
+            follow_unaveraged_state(self.module, model, self._store.device)
+
+    def _sample(self, share: float | None) -> None:
         count = int(self.n_averaged)
-        self._store.pull(averaged=False)  # First, while the check has left them in the cache.
-        if weight is None or count == 0:
+        self._store.pull(averaged=False)
+        if share is None or count == 0:
             self.method.update(self._store, count)
         else:
-            self._store.lerp(weight)
+            self._store.lerp(share)
         self.n_averaged.fill_(count + 1)
-        for twin in self._twins:
-            follow_unaveraged_state(twin, model, self._store.device)
+
+    def _all_tensors(self) -> dict[str, Tensor]:
+        stored = self._store.tensors
+        return {n: stored[n] if n in stored else t.detach() for n, t in self._live.tensors.items()}
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the model's weights with the average."""
@@ -124,19 +134,20 @@ class AveragedModel(nn.Module):
 
     def _bind(self, live: LiveTensors) -> None:
         if live.model is not self._live.model:
-            _check_same_parameters(self._store.tensors, self._live, live)
+            _check_same_parameters(self._all_tensors(), self._live, live)
         elif live is not self._live:
             self._follow_renaming(live)
         stored = self._store.tensors
-        for name, tensor in live.tensors.items() if stored else ():
+        sources = {n: tensor for n, tensor in live.tensors.items() if n not in self._left_out}
+        for name, tensor in sources.items() if stored else ():
             if name not in stored or stored[name].shape != tensor.shape:
                 self._meanless.add(name)  # It has no history to average with.
         buffers = live.buffer_names - self._meanless
         if self.use_buffers:
-            self._store.bind(live.tensors, self._meanless, guarded=buffers)
+            self._store.bind(sources, self._meanless, guarded=buffers)
         else:
             statistics = {name for name in buffers if name.endswith(STATISTICS)}
-            self._store.bind(live.tensors, self._meanless | buffers, guarded=statistics)
+            self._store.bind(sources, self._meanless | buffers, guarded=statistics)
         self._live = live
         if self._store.tensors is not stored:
             self._twins.clear()
@@ -144,12 +155,11 @@ class AveragedModel(nn.Module):
     def _follow_renaming(self, live: LiveTensors) -> None:
         """Pruning and parametrizations move a parameter to a new name, and its average with it."""
         former = {id(tensor): name for name, tensor in self._live.registered.items()}
-        snapshots = self.method.snapshots if isinstance(self.method, Window) else []
         for name, tensor in live.registered.items():
             if name not in self._store.tensors and (old := former.get(id(tensor))):
                 if old in self._meanless:
                     self._meanless.add(name)
-                for tensors in (self._store.tensors, *snapshots):
+                for tensors in (self._store.tensors, *self.method.snapshots):
                     if old in tensors:
                         tensors[name] = tensors[old]
 
@@ -167,9 +177,10 @@ class AveragedModel(nn.Module):
 
     def _named(self, prefix: str, unique: bool, buffers: bool) -> Iterator[tuple[str, Tensor]]:
         seen = set()
-        for name, tensor in self._store.tensors.items():
-            if (name in self._live.buffer_names) == buffers and not (unique and id(tensor) in seen):
-                seen.add(id(tensor))
+        for name, tensor in self._all_tensors().items():
+            source = id(self._live.tensors[name])
+            if (name in self._live.buffer_names) == buffers and not (unique and source in seen):
+                seen.add(source)
                 yield _dotted(prefix, f'module.{name}'), tensor
 
     def named_modules(
@@ -214,12 +225,11 @@ class AveragedModel(nn.Module):
                 destination[f'{prefix}{group}.{name}'] = distributed_like(tensors[name], like)
 
         destination[f'{prefix}n_averaged'] = self.n_averaged.clone()
-        add('module', self._store.tensors)
+        add('module', self._all_tensors())
         for name, module in _with_extra_state(self._live.model).items():
             destination[f'{prefix}module.{name}'] = module.get_extra_state()
-        if isinstance(self.method, Window):
-            for index, snapshot in enumerate(self.method.snapshots):
-                add(f'window.{index}', snapshot)
+        for index, snapshot in enumerate(self.method.snapshots):
+            add(f'window.{index}', snapshot)
 
     def _load_from_state_dict(
         self,
@@ -245,26 +255,74 @@ class AveragedModel(nn.Module):
             return value.detach()
 
         take('n_averaged', self.n_averaged)
-        for name, tensor in self._store.tensors.items():
-            tensor.copy_(take(f'module.{name}', tensor))
-        for name in _with_extra_state(self._live.model):
+        with ExitStack() as stack:
+            for twin in self._twins:
+                stack.enter_context(in_training_mode(twin))
+            for name, tensor in self._store.tensors.items():
+                tensor.copy_(take(f'module.{name}', tensor))
+        for name in (*_with_extra_state(self._live.model), *self._left_out):
             given.pop(f'module.{name}', None)  # It belongs to the live model.
-        if isinstance(self.method, Window):
-            snapshots = []
-            for index in range(min(n_averaged, self.method.k)):
-                snapshot = {}
-                for name, tensor in self._store.tensors.items():
-                    if self._store.is_averaged(name):
-                        snapshot[name] = take(f'window.{index}.{name}', tensor)
-                    else:
-                        given.pop(f'window.{index}.{name}', None)
-                snapshots.append(snapshot)
-            self.method.restore(snapshots, n_averaged)
+        snapshots = []
+        for index in range(min(n_averaged, self.method.n_snapshots)):
+            snapshot = {}
+            for name, tensor in self._all_tensors().items():
+                if name not in self._left_out and self._store.is_averaged(name):
+                    snapshot[name] = take(f'window.{index}.{name}', tensor)
+                else:
+                    given.pop(f'window.{index}.{name}', None)
+            snapshots.append(snapshot)
+        self.method.restore(snapshots, n_averaged)
         unexpected_keys.extend(prefix + key for key in given)
         self.n_averaged.fill_(n_averaged)
 
     def extra_repr(self) -> str:
         return f'method={self.method}, mode={self.mode!r}, n_averaged={int(self.n_averaged)}'
+
+
+class TrackedAverage(AveragedModel):
+    """A run's average. It has no copy of the tensors `left_out`, which must not change."""
+
+    def __init__(self, model: nn.Module, left_out: AbstractSet[str], **settings: Any) -> None:
+        self._left_out = frozenset(left_out)
+        super().__init__(model, **settings)
+
+    def take_in(self, names: AbstractSet[str]) -> None:
+        """Hold these tensors too, with their present values as those of all samples so far."""
+        live = LiveTensors(self._live.model)
+        self._bind(live)
+        self._left_out = self._left_out - names
+        for name in names & live.tensors.keys():
+            value = live.tensors[name].detach()
+            self._store.tensors[name] = value
+            for snapshot in self.method.snapshots:
+                wide = torch.promote_types(value.dtype, torch.float32)
+                snapshot[name] = value.to('cpu', wide, copy=True)
+        self._bind(live)
+
+    def copied_names(self) -> set[str]:
+        return {name for name in self._store.tensors if not self._store.is_averaged(name)}
+
+    def own_state(self) -> dict[str, Any]:
+        left_out = {f'module.{name}' for name in self._left_out}
+        return {key: value for key, value in self.state_dict().items() if key not in left_out}
+
+    @torch.no_grad()
+    def sample_with(self, others: Sequence[TrackedAverage], shares: Sequence[float]) -> None:
+        """A later sample for like averages of one model, which is checked and gathered once."""
+        averages, live = (self, *others), self._live
+        if any(each._twins for each in averages):
+            for average, share in zip(averages, shares):
+                average.update_parameters(live.model, share)
+            return
+        if any(each._live is not live for each in others) or not live.describes(live.model):
+            live = LiveTensors(live.model)
+            meanless = set().union(*(each._meanless for each in averages))
+            for average in averages:
+                average._meanless = set(meanless)
+                average._bind(live)
+        step_together([each._store for each in averages], shares)
+        for average in averages:
+            average.n_averaged.add_(1)
 
 
 def _check_same_parameters(
@@ -302,8 +360,7 @@ def _choose_method(
             f'method must be Uniform(), Exponential(momentum), Power(sigma_rel) or Window(k), '
             f'not {method!r}.'
         )
-    # A window holds snapshots, which two averages must not share.
-    return Window(method.k) if isinstance(method, Window) else method or Uniform()
+    return method.unshared() if method else Uniform()
 
 
 def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import AbstractSet, Iterator, Mapping, NamedTuple
+from typing import AbstractSet, Iterator, Mapping, NamedTuple, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mmavg.averaging.flat import concatenate, empty, transfer
 from mmavg.compat.kernels import flatten_all, lerp_all
 
 _CPU = torch.device('cpu')
+_CACHE_LINE = 64
 # Bounds the scratch memory of a transfer or a cast.
 _BLOCK_ELEMENTS = 1 << 22
 # Joining tensors up to this size costs less than updating them one by one.
@@ -46,6 +47,30 @@ class _Spec(NamedTuple):
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def empty(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != 'cpu' or elements == 0:
+        return torch.empty(elements, dtype=dtype, device=device)
+    # numpy asks Linux for huge pages and torch does not. They save page faults and TLB misses.
+    raw = np.empty(elements * dtype.itemsize + _CACHE_LINE, np.uint8)
+    offset = -torch.from_numpy(raw).data_ptr() % _CACHE_LINE
+    return torch.frombuffer(raw, dtype=dtype, count=elements, offset=offset)
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return torch.cat(
+        parts, out=empty(sum(map(Tensor.numel, parts)), parts[0].dtype, parts[0].device)
+    )
+
+
+def transfer(flat: Tensor, device: torch.device) -> Tensor:
+    """Move a flat tensor, through pinned memory between a GPU and the host."""
+    if flat.is_cuda and device.type == 'cpu':
+        return torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True).copy_(flat)
+    if flat.device.type == 'cpu' and device.type == 'cuda':
+        return flat.pin_memory().to(device, non_blocking=True)
+    return flat.to(device)
 
 
 class Block:
@@ -83,15 +108,22 @@ class Block:
             return flat
         return transfer(flat, self.kind.device).to(self.kind.dtype)
 
-    def current(self) -> Tensor:
+    def gathered(self) -> Tensor:
         """The sources as one flat tensor, on this block's device and in its dtype."""
         if self.kind.is_direct:
             return concatenate(self.flatten(dict(zip(self.specs, self.sources))))
-        flat = self.receive(self._joined())
+        return self.receive(self._joined())
+
+    def needs_guard(self, flat: Tensor) -> bool:
         # Only on a CPU can the sum be read without waiting for the device.
-        if not self.kind.guarded or (flat.is_cpu and math.isfinite(flat.sum())):
-            return flat
-        return torch.where(flat.abs() < math.inf, flat, self.flat)
+        return self.kind.guarded and not (flat.is_cpu and math.isfinite(flat.sum()))
+
+    def current(self) -> Tensor:
+        """`gathered`, with the block's own values in place of those that are left out."""
+        flat = self.gathered()
+        return (
+            torch.where(flat.abs() < math.inf, flat, self.flat) if self.needs_guard(flat) else flat
+        )
 
     def _joined(self) -> Tensor:
         if not self.kind.small:
@@ -200,12 +232,14 @@ class Store:
             if block.kind.averaged == averaged:
                 block.pull()
 
-    def lerp(self, weight: float) -> None:
-        for block in self.averaged_blocks:
-            if not block.kind.is_direct:
-                block.flat.lerp_(block.current(), weight)
+    def lerp(self, share: float) -> None:
+        """Move the averaged tensors towards their sources."""
+        _step_gathered([[block] for block in self.averaged_blocks], [share])
+        self.lerp_direct(share)
+
+    def lerp_direct(self, share: float) -> None:
         for averages, sources in self._direct:
-            lerp_all(averages, sources, weight)
+            lerp_all(averages, sources, share)
 
     def pairs(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Block by block, the averaged tensors and their sources, alike in device and dtype."""
@@ -221,6 +255,28 @@ class Store:
                 flat = transfer(flat, _CPU).clone()
             views.update(block.views(flat))
         return {n: views[s.tied_to] for n, s in self._specs.items() if s.tied_to in views}
+
+
+def step_together(stores: Sequence[Store], shares: Sequence[float]) -> None:
+    """Sample into stores that are bound alike, gathering and transferring each block once."""
+    _step_gathered(list(zip(*(store.blocks for store in stores))), shares)
+    for store, share in zip(stores, shares):
+        store.lerp_direct(share)
+
+
+def _step_gathered(groups: Sequence[Sequence[Block]], shares: Sequence[float]) -> None:
+    for blocks in groups:
+        first = blocks[0]
+        if first.kind.is_direct:
+            continue
+        flat = first.gathered()
+        finite = flat.abs() < math.inf if first.needs_guard(flat) else None
+        for block, share in zip(blocks, shares):
+            sample = flat if finite is None else torch.where(finite, flat, block.flat)
+            if first.kind.averaged:
+                block.flat.lerp_(sample, share)
+            else:
+                block.flat.copy_(sample)
 
 
 def _chunks(names: list[str], specs: Mapping[str, _Spec]) -> Iterator[list[str]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Mapping
+from contextlib import contextmanager
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +24,10 @@ def make_twin(
         )
     memo: dict[int, Any] = {}
     for name, tensor in live.tensors.items():
-        is_buffer = name in live.buffer_names
-        memo[id(tensor)] = tensors[name] if is_buffer else nn.Parameter(tensors[name], False)
+        own = tensors[name]
+        if own.is_floating_point():  # A frozen one is the model's, and not yet like the others.
+            own = own.to(device or own.device, torch.promote_types(own.dtype, torch.float32))
+        memo[id(tensor)] = own if name in live.buffer_names else nn.Parameter(own, False)
     for _, module in walk(live.model):
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:  # weight_norm recomputes these.
@@ -35,8 +38,25 @@ def make_twin(
         raise InputError(
             f'The model cannot be copied ({error}). Use `with averaged.applied_to(model):`.'
         ) from error
-    follow_unaveraged_state(twin, live.model, device)
+    with in_training_mode(twin):
+        follow_unaveraged_state(twin, live.model, device)
     return twin
+
+
+@contextmanager
+def in_training_mode(twin: nn.Module) -> Iterator[None]:
+    """For a change of the weights, so that what `eval()` derives from them is derived anew."""
+    modes = {module: module.training for module in twin.modules()}
+    if not all(modes.values()):
+        twin.train()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            if module.training != mode and mode:
+                module.train()
+            elif module.training != mode:
+                module.eval()
 
 
 def follow_unaveraged_state(twin: nn.Module, model: nn.Module, device: torch.device | None) -> None:

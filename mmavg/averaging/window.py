@@ -7,10 +7,9 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from mmavg.averaging.flat import concatenate
 from mmavg.averaging.memory import WeightMemory
 from mmavg.averaging.methods import Method
-from mmavg.averaging.store import Store
+from mmavg.averaging.store import Store, concatenate
 from mmavg.compat.kernels import lerp_all, subtract_all
 from mmavg.errors import check_int
 
@@ -31,8 +30,14 @@ class Window(Method):
         self._memory = WeightMemory(self.k)
 
     @property
+    def n_snapshots(self) -> int:
+        return self.k
+
+    def unshared(self) -> Method:
+        return Window(self.k)
+
+    @property
     def snapshots(self) -> list[dict[str, Tensor]]:
-        """Oldest first."""
         return self._memory.get_attr('model_state')
 
     def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:

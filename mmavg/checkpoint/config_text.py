@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any, Dict, Iterator, Mapping
+from typing import Any, Collection, Dict, Iterator, Mapping
 
 Settings = Dict[str, Any]
 
@@ -57,6 +57,7 @@ def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
 
 def without_mmavg(text: str) -> str:
     """The config without the hooks, schedulers and imports that need mmavg."""
+    text = re.sub(r"""(\bimports['"]?\s*[=:]\s*)(['"]mmavg[\w.]*['"])""", r'\1[\2]', text)
     source = text.encode()  # The parser counts bytes.
     starts = [0, *(match.end() for match in re.finditer(b'\n', source))]
     for node in sorted(_our_nodes(ast.parse(text)), key=lambda n: (-n.lineno, -n.col_offset)):
@@ -68,10 +69,23 @@ def without_mmavg(text: str) -> str:
     return source.decode()
 
 
+def without_settings(text: str, names: Collection[str]) -> str:
+    """The config without these top-level settings."""
+    lines = text.split('\n')
+    for node in reversed(ast.parse(text).body):
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], 'id', '') in names:
+            del lines[node.lineno - 1 : node.end_lineno]
+    return '\n'.join(lines)
+
+
+def _is_our_module(value: object) -> bool:
+    return isinstance(value, str) and value.split('.')[0] == 'mmavg'
+
+
 def _our_nodes(parent: ast.AST) -> Iterator[ast.expr]:
     for node in ast.iter_child_nodes(parent):
         value = _value(node) if isinstance(node, (ast.Call, ast.Dict, ast.Constant)) else None
-        is_import = isinstance(parent, ast.List) and str(value).split('.')[0] == 'mmavg'
+        is_import = isinstance(parent, (ast.List, ast.Tuple)) and _is_our_module(value)
         is_part = isinstance(value, dict) and is_ours(value) and not isinstance(parent, ast.Assign)
         if isinstance(node, ast.expr) and (is_import or is_part):
             yield node

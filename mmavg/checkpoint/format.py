@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass, field, fields
 from importlib import import_module
 from numbers import Integral, Real
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Dict, Mapping, TypeVar
 
 import torch
 
+from mmavg.averaging.methods import format_method
 from mmavg.compat.modules import versions_of, with_versions
 from mmavg.errors import InputError
-from mmavg.files import PathLike, atomic_write
+from mmavg.files import PathLike
 from mmavg.version import FORMAT, check_format
 
 KEY = 'mmavg'
 START_KEY = 'mmavg_start'  # In a training checkpoint's meta: the id of the start that saved it.
+ROWS_KEY = 'mmavg_rows'  # In a file's meta: the rows of the run record that describe it.
+EXPORT_KEY = 'mmavg_export'  # In an export's meta: where its weights came from.
+FOLDER_META = 'mmavg.json'  # Where a model's folder has its meta.
 Checkpoint = Dict[str, Any]
 StateDict = Dict[str, Any]
 MethodSettings = Dict[str, Any]
@@ -32,7 +36,9 @@ def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
 
 
 @dataclass(frozen=True)
-class PlainBest:
+class RawBest:
+    """The best unprefixed score so far, which an average had to beat."""
+
     key: str
     rule: str
     score: float
@@ -53,8 +59,23 @@ class AveragedInfo:
     by_epoch: bool | None = None
     prefix: str | None = None
     run_id: str | None = None
-    plain_best: PlainBest | None = None
+    plain_best: RawBest | None = None
     sources: list[str] | None = None
+
+    @property
+    def label(self) -> str:
+        name, count = self.method['name'], self.n_averaged
+        if name == 'Power':
+            words = f'power EMA of width {self.method["sigma_rel"]:g}'
+        elif name == 'Uniform':
+            words = 'mean of 1 sample' if count == 1 else f'mean of {count} samples'
+        elif name == 'StockEMA':
+            words = "stock EMAHook's average"
+        elif name == 'Window':
+            words = f'mean of the latest {min(self.method["k"], count)} samples'
+        else:
+            words = format_method(self.method)
+        return f'{words}, BatchNorm refreshed' if self.update_bn else words
 
     def stored(self) -> dict[str, object]:
         entries = _stored(self)
@@ -74,7 +95,7 @@ class TrackState:
     sampled: list[int]  # The first and the latest sampled step.
     average: StateDict | None
     run_id: str | None = None
-    plain_best: PlainBest | None = None
+    plain_best: RawBest | None = None
     published: list[str] = field(default_factory=list)
     # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
     other_widths: dict[float, StateDict] | None = None
@@ -90,7 +111,7 @@ def _stored(entry: AveragedInfo | TrackState) -> dict[str, object]:
 
 def _restored(cls: type[T], stored: Mapping[str, Any]) -> T:
     best = stored.get('plain_best')
-    return from_stored(cls, {**stored, 'plain_best': best and PlainBest(**best)})
+    return from_stored(cls, {**stored, 'plain_best': best and RawBest(**best)})
 
 
 def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
@@ -110,29 +131,26 @@ def check_versions(checkpoint: Checkpoint, name: str) -> None:
             check_format(entry.get('format'), name)
 
 
-def plain(value: Any) -> Any:
+def builtin(value: Any) -> Any:
     """Reduce a value to what `weights_only` loading accepts on every torch version."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        return {builtin(key): builtin(item) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(map(plain, value))
+        return tuple(map(builtin, value))
     if isinstance(value, (list, set, frozenset, range)):
-        return list(map(plain, value))
+        return list(map(builtin, value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    return plain(value.tolist()) if hasattr(value, 'tolist') else str(value)
+    return builtin(value.tolist()) if hasattr(value, 'tolist') else str(value)
 
 
-def weights_file(
-    state_dict: StateDict, dataset_meta: object, cfg: str | None, info: AveragedInfo | None
-) -> Checkpoint:
+def weights_file(state_dict: StateDict, meta: Mapping[str, object]) -> Checkpoint:
     """The content of a file without training state. Tensors on the CPU are not copied."""
     weights = with_versions(on_host(state_dict), versions_of(state_dict))
     # MMDetection takes a present key for a usable one, so unknown values are left out.
-    meta = {KEY: info and info.stored(), 'dataset_meta': dataset_meta, 'cfg': cfg}
-    return {'meta': plain({key: v for key, v in meta.items() if v}), 'state_dict': weights}
+    return {'meta': builtin({key: v for key, v in meta.items() if v}), 'state_dict': weights}
 
 
 def on_host(state_dict: StateDict) -> StateDict:
@@ -151,15 +169,12 @@ def require_safetensors() -> ModuleType:
     return import_module('safetensors')
 
 
-def write_weights(checkpoint: Checkpoint, path: PathLike) -> None:
-    with atomic_write(path) as stream:
-        if is_safetensors(path):
-            _write_safetensors(checkpoint, stream.name)
-        else:
-            torch.save(checkpoint, stream)
+def save_torch(checkpoint: Checkpoint, path: Path) -> None:
+    with open(path, 'wb') as stream:  # Given a name, torch would store it in the file.
+        torch.save(checkpoint, stream)
 
 
-def _write_safetensors(checkpoint: Checkpoint, path: str) -> None:
+def save_safetensors(checkpoint: Checkpoint, path: Path) -> None:
     tensors = {}
     for key, value in checkpoint['state_dict'].items():
         if not isinstance(value, torch.Tensor):
@@ -167,9 +182,11 @@ def _write_safetensors(checkpoint: Checkpoint, path: str) -> None:
         # The format refuses tensors that share a storage.
         tensors[key] = value.clone(memory_format=torch.contiguous_format)
     metadata = {'format': 'pt', 'meta': json.dumps(checkpoint['meta'])}
-    library, mode = require_safetensors(), os.stat(path).st_mode
+    path.touch()
+    library, mode = require_safetensors(), path.stat().st_mode
     try:
-        library.torch.save_file(tensors, path, metadata)  # In memory it would take two more copies.
+        # In memory it would take two more copies.
+        library.torch.save_file(tensors, str(path), metadata)
     except library.SafetensorError as error:
         raise OSError(str(error)) from None
-    os.chmod(path, mode)  # The library may have put a private file in its place.
+    path.chmod(mode)  # The library may have put a private file in its place.

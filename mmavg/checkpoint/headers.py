@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Sequence
-
-from mmengine.logging import HistoryBuffer
+from typing import Any, Sequence
 
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import (
+    EXPORT_KEY,
+    FOLDER_META,
+    ROWS_KEY,
     START_KEY,
     AveragedInfo,
     Checkpoint,
@@ -19,9 +21,11 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
+from mmavg.compat.safe_loading import history_of
 from mmavg.files import fingerprint
 
-_HISTORY_LIMIT = HistoryBuffer().max_length
+# All that `export` leaves of a meta.
+_EXPORTED = {'dataset_meta', 'cfg', EXPORT_KEY}
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,14 @@ class Header:
 
     damage: str | None = None
     info: AveragedInfo | None = None
+    rows: str = ''  # Of the run record, as the file's writer put them there.
+    is_export: bool = False
     resumable: bool = False
     stock_ema: bool = False
     epoch: int | None = None
     iteration: int | None = None
     seed: int | None = None
-    saved_at: str = ''
-    log: str = ''  # The name of the log folder of the start that saved it.
+    log: str = ''  # The time stamp of the start that saved it.
     start: str | None = None
     run_ids: tuple[str, ...] = ()  # Before there were records, each hook had one of its own.
     prefixes: tuple[str, ...] = ()
@@ -48,6 +53,15 @@ class Header:
     def run_id(self) -> str | None:
         return next(iter(self.run_ids), None)
 
+    @property
+    def has_position(self) -> bool:
+        return (self.epoch, self.iteration) != (None, None)
+
+    @property
+    def is_result(self) -> bool:
+        """Whether mmavg wrote it, so that it is no training checkpoint."""
+        return self.is_export or self.info is not None or (bool(self.rows) and not self.start)
+
 
 def read_header(path: Path) -> Header:
     return _read_header(path.absolute(), fingerprint(path))
@@ -58,7 +72,7 @@ def _read_header(path: Path, content: str | None) -> Header:
     if content is None:
         return Header(damage=f'{path} cannot be opened.')
     try:
-        return header_of(read_checkpoint(path, lazy=True))
+        return header_of(_of_folder(path) if path.is_dir() else read_checkpoint(path, lazy=True))
     except DamagedFileError as error:
         return Header(damage=str(error))
     except (AttributeError, KeyError, TypeError):  # Another tool's file, with a key of ours.
@@ -67,18 +81,34 @@ def _read_header(path: Path, content: str | None) -> Header:
         return Header(resumable=True)  # Whole, as far as can be told. Its reader decides on trust.
 
 
+def _of_folder(folder: Path) -> Checkpoint:
+    """A model's folder has our meta, or the Hugging Face Trainer's state."""
+    for name in (FOLDER_META, 'trainer_state.json'):
+        if (folder / name).is_file():
+            try:
+                content = json.loads((folder / name).read_bytes())
+            except ValueError as error:
+                raise DamagedFileError(f'{folder / name} is damaged ({error}).') from None
+            if name == FOLDER_META:
+                return {'meta': content, 'state_dict': {}}
+            return {'global_step': content.get('global_step')}
+    return {}
+
+
 def header_of(checkpoint: Checkpoint) -> Header:
     meta, states = checkpoint.get('meta') or {}, track_states(checkpoint)
-    histories = _histories(checkpoint)
+    histories = logged_histories(checkpoint)
     timings = histories.get('train/time', ())
     return Header(
         info=averaged_info(checkpoint),
+        rows=str(meta.get(ROWS_KEY, '')),
+        is_export=EXPORT_KEY in meta
+        or (checkpoint.keys() == {'meta', 'state_dict'} and meta.keys() <= _EXPORTED),
         resumable='message_hub' in checkpoint,
         stock_ema=layouts.has_stock_ema(checkpoint),
-        epoch=meta.get('epoch'),
-        iteration=meta.get('iter'),
-        seed=meta.get('seed'),
-        saved_at=str(meta.get('time', '')),
+        epoch=_count(meta.get('epoch')),
+        iteration=_count(meta.get('iter', checkpoint.get('global_step'))),
+        seed=_count(meta.get('seed')),
         log=''.join(re.findall(r'\d{8}_\d{6}$', str(meta.get('experiment_name')))),
         start=meta.get(START_KEY),
         run_ids=tuple(state.run_id for state in states.values() if state.run_id),
@@ -92,28 +122,11 @@ def header_of(checkpoint: Checkpoint) -> Header:
     )
 
 
-def _histories(checkpoint: Checkpoint) -> dict[str, Sequence[float]]:
+def _count(value: Any) -> int | None:
+    return value if isinstance(value, int) else None
+
+
+def logged_histories(checkpoint: Checkpoint) -> dict[str, Sequence[float]]:
     hub = checkpoint.get('message_hub')
     scalars = hub.get('log_scalars', {}) if isinstance(hub, dict) else {}
-    return {key: each.data[0] for key, each in scalars.items() if isinstance(each, HistoryBuffer)}
-
-
-def ancestors(newest: Path, paths: Sequence[Path]) -> list[Path]:
-    """Those of `paths` that lie on the way to `newest`, as far as the files tell."""
-    latest = read_header(newest)
-    timings: Sequence[float] = ()
-    if latest.last_timing is not None:
-        timings = _histories(read_checkpoint(newest, lazy=True))['train/time']
-
-    def leads_there(header: Header) -> bool:
-        if header.last_timing is not None and 0 < len(timings) < _HISTORY_LIMIT:
-            count, duration = header.last_timing
-            return count <= len(timings) and timings[count - 1] == duration
-        is_later = (header.iteration or 0, header.epoch or 0) > (
-            latest.iteration or 0,
-            latest.epoch or 0,
-        )
-        other_seed = None not in (header.seed, latest.seed) and header.seed != latest.seed
-        return not (other_seed or (is_later and header.saved_at and latest.saved_at))
-
-    return [path for path in paths if leads_there(read_header(path))]
+    return {key: values for key, each in scalars.items() if len(values := history_of(each))}

@@ -7,7 +7,14 @@ from typing import Mapping
 from torch import Tensor
 
 from mmavg.averaging.methods import format_method
-from mmavg.checkpoint.format import Checkpoint, StateDict, TrackState, averaged_info, track_states
+from mmavg.checkpoint.format import (
+    ROWS_KEY,
+    Checkpoint,
+    StateDict,
+    TrackState,
+    averaged_info,
+    track_states,
+)
 from mmavg.compat.modules import versions_of, with_versions, without_wrappers
 from mmavg.errors import InputError
 
@@ -74,9 +81,13 @@ def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
     return {prefix: state for prefix, state in track_states(checkpoint).items() if state.average}
 
 
-def weights_of_average(checkpoint: Checkpoint, average: StateDict) -> StateDict:
-    """A running average with the keys and dtypes of the checkpoint's own weights."""
-    weights, tensors = stored_weights(checkpoint), under(_WRAPPER, average)
+def tensors_of_average(average: StateDict) -> StateDict:
+    return under(_WRAPPER, average)
+
+
+def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
+    """An average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
+    weights = raw_weights(checkpoint)
     names = set(map(without_wrappers, weights))
     if (unplaced := tensors.keys() - names) and names - tensors.keys():
         raise UnclearLayoutError(
@@ -93,7 +104,9 @@ def describe_weights(checkpoint: Checkpoint) -> str:
     info = averaged_info(checkpoint)
     if info is not None:
         return f'averaged weights ({format_method(info.method)}, {info.n_averaged} samples)'
-    text = "a stock EMAHook's average" if has_stock_ema(checkpoint) else 'raw weights'
+    rows = str((checkpoint.get('meta') or {}).get(ROWS_KEY))
+    is_stock = has_stock_ema(checkpoint) or '"weights": "stock EMA"' in rows
+    text = "a stock EMAHook's average" if is_stock else 'raw weights'
     for prefix in running_averages(checkpoint):
         text += (
             f'. The {prefix} average is in {prefix}best.pth and {prefix}model_N.pth, and '

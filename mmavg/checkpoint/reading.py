@@ -7,10 +7,11 @@ import os
 import re
 import zipfile
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, ContextManager, Mapping
 
 from mmavg.checkpoint.format import Checkpoint, check_versions, is_safetensors, require_safetensors
-from mmavg.compat.mmengine_loading import loading_through
+from mmavg.checkpoint.model_folders import read_folder
 from mmavg.compat.safe_loading import ForbiddenObjectsError, load_restricted, load_unrestricted
 from mmavg.errors import InputError
 from mmavg.files import PathLike
@@ -38,6 +39,8 @@ def read_checkpoint(
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
     name = name or str(source)
+    if isinstance(source, str) and os.path.isdir(source):
+        return read_folder(Path(source), partial(read_checkpoint, trust=trust, lazy=lazy))
     if isinstance(source, str) and not os.path.isfile(source):
         raise InputError(f'The checkpoint {name} does not exist. Check the path.')
     try:
@@ -51,7 +54,9 @@ def read_checkpoint(
         raise UntrustedFileError(
             f'{name} holds objects whose loading could run code: {error}. {_TRUST}'
         ) from None
-    except (InputError, MemoryError, PermissionError, ImportError):
+    except ImportError as error:
+        raise InputError(f'{name} needs a package that cannot be imported: {error}.') from None
+    except (InputError, MemoryError, PermissionError):
         raise
     except Exception as error:  # Damaged pickles raise nearly every built-in type.
         if 'out of memory' in str(error):
@@ -63,6 +68,8 @@ def read_checkpoint(
 
 def reading_safely(trust: bool = False) -> ContextManager[None]:
     """Send every checkpoint that MMEngine loads, from any scheme, through `read_checkpoint`."""
+    from mmavg.compat.mmengine_loading import loading_through
+
     return loading_through(partial(read_checkpoint, trust=trust))
 
 
@@ -97,5 +104,5 @@ def _check_structure(checkpoint: object, name: str) -> None:
 def _read_safetensors(path: str) -> Checkpoint:
     with require_safetensors().safe_open(path, framework='pt') as stream:
         state_dict = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
-        meta = json.loads((stream.metadata() or {}).get('meta', '{}'))
-    return {'state_dict': state_dict, 'meta': meta}
+        meta = (stream.metadata() or {}).get('meta')
+    return {'state_dict': state_dict, **({} if meta is None else {'meta': json.loads(meta)})}

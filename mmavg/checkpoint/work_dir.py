@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Iterable, NamedTuple
 
-from mmavg.checkpoint.headers import ancestors, read_header
+from mmavg.checkpoint.format import FOLDER_META
+from mmavg.checkpoint.headers import read_header
+from mmavg.checkpoint.model_folders import shards_in
 from mmavg.errors import InputError
-from mmavg.files import is_remote
+from mmavg.files import PathLike, is_remote
 
-SEARCH_PREFIX = 'swa_search_'
+RECORD_NAME = 'mmavg_record.jsonl'
+SET_ASIDE = 'set_aside'
+STOCK_SERIES = {'epoch_N', 'iter_N'}
 MAX_CHECKPOINTS = 10_000
+_POINTER = 'last_checkpoint'
 _ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors')
 _PUBLISHED = re.compile(r'-[0-9a-f]{8}\.pth$')  # CheckpointHook's copy without training state.
 
@@ -24,13 +30,11 @@ class Numbered(NamedTuple):
     step: int
     after: str
 
-
-def best_name(prefix: str) -> str:
-    return f'{prefix}best.pth'
-
-
-def model_name(prefix: str, step: int | None) -> str:
-    return f'{prefix}model_{step}.pth'
+    @property
+    def series(self) -> str:
+        """Such as `epoch_N`. Of Lightning's `epoch=7-step=400`, all other values are left out."""
+        name = f'{self.before}N{os.path.splitext("N" + self.after)[0][1:]}'
+        return re.sub(r'=-?[\d.]+|-v\d+$', '', name) if '=' in name else name
 
 
 def split_name(path: Path) -> Numbered | None:
@@ -38,7 +42,10 @@ def split_name(path: Path) -> Numbered | None:
     numbers = list(re.finditer(r'\d+', path.stem))
     if len(numbers) > 1:
         header = read_header(path)
-        numbers = [n for n in numbers if int(n[0]) in (header.epoch, header.iteration)] or numbers
+        stated = [n for n in numbers if int(n[0]) in (header.epoch, header.iteration)]
+        numbers = (
+            [n for n in numbers if path.name[: n.start()].endswith('step=')] or stated or numbers
+        )
     if not numbers:
         return None
     found = numbers[-1]
@@ -46,27 +53,40 @@ def split_name(path: Path) -> Numbered | None:
 
 
 def last_checkpoint(work_dir: Path) -> str | None:
-    """What `last_checkpoint` points at, or its namesake in a work dir that was moved."""
-    pointer = work_dir / 'last_checkpoint'
-    target = pointer.read_text(encoding='utf-8-sig').strip() if pointer.is_file() else ''
+    """What `last_checkpoint` points at, or its namesake in a work dir that was moved or copied."""
+    pointer = work_dir / _POINTER
+    content = pointer.read_bytes() if pointer.is_file() else b''
+    target = content.decode('utf-8-sig', errors='surrogateescape').strip()
     if not target or is_remote(target):
         return target or None
-    parts = Path(target).parts
+    parts = re.split(r'[\\/]', target)  # It may have been written on Windows.
     within = parts[parts.index(work_dir.name) + 1 :] if work_dir.name in parts else parts[-1:]
-    nearby = (work_dir / parts[-1], work_dir.joinpath(*within), work_dir.joinpath(*parts[-2:]))
-    return str(next((path for path in nearby if path.exists()), target))
+    nearby = [work_dir.joinpath(*each) for each in (parts[-1:], within, parts[-2:], parts[-3:])]
+    if found := next(filter(os.path.exists, nearby), None):
+        return str(found)
+    is_usable = os.path.exists(target) and not _is_another_s(Path(target).parent, work_dir)
+    return target if is_usable else str(nearby[0])
+
+
+def _is_another_s(folder: Path, work_dir: Path) -> bool:
+    """Whether `folder` lies in another work dir, such as the one that this was copied from."""
+    ours, theirs = work_dir.resolve(), folder.resolve()
+    outside = {theirs, *theirs.parents} - {ours, *ours.parents}
+    return ours not in theirs.parents and any(
+        (each / name).is_file() for each in outside for name in (_POINTER, RECORD_NAME)
+    )
 
 
 def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
-    """All that looks like a checkpoint, in the work dir and where CheckpointHook saves."""
+    """All that looks like a checkpoint, in the work dir and where its trainer saves."""
     last = Path(last_checkpoint(work_dir) or '')
     folders = [work_dir, *out_dirs, *([last.parent] if last.is_file() else [])]
     paths = [
         path
         for folder in {folder.resolve(): folder for folder in reversed(folders)}.values()
+        if not _is_another_s(folder, work_dir)
         for path in sorted(folder.glob('[!.]*'))
-        if path.suffix.lower() in (*_ENDINGS, last.suffix or None) and path.is_file()
-        if not _PUBLISHED.search(path.name)
+        if _looks_like_weights(path, last.suffix) and not _PUBLISHED.search(path.name)
     ]
     if len(paths) > MAX_CHECKPOINTS:
         raise InputError(
@@ -76,30 +96,42 @@ def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
     return paths
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether it is a file or a model's folder, and no work dir."""
+    if not path.is_dir():
+        return path.is_file()
+    is_work_dir = (path / RECORD_NAME).is_file() or any(path.glob('checkpoint-[0-9]*'))
+    return not is_work_dir and (bool(shards_in(path)) or any(path.glob('rank0.pth')))
+
+
+def run_folder(folder: PathLike) -> Path:
+    """Lightning keeps a run's files one level below the folder that users know it by."""
+    folder = Path(folder).expanduser()
+    inner = folder / 'checkpoints'
+    is_below = not (folder / RECORD_NAME).exists() and any(inner.glob('*.ckpt'))
+    return inner if is_below else folder
+
+
+def _looks_like_weights(path: Path, own_ending: str) -> bool:
+    if path.is_dir():
+        return bool(re.fullmatch(r'checkpoint-\d+', path.name)) or (path / FOLDER_META).is_file()
+    return path.suffix.lower() in (*_ENDINGS, own_ending or None) and path.is_file()
+
+
 def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
     """The numbered training checkpoints by rising number, under names such as `epoch_N`."""
     series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for path in paths:
-        if (
-            path.name.startswith('best_')
-            or re.search(r'_model_\d+\.pth$', path.name)
-            and (path.name.startswith('swa_') or read_header(path).damage)
-        ):
+        name = None if path.name.startswith('best_') else split_name(path)
+        if name is None:
             continue
-        if (name := split_name(path)) and read_header(path).info is None:
-            series[f'{name.before}N{name.after[: -len(path.suffix)]}'].append((name.step, path))
+        header = read_header(path)
+        if not (header.is_result or (header.damage and name.before.endswith('_model_'))):
+            series[name.series].append((name.step, path))
     return {name: [path for _, path in sorted(files)] for name, files in sorted(series.items())}
 
 
-def newest_run(paths: list[Path], work_dir: Path) -> list[Path]:
-    """A series without what other runs, or abandoned parts of this one, left in its folder."""
-    # Files carry local times, which go backwards when a run moves to another time zone.
-    last = Path(last_checkpoint(work_dir) or '')
-    last_log = (read_header(last).log or None) if last.is_file() else None
-
-    def age(path: Path) -> tuple[bool, str, int, str]:
-        header = read_header(path)
-        within_start = (header.iteration or 0) if header.log else 0
-        return header.log == last_log, header.log, within_start, header.saved_at
-
-    return ancestors(max(reversed(paths), key=age), paths)
+def pointed_series(work_dir: Path) -> str | None:
+    """The series of the file that `last_checkpoint` names, even if that is gone."""
+    name = split_name(Path(last_checkpoint(work_dir) or ''))
+    return name.series if name else None

@@ -11,8 +11,8 @@ import warnings
 from importlib import import_module
 from typing import Sequence
 
-from mmavg.errors import InputError, WriteError
-from mmavg.requirements import require
+from mmavg.errors import InputError, WriteError, require
+from mmavg.text import printing_notices
 from mmavg.version import __version__
 
 _COMMANDS = {
@@ -25,12 +25,13 @@ _COMMANDS = {
     'average': 'Average saved checkpoints into one file.',
     'demo': 'Train a small detector with --average on generated data.',
 }
+_TORCH_ONLY = ('report', 'export', 'average')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog='mmavg',
-        description='Weight averaging for MMDetection and any MMEngine project.',
+        description='Weight averaging for MMDetection and other trainers.',
         epilog='\n'.join(f'  {name:9}{text}' for name, text in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -40,11 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_args(argv[:1]).command
     _silence_upstream_deprecations()
     try:
-        require('mmengine', f'mmavg {name}')
+        if name not in _TORCH_ONLY:
+            require('mmengine', f'mmavg {name}')
         command = import_module(f'mmavg.cli.{name}')
         command_parser = argparse.ArgumentParser(f'mmavg {name}', description=_COMMANDS[name])
         command.add_arguments(command_parser)
-        command.run(command_parser.parse_args(argv[1:]))
+        args = command_parser.parse_args(argv[1:])
+        with printing_notices(use_stdout=not getattr(args, 'json', False)):
+            command.run(args)
     except (InputError, WriteError, FileNotFoundError, IsADirectoryError, PermissionError) as error:
         print(f'mmavg {name}: error: {error}', file=sys.stderr)
         return 1

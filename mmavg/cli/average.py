@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         'sources', nargs='+', type=Path, metavar='DIR | CKPT', help='a work dir, or checkpoints'
     )
-    parser.add_argument('-o', '--out', type=Path, required=True, help='a .pth or .safetensors file')
+    parser.add_argument('-o', '--out', type=Path, required=True, help=options.OUT_HELP)
     parser.add_argument('--force', action='store_true', help='replace OUT if it exists')
     which = parser.add_mutually_exclusive_group()
     which.add_argument('--last', type=int, metavar='K', help='the newest K checkpoints')
@@ -50,24 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--config', help=f'for --update-bn: {options.CONFIG_HELP}')
     options.add_refresh_option(parser)
     options.add_config_options(parser)
+    options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmavg.offline.request import AverageRequest
-    from mmavg.record.metrics import Wanted
+    from mmavg.offline.average import average
 
-    request = AverageRequest(
-        args.sources,
-        last=args.last,
-        range=args.range,
-        best=args.best,
-        wanted=Wanted(args.metric, args.rule),
-        from_state=args.from_state,
-        sigma_rel=args.sigma_rel,
-        weights=args.weights,
-        copy=args.copy,
-        cfg=options.config_of(args) if args.config else None,
-        update_bn=args.update_bn,
-        trust=args.trust_checkpoints,
-    )
-    print(request.write(args.out, args.force))
+    options.show(average(*args.sources, **options.keywords(args, 'sources')), args)

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from mmavg.cli import options
 
@@ -21,15 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mmavg.offline.compare import compare
-    from mmavg.record.metrics import Wanted
 
-    with options.notices_off_stdout(args):
-        comparison = compare(
-            options.config_of(args),
-            (args.a, args.b),
-            args.split,
-            Wanted(args.metric, args.rule),
-            args.draws,
-            args.trust_checkpoints,
-        )
-    print(json.dumps(comparison.as_json()) if args.json else comparison.as_text())
+    options.show(compare(**options.keywords(args)), args)

@@ -3,8 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from mmavg.errors import check_int
-from mmavg.requirements import require
+from mmavg.errors import check_int, require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
-import sys
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
-from mmengine.config import Config, DictAction
+from mmavg.errors import InputError, require
 
-from mmavg.errors import InputError
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
+    from mmavg.offline.result import Result
+
+OUT_HELP = 'a .pth, .ckpt or .safetensors file, or a folder for from_pretrained'
 CONFIG_HELP = 'config file, or an installed one such as mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py'
+
+
+class _ConfigOptions(argparse.Action):
+    """MMEngine's `DictAction`, which is imported only if the option is given."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        require('mmengine', '--cfg-options')
+        from mmengine.config import DictAction
+
+        DictAction(self.option_strings, self.dest)(*arguments, **keywords)
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--cfg-options',
         nargs='+',
-        action=DictAction,
+        action=_ConfigOptions,
         metavar='KEY=VALUE',
         help='override config settings; write lists as key="[a,b]" or key=a,b',
     )
@@ -72,9 +87,35 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_verbose_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--verbose',
+        action='store_true',
+        help="also print the environment, the config and the hooks' order, as in the log file",
+    )
+
+
+def show(result: Result, args: argparse.Namespace) -> None:
+    from mmavg.ranks import is_rank_zero
+
+    if is_rank_zero():
+        print(json.dumps(asdict(result)) if args.json else result)
+
+
+def keywords(args: argparse.Namespace, *left_out: str) -> dict[str, Any]:
+    """The flags, which the commands' functions take under the same names."""
+    return {name: value for name, value in vars(args).items() if name not in ('json', *left_out)}
+
+
 @contextmanager
-def notices_off_stdout(args: argparse.Namespace) -> Iterator[None]:
-    with redirect_stdout(sys.stderr if args.json else sys.stdout):
+def running(args: argparse.Namespace) -> Iterator[None]:
+    """Around all that `train` and `test` do."""
+    from mmavg.checkpoint.reading import reading_safely
+    from mmavg.compat.annotations import naming_annotation_files
+    from mmavg.compat.quiet import quiet_terminal
+
+    terminal = nullcontext() if args.verbose else quiet_terminal()
+    with terminal, reading_safely(args.trust_checkpoints), naming_annotation_files():
         yield
 
 

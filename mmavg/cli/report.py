@@ -1,11 +1,9 @@
 from __future__ import annotations
 
 import argparse
-import json
 from pathlib import Path
 
 from mmavg.cli import options
-from mmavg.errors import check_choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmavg.offline.report import PLOT_NAME, Report
-    from mmavg.record.metrics import Wanted
+    from mmavg.offline.report import PLOT_NAME, report
 
-    plot = args.out or args.folder / PLOT_NAME
-    check_choice('The ending of --out', plot.suffix, ('.png', '.svg', '.pdf'))
-    with options.notices_off_stdout(args):
-        report = Report.of(args.folder, Wanted(args.metric, args.rule))
-    print(json.dumps(report.as_json()) if args.json else report.as_text())
-    if (args.out or not args.json) and report.plot(plot) and not args.json:
-        print(f'Plot: {plot}')
+    plot = args.out or (None if args.json else args.folder / PLOT_NAME)
+    options.show(report(args.folder, out=plot, metric=args.metric, rule=args.rule), args)

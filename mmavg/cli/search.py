@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from mmavg.cli import options
-from mmavg.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,25 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_refresh_option(parser)
     options.add_config_options(parser)
     options.add_launcher_options(parser)
+    options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmavg.building import join_ranks
-    from mmavg.offline.progress import say
-    from mmavg.offline.search import SearchSettings, search
-    from mmavg.offline.soup import soup
-    from mmavg.record.metrics import Wanted
+    from mmavg.offline.search import search
 
-    first, *others = args.folders
-    if others and args.out_dir is None:
-        raise InputError('A soup belongs to none of its runs. Say where it goes with --out-dir.')
-    settings = SearchSettings(
-        options.config_of(args),
-        args.out_dir or first,
-        args.budget,
-        Wanted(args.metric, args.rule),
-        args.update_bn,
-        args.trust_checkpoints,
-    )
-    join_ranks(settings.cfg)
-    say(soup(settings, args.folders) if others else search(settings, first))
+    with redirect_stdout(sys.stderr):
+        cfg = options.config_of(args)
+    flags = options.keywords(args, 'config', 'cfg_options', 'folders', 'launcher', 'local_rank')
+    options.show(search(cfg, *args.folders, **flags), args)

@@ -3,13 +3,13 @@ from __future__ import annotations
 import argparse
 import copy
 import os
+from contextlib import nullcontext
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
 from mmavg.cli import options
-from mmavg.errors import InputError
-from mmavg.requirements import require
+from mmavg.errors import InputError, require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,13 +23,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
     options.add_config_options(parser)
     options.add_launcher_options(parser)
+    options.add_verbose_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    with options.running(args):
+        _test(args)
+
+
+def _test(args: argparse.Namespace) -> None:
+    from mmengine.runner import Runner
+
     from mmavg.building import build_runner, without_strategy
-    from mmavg.checkpoint.reading import reading_safely
-    from mmavg.hooks.relay import keep_record
-    from mmavg.offline.report import file_to_use
+    from mmavg.checkpoint.work_dir import RECORD_NAME
+    from mmavg.compat.patching import replaced
+    from mmavg.hooks.driver import keep_record
+    from mmavg.offline.targets import resolve
+    from mmavg.ranks import is_rank_zero
+    from mmavg.record.metrics import scalars
 
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise InputError(f'--out must end in .pkl or .pickle, not {args.out}.')
@@ -37,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
     cfg = options.run_config_of(args)
     if not cfg.get('test_dataloader'):
         raise InputError(f'{args.config} has no test_dataloader. Add one, with test_evaluator.')
-    cfg.load_from, cfg.resume = file_to_use(args.checkpoint), False
+    target = resolve(args.checkpoint)
+    cfg.load_from, cfg.resume = target.path, False
     if not os.path.isdir(cfg.load_from):  # Only a folder of shards needs its strategy.
         cfg = without_strategy(cfg)
     if args.out or args.show or args.show_dir or args.tta:
@@ -48,14 +60,18 @@ def run(args: argparse.Namespace) -> None:
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _enable_tta(cfg)
-    with reading_safely(args.trust_checkpoints):
+    # The config that a training has dumped is the one to resume it from.
+    is_a_run = os.path.isfile(os.path.join(cfg.work_dir, RECORD_NAME))
+    with replaced(Runner, 'dump_config', lambda _: None) if is_a_run else nullcontext():
         runner = build_runner(cfg)
-        keep_record(runner)  # In a test it only logs which weights are scored.
-        if args.out:
-            from mmdet.evaluation import DumpDetResults
+    keep_record(runner)  # In a test it only logs which weights are scored.
+    if args.out:
+        from mmdet.evaluation import DumpDetResults
 
-            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-        runner.test()
+        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
+    metrics = scalars(runner.test() or {})
+    if metrics and is_rank_zero():
+        target.note_test('test with TTA' if args.tta else 'test', metrics)
 
 
 def _enable_tta(cfg: Config) -> None:

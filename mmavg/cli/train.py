@@ -1,12 +1,15 @@
 from __future__ import annotations
 
 import argparse
+import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from mmengine.config import Config
 
 from mmavg.cli import options
-from mmavg.errors import InputError
+from mmavg.errors import InputError, check_int
+from mmavg.files import locked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action='store_true',
         help='--average, with the learning rate held after its warm-up instead of decayed',
     )
+    parser.add_argument(
+        '--hold-fraction',
+        type=float,
+        metavar='F',
+        help="--hold-lr at this share of the config's highest rate, such as 0.25",
+    )
+    parser.add_argument(
+        '--eval-interval',
+        type=int,
+        metavar='N',
+        help='score the average at every Nth validation and at the last, not at each',
+    )
     parser.add_argument('--amp', action='store_true', help='train in mixed precision')
     parser.add_argument(
         '--auto-scale-lr', action='store_true', help='scale the learning rate with the batch size'
@@ -35,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_config_options(parser)
     options.add_launcher_options(parser)
+    options.add_verbose_option(parser)
     phase = parser.add_argument_group('SWA phase')
     phase.add_argument('--swa', type=int, metavar='N', help='add N epochs, and average their ends')
     phase.add_argument(
@@ -49,14 +65,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mmavg.building import build_runner, check_hooks
+    from mmavg.hooks.driver import keep_record
+    from mmavg.hooks.resuming import resume_newest
+    from mmavg.schedules.holding import SameScheduleHook
+
+    with options.running(args):
+        cfg = _config(args)
+        source = args.resume or (cfg.get('resume') and _configured_source(cfg))
+        if source and source != 'auto':
+            _check_resumable(source, args.trust_checkpoints)
+            cfg.load_from = source
+        cfg.resume = bool(source) and (source != 'auto' or not cfg.get('load_from'))
+        if source != 'auto':
+            options.check_exists(cfg.get('load_from'))
+        check_hooks(cfg)
+        # Before the runner is built, since that writes into the folder.
+        with locked(Path(cfg.work_dir)) if _is_first_rank(args) else nullcontext():
+            runner = build_runner(cfg)
+            keep_record(runner)
+            runner.register_hook(SameScheduleHook())
+            if source == 'auto':
+                resume_newest(runner)
+            runner.train()
+
+
+def _is_first_rank(args: argparse.Namespace) -> bool:
+    variable = {'pytorch': 'RANK', 'slurm': 'SLURM_PROCID', 'mpi': 'OMPI_COMM_WORLD_RANK'}
+    return args.launcher == 'none' or os.environ.get(variable[args.launcher]) == '0'
+
+
+def _config(args: argparse.Namespace) -> Config:
     from mmengine.device import get_device
 
-    from mmavg.building import build_runner
-    from mmavg.checkpoint.reading import reading_safely
-    from mmavg.hooks.auto import add_auto_average
-    from mmavg.hooks.relay import keep_record
-    from mmavg.hooks.resuming import resume_newest
-    from mmavg.schedules.holding import SameScheduleHook, hold_learning_rate
+    from mmavg.building import add_auto_average
+    from mmavg.schedules.holding import hold_lr
 
     cfg = options.run_config_of(args, work_dir_suffix='_swa_from' if args.swa_from else '')
     if args.amp:
@@ -69,25 +112,27 @@ def run(args: argparse.Namespace) -> None:
                 '--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=...) in the config.'
             )
         cfg.auto_scale_lr.enable = True
-    if args.hold_lr:
-        hold_learning_rate(cfg)
-    if args.average or args.hold_lr:
+    if args.hold_lr or args.hold_fraction is not None:
+        cfg = hold_lr(cfg, args.hold_fraction)
+    if args.average:
         add_auto_average(cfg)
     cfg = _apply_phase(cfg, args)
-    source = args.resume or (cfg.get('resume') and _configured_source(cfg))
-    if source and source != 'auto':
-        _check_resumable(source, args.trust_checkpoints)
-        cfg.load_from = source
-    cfg.resume = bool(source) and (source != 'auto' or not cfg.get('load_from'))
-    if source != 'auto':
-        options.check_exists(cfg.get('load_from'))
-    with reading_safely(args.trust_checkpoints):
-        runner = build_runner(cfg)
-        keep_record(runner)
-        runner.register_hook(SameScheduleHook())
-        if source == 'auto':
-            resume_newest(runner)
-        runner.train()
+    if args.eval_interval is not None:
+        _score_less_often(cfg, check_int('--eval-interval', args.eval_interval, 1))
+    return cfg
+
+
+def _score_less_often(cfg: Config, interval: int) -> None:
+    from mmavg.checkpoint.config_text import hook_configs, is_averaging_hook
+
+    hooks = [hook for hook in hook_configs(cfg) if is_averaging_hook(hook)]
+    if not hooks:
+        raise InputError('--eval-interval needs an average to score. Add --average.')
+    for hook in hooks:
+        if hook.get('eval_hook', {}) is not None and hook.pop('swa_eval', True) is not False:
+            hook['eval_hook'] = {**hook.get('eval_hook', {}), 'interval': interval}
+        else:
+            hook['eval_hook'] = None
 
 
 def _configured_source(cfg: Config) -> str:
@@ -114,10 +159,10 @@ def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
 
 
 def _check_resumable(source: str, trust: bool) -> None:
-    from mmavg.checkpoint.format import averaged_info
+    from mmavg.checkpoint.headers import header_of
     from mmavg.checkpoint.reading import read_checkpoint
-    from mmavg.checkpoint.resuming import NOT_RESUMABLE
+    from mmavg.hooks.finding import NOT_RESUMABLE
 
     path = Path(source).expanduser()
-    if path.is_file() and averaged_info(read_checkpoint(path, trust=trust, lazy=True)):
+    if path.is_file() and header_of(read_checkpoint(path, trust=trust, lazy=True)).is_result:
         raise InputError(f'{source} {NOT_RESUMABLE}')

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
-from typing import Any, Iterator, Mapping, NamedTuple
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 # Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
@@ -50,6 +53,12 @@ def without_wrappers(key: str) -> str:
     return '.'.join(part for part in key.split('.') if part not in _WRAPPED)
 
 
+def uncompiled() -> ContextManager[object]:
+    """Run compiled code as it was written, from torch 2.6 on. That spares a recompilation."""
+    can_choose = 'torch._dynamo' in sys.modules and hasattr(torch.compiler, 'set_stance')
+    return torch.compiler.set_stance('force_eager') if can_choose else nullcontext()
+
+
 def is_instance_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.instancenorm._InstanceNorm)
 
@@ -63,3 +72,11 @@ def with_versions(weights: Mapping[str, Any], versions: Mapping[str, Any]) -> di
     state_dict: Any = OrderedDict(weights)
     state_dict._metadata = OrderedDict(versions)
     return state_dict
+
+
+def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    tensors, versions = (
+        {rename(str(key)): value for key, value in each.items()}
+        for each in (state_dict, versions_of(state_dict))
+    )
+    return with_versions(tensors, versions)

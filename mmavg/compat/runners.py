@@ -111,6 +111,5 @@ def _with_own_workers(loader: DataLoader) -> DataLoader:
     return twin
 
 
-def ground_truth_of(coco_metric: Any) -> Any:
-    """The COCO object of MMDetection's CocoMetric; None if it has no annotation file."""
-    return coco_metric._coco_api
+def visual_backends(runner: Runner) -> list[Any]:
+    return list(runner.visualizer._vis_backends.values())

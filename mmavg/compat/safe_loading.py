@@ -11,6 +11,7 @@ import collections
 import datetime
 import pathlib
 import pickle
+import sys
 from contextlib import contextmanager
 from importlib import import_module
 from types import SimpleNamespace
@@ -34,6 +35,10 @@ _STORED_FUNCTIONS = {
     'HistoryBuffer': ('min', 'max', 'mean', 'current'),
     'OneCycleParamScheduler': ('_annealing_cos', '_annealing_linear'),
 }
+_HOMES = {
+    'HistoryBuffer': 'mmengine.logging.history_buffer',
+    'OneCycleParamScheduler': 'mmengine.optim.scheduler.param_scheduler',
+}
 
 
 class ForbiddenObjectsError(pickle.UnpicklingError):
@@ -48,16 +53,21 @@ def _stored_function(owner: object, name: str) -> object:
     raise ForbiddenObjectsError([f'{getattr(owner, "__name__", type(owner).__name__)}.{name}'])
 
 
-def _mmengine_globals() -> dict[str, Callable[..., object]]:
-    from mmengine.logging import HistoryBuffer
-    from mmengine.optim import OneCycleParamScheduler
+def _class_or_stand_in(module: str, name: str) -> type:
+    """Without MMEngine loaded, a bare class takes the stored attributes, which readers use."""
+    functions = dict.fromkeys(_STORED_FUNCTIONS[name])
+    return getattr(sys.modules.get(module), name, None) or type(name, (), functions)
 
+
+def _mmengine_globals() -> dict[str, Callable[..., object]]:
     numpy_1 = np.__version__.startswith('1.')
     multiarray = import_module('numpy.core.multiarray' if numpy_1 else 'numpy._core.multiarray')
     dtypes = [type(np.dtype(code)) for code in '?bhilqBHILQefdSU']
-    classes = (HistoryBuffer, OneCycleParamScheduler, np.ndarray, np.dtype, *dtypes, *_PLAIN_TYPES)
+    classes: tuple[Any, ...] = (np.ndarray, np.dtype, *dtypes, *_PLAIN_TYPES)
     allowed: dict[str, Callable[..., object]] = {
         **{f'{each.__module__}.{each.__name__}': each for each in classes},
+        **{f'{m}.{name}': _class_or_stand_in(m, name) for name, m in _HOMES.items()},
+        'torch.torch_version.TorchVersion': str,
         'builtins.getattr': _stored_function,
         'mmengine.config.config.ConfigDict': dict,  # Torch fills no subclass of dict.
     }
@@ -83,6 +93,12 @@ def _set_safe_globals(entries: list[Any]) -> None:
 
 def allow_mmengine_checkpoints() -> None:
     """Let every `torch.load(weights_only=True)` of this process read MMEngine's checkpoints."""
+    for module in _HOMES.values():
+        import_module(module)
+    _allow()
+
+
+def _allow() -> None:
     if _HAS_NAMED_SAFE_GLOBALS:
         ours = _mmengine_globals()
         # Of two entries with one name, torch would pick either.
@@ -97,7 +113,7 @@ def mmengine_objects_allowed() -> Iterator[None]:
         yield
         return
     before = serialization.get_safe_globals()
-    allow_mmengine_checkpoints()
+    _allow()
     try:
         yield
     finally:
@@ -172,3 +188,8 @@ def _load_weights_only(source: Any, **kwargs: Any) -> Any:
         except (ValueError, RuntimeError):  # It lists zip files only.
             names = [str(reason).partition('GLOBAL ')[2].split()[0]]
         raise ForbiddenObjectsError(names) from None
+
+
+def history_of(buffer: object) -> Any:
+    """The values in a loaded HistoryBuffer, or in its stand-in."""
+    return getattr(buffer, '_log_history', ())

@@ -14,10 +14,20 @@ from torch import Tensor, nn
 from mmavg.compat.modules import unwrap
 
 FSDP = 'FullyShardedDataParallel'
+_SHARDED = (FSDP, 'FSDPModule', 'FlatParameter', 'DTensor', 'ShardedTensor', 'ColoParameter')
 
 
 def is_a(value: object, *names: str) -> bool:
     return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def first_sharded(model: nn.Module) -> str | None:
+    """In words, a part of the model that one rank has only a share of."""
+    for name, part in (*model.named_modules(), *model.named_parameters()):
+        if is_a(part, *_SHARDED, 'DeepSpeedEngine') or hasattr(part, 'ds_id'):
+            kind = 'DeepSpeed ZeRO' if hasattr(part, 'ds_id') else type(part).__name__
+            return f'{name or "The model"} is sharded ({kind})'
+    return None
 
 
 def local(tensor: Any) -> Tensor:
@@ -40,7 +50,8 @@ def reshard(model: nn.Module) -> None:
         elif is_a(module, FSDP) and module._is_root is not None:
             handle = module._handle
             if handle is not None and handle.uses_sharded_strategy:
-                handle.reshard(True)
+                if not handle.is_sharded(handle.flat_param):  # Before torch 2.3, twice asserts.
+                    handle.reshard(True)
                 handle._prefetched = False
 
 

@@ -14,17 +14,16 @@ from typing import TextIO
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmavg.building import build_runner
+from mmavg.building import add_auto_average, build_runner
 from mmavg.checkpoint.reading import reading_safely
+from mmavg.checkpoint.work_dir import RECORD_NAME
 from mmavg.compat import use_torchvision_ops
 from mmavg.demo.config import demo_config
 from mmavg.demo.shapes import write_dataset
 from mmavg.errors import InputError
-from mmavg.hooks.auto import add_auto_average
-from mmavg.offline.report import PLOT_NAME, Report
-from mmavg.record.logs import log_folders
+from mmavg.offline.report import PLOT_NAME, report
+from mmavg.record.importer.logs import log_folders
 from mmavg.record.metrics import Metrics, prefixed
-from mmavg.record.rows import RECORD_NAME
 
 _METRIC = 'coco/bbox_mAP'
 _CONFIG_NAME = 'mmavg_demo.py'
@@ -37,7 +36,7 @@ def run_demo(folder: Path, epochs: int) -> None:
     if config.is_file():  # An earlier demo.
         for earlier in (*folder.glob('*.pth'), *folder.glob(RECORD_NAME)):
             earlier.unlink()
-        for log in log_folders(folder):
+        for log in log_folders(folder).values():
             shutil.rmtree(log)
     use_torchvision_ops()
     print(f'Drawing a data set of shapes in {folder / "data"}', flush=True)
@@ -54,18 +53,15 @@ def run_demo(folder: Path, epochs: int) -> None:
         runner = build_runner(cfg)
         runner.register_hook(progress, priority='LOW')
         runner.train()
-        report = Report.of(folder)
-        if (best := report.verdict.deploy) is None:
+        result = report(folder, out=folder / PLOT_NAME)
+        if (best := result.deploy) is None:
             raise InputError(f'Nothing was detected after {epochs} epochs. Raise --epochs.')
-        runner.load_checkpoint(report.record.locate(best))
+        runner.load_checkpoint(best.path)
         tested = runner.test().get(_METRIC, 0.0)
 
-    report.plot(folder / PLOT_NAME)
-    print(
-        f'\n{report.as_text()}\nIt has the box AP {tested:.3f} on the test split. To repeat that:'
-    )
+    print(f'\n{result}\nIt has the box AP {tested:.3f} on the test split. To repeat that:')
     print(f'  {shlex.join(["mmavg", "test", str(config), str(folder)])}')
-    print(f'Plot: {folder / PLOT_NAME}\nConfig, log and checkpoints: {folder}')
+    print(f'Config, log and checkpoints: {folder}')
 
 
 class _Progress(Hook):

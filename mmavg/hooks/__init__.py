@@ -1,4 +1,4 @@
-"""The averaging hooks, and the session that they pass the runner's calls to."""
+"""MMEngine as a host, and the hooks that a config names."""
 
 from mmavg.bare_names import claim_bare_name as _claim_bare_name
 from mmavg.hooks.auto import AutoAverageHook

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import re
 from typing import Any, Collection, Iterable, Mapping
 
 import torch
@@ -42,15 +41,6 @@ def check_begin(begin: float) -> float:
             f'a share of the run below 1, such as 0.75, not {begin!r}.'
         )
     return begin
-
-
-def check_prefix(prefix: object) -> str:
-    if not isinstance(prefix, str) or not re.fullmatch(r'\w[\w.+-]*', prefix):
-        raise InputError(
-            'prefix starts file names and metric keys, so it takes letters, digits and _ . + - '
-            f"only, as in 'ema_', not {prefix!r}."
-        )
-    return prefix
 
 
 def check_device(device: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A hook for any method: its arguments, and the runner's calls passed on to the session."""
+"""A hook for any method: its arguments, and the runner's calls passed on to the run."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from mmengine.runner import Runner
 from mmavg.averaging.methods import Method, Uniform
 from mmavg.averaging.model import MODES, AveragedModel, resolve_device
 from mmavg.averaging.tensors import check_patterns
-from mmavg.errors import InputError, check_bool, check_choice, check_int
-from mmavg.hooks import arguments, run_facts
-from mmavg.hooks.cadence import Cadence
+from mmavg.errors import InputError, check_bool, check_choice, check_int, check_prefix
+from mmavg.hooks import arguments, facts
+from mmavg.hooks.driver import RecordHook
 from mmavg.hooks.evaluation import build_eval_hook
-from mmavg.hooks.plan import Plan
-from mmavg.hooks.relay import RecordHook
-from mmavg.hooks.track import Track
-from mmavg.record.metrics import Wanted
+from mmavg.record.metrics import AUTO, Preference
 from mmavg.registry import HOOKS
+from mmavg.run.cadence import Cadence
+from mmavg.run.run import Plan
+from mmavg.run.tracks import Track
 
 
 @HOOKS.register_module()
@@ -55,7 +55,7 @@ class AveragingHook(RecordHook):
         self.copy = check_patterns(copy)
         self.update_bn = check_int('update_bn (a number of batches)', update_bn, 0)
         self.device = arguments.check_device(device)
-        self.prefix = arguments.check_prefix(prefix)
+        self.prefix = check_prefix(prefix)
         self.eval_hook = build_eval_hook(eval_hook)
         self.max_keep_ckpts = check_int('max_keep_ckpts', max_keep_ckpts, -1)
         self.write_back = check_bool('write_back', write_back)
@@ -73,23 +73,22 @@ class AveragingHook(RecordHook):
         return self.plan.track.n_averaged if self.plan else 0
 
     def make_plan(self, runner: Runner) -> Plan:
-        if self.by_epoch and not run_facts.counts_epochs(runner):
+        if self.by_epoch and not facts.counts_epochs(runner):
             raise InputError(
                 f'{type(self).__name__} has by_epoch=True, but the training loop counts '
                 'iterations. Set by_epoch=False, and give begin and interval in iterations.'
             )
         scoring = self.eval_hook
+        own = Preference(scoring.save_best or 'auto', scoring.rule) if scoring else AUTO
         return Plan(
             type(self).__name__,
             self.prefix,
             self._make_track(runner),
-            Wanted(scoring.save_best or 'auto', scoring.rule) if scoring else Wanted(),
+            facts.preference(runner, [own]),
             scores=scoring is not None,
             keeps_best=scoring is not None and scoring.save_best is not None,
             max_keep=self.max_keep_ckpts,
-            update_bn=self.update_bn,
-            write_back=self.write_back,
-            reset_optimizer=self.reset_optimizer,
+            interval=scoring.interval if scoring else 1,
         )
 
     def _make_track(self, runner: Runner) -> Track:
@@ -98,17 +97,17 @@ class AveragingHook(RecordHook):
             self._first_due(begin),
             self.interval,
             last=runner.max_epochs if self.by_epoch else runner.max_iters,
-            accumulation=1 if self.by_epoch else run_facts.accumulation(runner),
+            accumulation=1 if self.by_epoch else facts.accumulation(runner),
         )
         method, device = self._make_method(runner, cadence), resolve_device(self.device)
         settings = (self.by_epoch, self.mode, device, self.copy, begin, self.min_samples)
-        return Track(runner.model, method, cadence, *settings)
+        return Track(runner.model, method, cadence, *settings, self.update_bn)
 
     def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
         return self.method
 
     def _resolve_begin(self, runner: Runner) -> int:
-        return run_facts.resolve_begin(runner, self.begin, self.by_epoch)
+        return facts.resolve_begin(runner, self.begin, self.by_epoch)
 
     def _first_due(self, begin: int) -> int:
         return begin + self.interval
@@ -116,9 +115,17 @@ class AveragingHook(RecordHook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: object = None
     ) -> None:
-        if self.plan and self.session and not self.by_epoch:
-            self.session.sample(self.plan, runner.iter + 1)
+        if not self.by_epoch:
+            self._sample(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if self.plan and self.session and self.by_epoch:
-            self.session.sample(self.plan, runner.epoch + 1)
+        if self.by_epoch:
+            self._sample(runner, runner.epoch + 1)
+
+    def _sample(self, runner: Runner, step: int) -> None:
+        if not (self.plan and self.run and self.run.sample(self.plan, step)):
+            return
+        if self.write_back and self.plan.track.is_ready:
+            self.plan.track.averages[0].copy_to(runner.model)
+            for optimizer in facts.optimizers(runner) if self.reset_optimizer else ():
+                optimizer.state.clear()

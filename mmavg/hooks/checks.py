@@ -1,8 +1,10 @@
-"""Set-ups that would fail late or silently, refused before the first iteration."""
+"""Before the first iteration: what an average will cost, and set-ups that would fail later."""
 
 from __future__ import annotations
 
-from dataclasses import astuple
+import math
+import re
+import shutil
 from itertools import islice, product
 from numbers import Real
 from typing import Iterator, Sequence
@@ -12,15 +14,16 @@ from mmengine.runner import Runner, get_priority
 
 from mmavg.averaging.methods import Method
 from mmavg.building import check_strategy
-from mmavg.compat.sharding import FSDP, has_flat_parameters, is_a
+from mmavg.compat.sharding import FSDP, first_sharded, has_flat_parameters, is_a
 from mmavg.errors import InputError
-from mmavg.hooks import run_facts
-from mmavg.hooks.plan import Plan
+from mmavg.hooks import facts
+from mmavg.hooks.refresh import check_refreshable
+from mmavg.ranks import world_size
 from mmavg.record.metrics import has_prefix
+from mmavg.record.verdict import UNPREFIXED_NAMES
+from mmavg.run.run import Plan
 from mmavg.schedules.schedulers import all_schedulers
-from mmavg.scoring.refresh import check_refreshable
-
-_SHARDED_TYPES = (FSDP, 'FSDPModule', 'FlatParameter', 'DTensor', 'ShardedTensor', 'ColoParameter')
+from mmavg.text import format_size
 
 
 def check_priorities(runner: Runner, hooks: Sequence[Hook]) -> None:
@@ -40,19 +43,30 @@ def check_setup(runner: Runner, plans: Sequence[Plan]) -> None:
         prefix = plan.prefix
         if [other.prefix.lower() for other in plans].count(prefix.lower()) > 1:
             raise InputError(f"Two hooks have prefix={prefix!r}. Give one another, as 'ema_'.")
-        for key, _ in map(astuple, run_facts.saver_wishes(runner)):
+        for key in (each.key for each in facts.saver_preferences(runner)):
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
                     f'score. Use the plain key: {plan.name} writes {prefix}best.pth by itself.'
                 )
-        if plan.wanted.key != 'auto' and has_prefix(plan.wanted.key, prefix):
+        if plan.preference.key != 'auto' and has_prefix(plan.preference.key, prefix):
             raise InputError(
-                f'save_best={plan.wanted.key!r} must be given without the prefix {prefix}.'
+                f'save_best={plan.preference.key!r} must be given without the prefix {prefix}.'
             )
-        if plan.update_bn:
+        _check_file_names(runner, prefix)
+        if plan.track.update_bn:
             check_refreshable(runner)
         _check_weights(plan.track.method, plan.track.cadence.count)
+
+
+def _check_file_names(runner: Runner, prefix: str) -> None:
+    for saver in facts.checkpoint_hooks(runner):
+        name = saver.filename_tmpl.format(1)
+        if re.fullmatch(rf'{re.escape(prefix)}(model_\d+|best)\.pth', name, re.IGNORECASE):
+            raise InputError(
+                f'CheckpointHook(filename_tmpl={saver.filename_tmpl!r}) gives raw weights the '
+                f'names of the {prefix} average. Change the template or the prefix.'
+            )
 
 
 def _check_sharding(runner: Runner) -> None:
@@ -61,15 +75,16 @@ def _check_sharding(runner: Runner) -> None:
         check_strategy(base.__name__)
     if has_flat_parameters(runner.model):
         raise InputError("mmavg follows weights by name. Leave FSDP's use_orig_params at True.")
-    if is_a(strategy, 'FSDPStrategy'):
-        return
-    for name, part in (*runner.model.named_modules(), *runner.model.named_parameters()):
-        if is_a(part, *_SHARDED_TYPES, 'DeepSpeedEngine') or hasattr(part, 'ds_id'):
-            kind = 'DeepSpeed ZeRO' if hasattr(part, 'ds_id') else type(part).__name__
-            raise InputError(
-                f'{name or "The model"} is sharded ({kind}), and this runner would save only '
-                "rank 0's share. Use FlexibleRunner with FSDPStrategy, or DDP."
-            )
+    if found := unsaveable_part(runner):
+        raise InputError(
+            f"{found}, and this runner would save only rank 0's share. Use FlexibleRunner with "
+            'FSDPStrategy, or DDP.'
+        )
+
+
+def unsaveable_part(runner: Runner) -> str | None:
+    is_gathered = is_a(getattr(runner, 'strategy', None), 'FSDPStrategy')
+    return None if is_gathered else first_sharded(runner.model)
 
 
 def _check_weights(method: Method, samples: int) -> None:
@@ -93,7 +108,7 @@ def check_plan(runner: Runner, plan: Plan) -> None:
     if not steps:
         raise InputError(
             f'With begin={track.begin} and interval={cadence.interval}, the first sample is due at '
-            f'{run_facts.unit_name(track.by_epoch)} {cadence.first}, but the run has '
+            f'{facts.unit_name(track.by_epoch)} {cadence.first}, but the run has '
             f'{cadence.last}. Lower begin or interval.'
         )
     if len(steps) < track.min_samples:
@@ -102,38 +117,88 @@ def check_plan(runner: Runner, plan: Plan) -> None:
             'Lower min_samples, begin or interval.'
         )
     if runner.val_loop is not None:
-        for owner, key, active in _strict_monitors(runner):
+        for owner, key, active in strict_monitors(runner):
             if has_prefix(key, plan.prefix):
-                _check_monitored_in_time(runner, plan, f'{owner}(monitor={key!r})', active)
+                who = f'{type(owner).__name__}(monitor={key!r})'
+                _check_monitored_in_time(runner, plan, who, active)
 
 
-def _strict_monitors(runner: Runner) -> Iterator[tuple[str, str, range]]:
+def strict_monitors(runner: Runner) -> Iterator[tuple[object, str, range]]:
     """Whatever raises on a missing key, and the epochs in which it looks."""
     for scheduler in all_schedulers(runner):
         if getattr(scheduler, 'need_val_args', False) and hasattr(scheduler, 'monitor'):
-            yield type(scheduler).__name__, scheduler.monitor, range(scheduler.begin, scheduler.end)
+            yield scheduler, scheduler.monitor, range(scheduler.begin, scheduler.end)
     for other in runner.hooks:
         if isinstance(other, EarlyStoppingHook) and other.strict:
-            yield 'EarlyStoppingHook', other.monitor, range(runner.max_epochs + 1)
+            yield other, other.monitor, range(runner.max_epochs + 1)
 
 
 def _check_monitored_in_time(runner: Runner, plan: Plan, who: str, active: range) -> None:
     if not plan.scores:
         raise InputError(f'{who} needs scores, which eval_hook=None turns off. Remove that.')
-    track, in_epochs = plan.track, run_facts.counts_epochs(runner)
-    coming_looks = run_facts.validation_steps(runner, after=run_facts.file_step(runner))
+    if plan.interval > 1:
+        raise InputError(
+            f"{who} needs a score at each validation. Leave eval_hook's interval at 1."
+        )
+    track, in_epochs = plan.track, facts.counts_epochs(runner)
+    coming_looks = facts.validation_steps(runner, after=facts.file_step(runner))
     looks = (s for s in coming_looks if (s if in_epochs else 0) in active)
     first_look = next(looks, None)
     if first_look is None:
         return
     in_hook_unit = first_look
     if in_epochs and not track.by_epoch:
-        in_hook_unit = run_facts.iteration_at(runner, first_look)
+        in_hook_unit = facts.iteration_at(runner, first_look)
     coming = track.cadence.steps(after=runner.epoch if track.by_epoch else runner.iter)
     in_time = sum(step <= in_hook_unit for step in islice(coming, track.min_samples))
     if track.n_averaged + in_time < track.min_samples:
         raise InputError(
-            f'{who} would fail at {run_facts.unit_name(in_epochs)} {first_look}, where that key '
+            f'{who} would fail at {facts.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "
             'val_begin, or monitor the plain key.'
         )
+
+
+def announce(runner: Runner, plan: Plan) -> None:
+    track, prefix = plan.track, plan.prefix
+    ranks = world_size() if is_a(runner.model, FSDP) else 1
+    files, checkpoints = _files_written(runner, plan)
+    disk = ranks * (
+        files * track.bytes_per_file + checkpoints * track.copies * track.bytes_per_copy
+    )
+    runner.logger.info(
+        plan.about(
+            f'{track.describe(plan.scores and runner.val_loop is not None, plan.interval)} Its '
+            f'files take up to {format_size(disk)} of disk. Plain keys and checkpoints stay the '
+            f'{UNPREFIXED_NAMES[facts.unprefixed_tag(runner)]}; the average goes to {prefix} keys, '
+            f'{prefix}best.pth and {prefix}model_N.pth.'
+        )
+    )
+    warnings = list(track.warnings())
+    if disk > (free := shutil.disk_usage(runner.work_dir).free):
+        warnings.append(
+            f'its files may take {format_size(disk)} of disk, but {format_size(free)} are free. '
+            "Free some, or lower max_keep_ckpts, also CheckpointHook's."
+        )
+    for warning in warnings:
+        runner.logger.warning(plan.about(warning))
+
+
+def _files_written(runner: Runner, plan: Plan) -> tuple[int, int]:
+    """How many files of ours are kept at most, and how many checkpoints that hold the average."""
+    first = plan.track.cadence.first
+    if facts.counts_epochs(runner) and not plan.track.by_epoch:
+        first = math.ceil(first / len(runner.train_dataloader))
+    validations = sum(1 for _ in facts.validation_steps(runner, after=first - 1))
+    numbered = max(1, math.ceil(validations / plan.interval))
+    checkpoints = 0
+    for saver in facts.checkpoint_hooks(runner):
+        steps = runner.max_epochs if saver.by_epoch else runner.max_iters
+        saved = math.ceil(steps / saver.interval) if saver.interval > 0 else 1
+        checkpoints += _kept(saved, saver.max_keep_ckpts) + len(saver.save_best or ())
+    raw_best = runner.val_loop is not None
+    return raw_best + plan.keeps_best + _kept(numbered, plan.max_keep), checkpoints
+
+
+def _kept(written: int, max_keep: int) -> int:
+    return min(written, max_keep) if max_keep > 0 else written

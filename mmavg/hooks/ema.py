@@ -1,20 +1,26 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from mmengine.runner import Runner
 
-from mmavg.averaging.methods import Exponential, Method, Power, Uniform
-from mmavg.averaging.warm_up import ExpMomentum, MomentumAnnealing
+from mmavg.averaging.methods import (
+    ExpMomentum,
+    Exponential,
+    Method,
+    MomentumAnnealing,
+    Power,
+    Uniform,
+)
 from mmavg.errors import InputError, check_between, check_bool, check_choice, check_int
-from mmavg.hooks import run_facts
+from mmavg.hooks import facts
 from mmavg.hooks.arguments import refuse_method, refuse_together
 from mmavg.hooks.base import AveragingHook
-from mmavg.hooks.cadence import Cadence
-from mmavg.hooks.plan import Plan, StockAdoption
+from mmavg.hooks.resuming import StockAdoption
 from mmavg.registry import HOOKS
+from mmavg.run.cadence import Cadence
+from mmavg.run.run import Plan
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
 _WARM_UPS = {
@@ -25,7 +31,7 @@ _WARM_UPS = {
 
 @HOOKS.register_module()
 class EMAHook(AveragingHook):
-    """An exponential moving average that leaves the plain keys and checkpoints raw.
+    """An exponential moving average that leaves the unprefixed keys and the checkpoints raw.
 
     Args:
         momentum: The weight of the new sample; 0.0002 unless one of the next two is given.
@@ -90,9 +96,9 @@ class EMAHook(AveragingHook):
                 f'begin_epoch={self.begin_epoch}, but the run has {runner.max_epochs} epoch(s). '
                 'Lower it, or give begin_iter in an iteration-based loop.'
             )
-        if self.by_epoch or not run_facts.counts_epochs(runner):
+        if self.by_epoch or not facts.counts_epochs(runner):
             return self.begin_epoch - 1
-        return run_facts.iteration_at(runner, self.begin_epoch - 1)
+        return facts.iteration_at(runner, self.begin_epoch - 1)
 
     def _first_due(self, begin: int) -> int:
         return begin + 1
@@ -122,8 +128,9 @@ class EMAHook(AveragingHook):
         if isinstance(method, Exponential) and (
             warning := self._useless_momentum(method, samples, spacing)
         ):
-            plan.log(runner, warning, 'warning')
-        return replace(plan, adoption=StockAdoption(spacing, self.strict_load))
+            runner.logger.warning(plan.about(warning))
+        self.adoption = StockAdoption(spacing, self.strict_load)
+        return plan
 
     def _useless_momentum(self, method: Exponential, samples: int, spacing: int) -> str | None:
         advice = (

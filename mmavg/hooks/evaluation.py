@@ -7,7 +7,7 @@ from typing import Mapping
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmavg.errors import InputError, check_choice
+from mmavg.errors import InputError, check_choice, check_int
 from mmavg.hooks import arguments
 from mmavg.registry import HOOKS
 
@@ -20,16 +20,23 @@ class AveragedEvalHook(Hook):
         save_best: The unprefixed key that picks the best file. `'auto'` follows CheckpointHook,
             else the toolbox's headline key. None writes no best file.
         rule: `'greater'` or `'less'`. None infers it from the key's name.
+        interval: The average is scored at every such validation, and at the last.
     """
 
     def __init__(
-        self, *, save_best: str | None = 'auto', rule: str | None = None, **unknown: object
+        self,
+        *,
+        save_best: str | None = 'auto',
+        rule: str | None = None,
+        interval: int = 1,
+        **unknown: object,
     ) -> None:
         arguments.refuse_unknown(type(self), unknown)
         if not (save_best is None or (save_best and isinstance(save_best, str))):
             raise InputError(f"save_best must be one key, 'auto' or None, not {save_best!r}.")
         self.save_best = save_best
         self.rule = check_choice('rule', rule, ('greater', 'less', None))
+        self.interval = check_int('The interval of eval_hook', interval, 1)
 
     def before_run(self, runner: Runner) -> None:
         raise InputError(

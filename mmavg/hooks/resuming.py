@@ -6,11 +6,19 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, Sequence
 
 import torch
 from mmengine.runner import Runner, load_state_dict
 
 from mmavg.checkpoint import layouts
+from mmavg.checkpoint.config_text import (
+    Settings,
+    hook_configs,
+    is_averaging_hook,
+    parse_settings,
+    type_name,
+)
 from mmavg.checkpoint.format import (
     KEY,
     Checkpoint,
@@ -21,16 +29,23 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.headers import Header, header_of, read_header
-from mmavg.checkpoint.resuming import NOT_RESUMABLE, find_resumable
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import teach_loader
 from mmavg.compat.modules import unwrap
 from mmavg.errors import InputError
 from mmavg.files import is_remote
-from mmavg.hooks import run_facts
-from mmavg.hooks.plan import Plan
-from mmavg.ranks import on_all_ranks, on_rank_zero
+from mmavg.hooks import facts
+from mmavg.hooks.finding import NOT_RESUMABLE, find_resumable
+from mmavg.ranks import from_all_ranks, on_rank_zero
 from mmavg.record.rows import RAW
+from mmavg.run.run import Plan
+
+
+class StockAdoption(NamedTuple):
+    """How to go on from the average in a stock EMAHook's checkpoint."""
+
+    iterations_per_sample: int
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -53,10 +68,11 @@ class Loaded:
     states: dict[str, TrackState] = field(default_factory=dict)
     description: str = ''
     stock: StockEMA | None = None
+    config_text: str = ''
 
 
-class _AveragedMeta(dict):
-    """Explains the KeyError that `Runner.resume` is about to raise on an averaged file."""
+class _WeightsMeta(dict):
+    """Explains the KeyError that `Runner.resume` is about to raise on a file of weights alone."""
 
     def __missing__(self, key: str) -> object:
         if key == 'epoch':
@@ -70,17 +86,39 @@ class _AveragedMeta(dict):
 def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
     header, stock = header_of(checkpoint), None
-    if header.info is not None:
-        checkpoint['meta'] = _AveragedMeta(checkpoint['meta'])
+    if header.is_result:
+        checkpoint['meta'] = _WeightsMeta(checkpoint['meta'])
     # `resume` maps the whole file to the GPU, a window of snapshots included.
     for entry in checkpoint.get(KEY, {}).values():
         for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
             if average:
                 average.update(on_host(average))
-    if header.stock_ema and run_facts.plain_weights(runner) == RAW:
+    if header.stock_ema and facts.unprefixed_tag(runner) == RAW:
         weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
         stock = StockEMA(*weights, layouts.stock_ema_steps(checkpoint))
-    return Loaded(header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock)
+    text = str((checkpoint.get('meta') or {}).get('cfg'))
+    return Loaded(
+        header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock, text
+    )
+
+
+def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[Settings]:
+    """The configs of the resumed run's hooks that a flag had added, and that are now missing.
+
+    Beside other averaging hooks, one that is not `--average`'s was taken out on purpose.
+    """
+    prefixes = {getattr(hook, 'prefix', None) for hook in present}
+    has_auto = any(type(hook).__name__ == 'AutoAverageHook' for hook in present)
+    missing = {prefix: state for prefix, state in loaded.states.items() if prefix not in prefixes}
+    saved = hook_configs(parse_settings(loaded.config_text) if missing else {})
+    configs = {hook.get('prefix', 'swa_'): hook for hook in filter(is_averaging_hook, saved)}
+    found = []
+    for prefix, state in missing.items():
+        if state.other_widths is not None and not has_auto:
+            found.append(configs.get(prefix, {'type': 'AutoAverageHook', 'prefix': prefix}))
+        elif prefix in configs and not present:
+            found.append(configs[prefix])
+    return [{**hook, 'type': f'mmavg.{type_name(hook)}'} for hook in found]
 
 
 def resume_newest(runner: Runner) -> None:
@@ -89,7 +127,7 @@ def resume_newest(runner: Runner) -> None:
     MMEngine trusts `last_checkpoint`, even if that file has moved or is truncated.
     """
     folder = Path(runner.work_dir)
-    found = on_rank_zero(lambda: find_resumable(folder, run_facts.out_dirs(runner)))
+    found = on_rank_zero(lambda: find_resumable(folder, facts.out_dirs(runner)))
     runners.set_load_source(runner, found or runners.load_source(runner), resume=bool(found))
     if found is None:
         runner.logger.info(f'{folder} has no checkpoint to resume, so training starts.')
@@ -103,9 +141,9 @@ def settle_source(runner: Runner) -> None:
     if source is None or not runners.will_resume(runner):
         return
     if is_remote(source):
-        folders = (each for each in run_facts.out_dirs(runner) if source.startswith(each.path))
+        folders = (each for each in facts.out_dirs(runner) if source.startswith(each.path))
         teach_loader(source, next((each.backend_args for each in folders), None))
-    elif not on_all_ranks(os.path.exists(os.path.expanduser(source))):
+    elif not all(from_all_ranks(os.path.exists(os.path.expanduser(source)))):
         raise InputError(
             f'The checkpoint {source} does not exist on every rank. Check the path, and copy the '
             'file to each machine or use a shared folder.'
@@ -114,16 +152,16 @@ def settle_source(runner: Runner) -> None:
         runner.load_or_resume()
 
 
-def load_averaged_file_for_scoring(runner: Runner) -> None:
+def load_weights_for_scoring(runner: Runner) -> None:
     """The config that a resumed run dumps says resume=True, and test.py leaves that on."""
     source = runners.load_source(runner)
-    if runners.will_resume(runner) and source and read_header(Path(source)).info is not None:
+    if runners.will_resume(runner) and source and read_header(Path(source)).is_result:
         runners.set_load_source(runner, source, resume=False)
 
 
 def resume_run(runner: Runner, loaded: Loaded) -> None:
     # CheckpointHook deletes its previous best file by a stored path, wherever that is.
-    if all(each.path == runner.work_dir for each in run_facts.out_dirs(runner)):
+    if all(each.path == runner.work_dir for each in facts.out_dirs(runner)):
         for key, path in list(runner.message_hub.runtime_info.items()):
             if key.startswith('best_ckpt') and isinstance(path, str):
                 here = os.path.join(runner.work_dir, os.path.basename(path))
@@ -133,21 +171,23 @@ def resume_run(runner: Runner, loaded: Loaded) -> None:
         runner.logger.info("Training goes on from the raw weights in the stock EMAHook's file.")
 
 
-def resume_track(runner: Runner, plan: Plan, loaded: Loaded) -> None:
+def resume_track(
+    runner: Runner, plan: Plan, loaded: Loaded, adoption: StockAdoption | None
+) -> None:
     track, state = plan.track, loaded.states.get(plan.prefix)
     position = runner.epoch if track.by_epoch else runner.iter
     if state is not None and state.average:
         for warning in track.resume(state, position):
-            plan.log(runner, warning, 'warning')
+            runner.logger.warning(plan.about(warning))
         if track.averages:
-            plan.log(runner, f'resumed an average of {track.n_averaged} samples.')
-    elif plan.adoption and loaded.stock and loaded.stock.steps:
-        count = math.ceil(loaded.stock.steps / plan.adoption.iterations_per_sample)
+            runner.logger.info(plan.about(f'resumed an average of {track.n_averaged} samples.'))
+    elif adoption and loaded.stock and loaded.stock.steps:
+        count = math.ceil(loaded.stock.steps / adoption.iterations_per_sample)
         average = {f'module.{name}': value for name, value in loaded.stock.average.items()}
         average['n_averaged'] = torch.tensor(count)
         sampled = [track.cadence.first, position]
         state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
-        track.load(state, sampled, plan.adoption.strict)
-        plan.log(runner, f"took over the stock EMAHook's average of {count} samples.")
+        track.load(state, sampled, adoption.strict)
+        runner.logger.info(plan.about(f"took over the stock EMAHook's average of {count} samples."))
     elif state is None or next(track.cadence.steps(), position + 1) <= position:
-        plan.log(runner, 'the checkpoint has no average, so a new one starts.', 'warning')
+        runner.logger.warning(plan.about('the checkpoint has no average, so a new one starts.'))

@@ -1,161 +1,154 @@
-"""Averaging saved checkpoints, one at a time, with the backend of the hooks."""
+"""`mmavg average`: which checkpoints, by which method, into which file."""
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
-import torch
-from torch import Tensor
+from mmavg.averaging.methods import Method, Power, Uniform, Weighted, format_method
+from mmavg.averaging.tensors import check_patterns
+from mmavg.checkpoint.work_dir import is_checkpoint, run_folder
+from mmavg.errors import InputError, check_int, require
+from mmavg.files import PathLike
+from mmavg.offline import selection
+from mmavg.offline.combining import Average, Source, average_files, average_from_state, read_source
+from mmavg.offline.kinship import Kinship
+from mmavg.offline.rebuilding import rebuild, stored_averages
+from mmavg.offline.result import Result, check_output, preference, replacing
+from mmavg.text import Progress
 
-from mmavg.averaging.methods import Method
-from mmavg.averaging.store import Store
-from mmavg.averaging.tensors import first_non_finite, without_a_mean
-from mmavg.checkpoint import layouts
-from mmavg.checkpoint.format import AveragedInfo, Checkpoint, StateDict, weights_file
-from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.checkpoint.work_dir import split_name
-from mmavg.errors import InputError
-from mmavg.scoring.weights import Saved
-
-# The name by which --from-state picks a stock EMAHook's average from among ours.
-STOCK = 'stock'
-
-
-class NonFiniteError(InputError):
-    """A checkpoint holds NaN or infinity."""
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
-class Source(NamedTuple):
-    weights: StateDict
-    meta: Mapping[str, Any]
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        dataset_meta = self.meta.get('dataset_meta') or {}
-        old = dataset_meta.get('CLASSES') or self.meta.get('CLASSES')  # MMDetection 2.x
-        return tuple(dataset_meta.get('classes') or old or ())
-
-    def as_checkpoint(self, info: AveragedInfo | None) -> Checkpoint:
-        dataset_meta = self.meta.get('dataset_meta') or (self.classes and {'classes': self.classes})
-        return weights_file(self.weights, dataset_meta, self.meta.get('cfg'), info)
+@dataclass
+class Averaged(Result):
+    path: str
+    method: str
+    n_averaged: int
+    sources: list[str]
 
 
-Reader = Callable[[Path], Source]
-
-
-@dataclass(frozen=True)
-class Average:
-    """Averaged weights with the newest source's meta, and what their file will say of them."""
-
-    source: Source
-    info: AveragedInfo
-
-    @property
-    def weights(self) -> Saved:
-        return Saved(self.source.weights, (self.info.sources or ['The average'])[-1])
-
-    def as_checkpoint(self) -> Checkpoint:
-        return self.source.as_checkpoint(self.info)
-
-
-def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
-    """The raw weights, or else those that testing the file scores. Nothing else is read."""
-    checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    weights = (layouts.raw_weights if raw else layouts.stored_weights)(checkpoint, path)
-    return Source(checked_finite(weights, path), checkpoint.get('meta') or {})
-
-
-@torch.no_grad()
-def average_files(
-    paths: Sequence[Path], method: Method, read: Reader = read_source, copied: Sequence[str] = ()
-) -> Average:
-    store = Store()
-    dtypes: dict[str, torch.dtype] = {}
-    meanless: set[str] = set()
-    for count, path in enumerate(paths):
-        weights, meta = read(path)
-        tensors = tensors_of(weights)
-        if count:
-            _check_alike(tensors, path, store.tensors, paths[0])
-        meanless |= without_a_mean(tensors, untrained_names(tensors), copied)
-        dtypes = {
-            n: torch.promote_types(t.dtype, dtypes.get(n, t.dtype)) for n, t in tensors.items()
-        }
-        store.bind(tensors, meanless)
-        method.update(store, count)
-        store.pull(averaged=False)
-        result = copy.copy(weights)
-        result.update(store.tensors)
-        # Every reference goes before the next file opens, so that its pages are unmapped.
-        store.release()
-        del weights, tensors
-    result.update((name, result[name].to(dtype)) for name, dtype in dtypes.items())
-    info = AveragedInfo(method.describe(), 'state_dict', len(paths))
-    return Average(Source(result, meta), with_sources(info, paths))
-
-
-def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
-    """The running average of a training checkpoint: an mmavg hook's or a stock EMAHook's."""
-    checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    states, has_stock = layouts.running_averages(checkpoint), layouts.has_stock_ema(checkpoint)
-    if prefix is None and len(states) == 1:
-        (prefix,) = states
-    if prefix in states:
-        state = states[prefix]
-        weights = layouts.weights_of_average(checkpoint, state.average or {})
-        info = with_sources(AveragedInfo(state.method, state.mode, state.n_averaged), [path])
-        info = replace(info, by_epoch=state.by_epoch, sampled=state.sampled)
-    elif has_stock and (prefix == STOCK or not (prefix or states)):
-        weights, steps = layouts.stored_weights(checkpoint), layouts.stock_ema_steps(checkpoint)
-        info = with_sources(AveragedInfo({'name': 'StockEMA'}, None, steps), [path])
-    elif present := [*states, *[STOCK] * has_stock]:
-        raise InputError(f'Give --from-state one of the averages in {path}: {", ".join(present)}.')
-    else:
-        raise InputError(f'{path} has no running average. Use --last K on its folder instead.')
-    return Average(Source(checked_finite(weights, path), checkpoint.get('meta') or {}), info)
-
-
-def with_sources(info: AveragedInfo, paths: Sequence[Path]) -> AveragedInfo:
-    first, last = split_name(paths[0]), split_name(paths[-1])
-    info = replace(info, sources=list(map(str, paths)))
-    return (
-        replace(info, sampled=[first.step, last.step], step=last.step) if first and last else info
-    )
-
-
-def tensors_of(weights: StateDict) -> dict[str, Tensor]:
-    return {
-        name: value
-        for name, value in weights.items()
-        if isinstance(value, Tensor) and value.layout == torch.strided
-    }
-
-
-def untrained_names(tensors: Mapping[str, Tensor]) -> set[str]:
-    # A file does not say which tensors are buffers, but parameters mostly have these names.
-    return {name for name in tensors if not name.endswith(('weight', 'bias', 'token'))}
-
-
-def checked_finite(weights: StateDict, path: Path) -> StateDict:
-    tensors = tensors_of(weights)
-    if broken := first_non_finite(tensors, untrained_names(tensors)):
-        raise NonFiniteError(f'{broken} in {path} holds NaN or infinity. Leave that file out.')
-    return weights
-
-
-def _check_alike(
-    tensors: Mapping[str, Tensor], path: Path, earlier: Mapping[str, Tensor], first: Path
-) -> None:
-    for name in (*tensors, *earlier):
-        here, there = (
-            f'shape {tuple(each[name].shape)}' if name in each else 'no value'
-            for each in (tensors, earlier)
+def average(
+    *sources: PathLike,
+    out: PathLike,
+    force: bool = False,
+    last: int | None = None,
+    range: Sequence[int] | None = None,
+    best: int | None = None,
+    metric: str = 'auto',
+    rule: str | None = None,
+    from_state: str | bool | None = None,
+    sigma_rel: float | None = None,
+    weights: Sequence[float] | None = None,
+    copy: Sequence[str] = (),
+    config: Config | PathLike | None = None,
+    cfg_options: Mapping[str, object] | None = None,
+    update_bn: int = 0,
+    trust_checkpoints: bool = False,
+) -> Averaged:
+    """Average checkpoints, or those of one work dir. `mmavg average --help` has the arguments."""
+    out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
+    from_state = '' if from_state is True else None if from_state is False else from_state
+    _refuse_together(last=last, range=range, best=best, from_state=from_state)
+    _refuse_together(sigma_rel=sigma_rel, weights=weights)
+    check_output(out, force)
+    if check_int('--update-bn', update_bn, 0) and config is None:
+        raise InputError('--update-bn needs the model and its training data. Add --config.')
+    folder, paths = _checkpoints(given, out)
+    copied, result = check_patterns(copy), None
+    if from_state is not None:
+        if sigma_rel is not None or weights or not (folder or len(paths) == 1):
+            raise InputError('--from-state takes one checkpoint, and no --sigma-rel or --weights.')
+        result = average_from_state(paths[-1], from_state or None, trust_checkpoints)
+    elif last is not None:
+        paths = selection.last(paths, last)
+    elif range is not None:
+        paths = selection.in_range(paths, *range)
+    elif best is not None:
+        paths = selection.best(paths, best, folder or paths[0].parent, preference(metric, rule))
+    elif sigma_rel is None and folder:
+        raise InputError(
+            f'Say which of {selection.span(paths)} to average: --last K, --range A B or --best K. '
+            'Or let `mmavg search` choose.'
         )
-        if here != there:
+    else:
+        stored = [] if sigma_rel is None else stored_averages(paths, trust_checkpoints)
+        if sigma_rel is not None and len({each.path.parent for each in stored}) == 1 < len(stored):
+            result = rebuild(stored, sigma_rel, trust_checkpoints, copied)
+        elif len(paths) < 2:
             raise InputError(
-                f'{name} has {here} in {path}, but {there} in {first}. Average checkpoints of '
-                'one model.'
+                f'{paths[0]} is the only checkpoint. Give two or more, or --from-state.'
             )
+    if result is None:
+        result = _of_files(
+            paths, _method(paths, given, sigma_rel, weights), copied, trust_checkpoints
+        )
+    if config is not None:
+        result = _fitted(result, config, cfg_options, update_bn)
+    with replacing(out) as partial:
+        result.save(partial, out)
+    info, method = result.info, format_method(result.info.method)
+    names = selection.span(list(map(Path, info.sources or ())))
+    text = f'Wrote {out}: {method} over {info.n_averaged} samples, from {names}.'
+    return Averaged(text, str(out), method, info.n_averaged, info.sources or [])
+
+
+def _refuse_together(**arguments: object) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f'Give {given[0]} or {given[1]}, not both.')
+
+
+def _checkpoints(given: list[Path], out: Path) -> tuple[Path | None, list[Path]]:
+    """The work dir, if one was given, and the checkpoints in the order of their training."""
+    if not given:
+        raise InputError('Give a work dir, or the checkpoints to average.')
+    is_work_dir = len(given) == 1 and given[0].is_dir() and not is_checkpoint(given[0])
+    folder = run_folder(given[0]) if is_work_dir else None
+    paths = selection.checkpoints_in(folder) if folder else selection.in_training_order(given)
+    if any(out.resolve() == path.resolve() for path in paths):
+        raise InputError(f'{out} is one of the checkpoints. Choose another file name.')
+    return folder, paths
+
+
+def _method(
+    paths: list[Path], given: list[Path], sigma_rel: float | None, weights: Sequence[float] | None
+) -> Method:
+    if weights is None:
+        return Uniform() if sigma_rel is None else Power(sigma_rel)
+    if len(weights) != len(paths):
+        raise InputError(
+            f'--weights has {len(weights)} values for {len(paths)} files: '
+            f'{selection.span(paths)}. Give one for each.'
+        )
+    as_given = [path for path in given if path in paths] or paths
+    return Weighted([weights[as_given.index(path)] for path in paths])
+
+
+def _of_files(paths: list[Path], method: Method, copied: Sequence[str], trust: bool) -> Average:
+    kinship, progress = Kinship(), Progress(len(paths), quiet_seconds=3)
+
+    def read(path: Path) -> Source:
+        source = read_source(path, trust)
+        kinship.meet(path, source)
+        progress.advance(path.name)
+        return source
+
+    return average_files(paths, method, read, copied)
+
+
+def _fitted(
+    result: Average, config: Config | PathLike, options: Mapping[str, object] | None, batches: int
+) -> Average:
+    """Checked against the config's model, and refreshed if that was asked for."""
+    require('mmengine', '--config')
+    from mmavg.offline.config_judge import config_for, open_judge
+
+    cfg = config_for(config, options)
+    with open_judge(cfg) as judge:
+        result.weights.copy_to(judge.runner.model)
+        result = judge.refreshed(result, batches) if batches else result
+    meta = {'cfg': cfg.pretty_text, **result.source.meta}
+    return replace(result, source=replace(result.source, meta=meta))

@@ -8,22 +8,24 @@ from pathlib import Path
 from typing import Sequence
 
 from mmavg.averaging.methods import Power, Uniform
-from mmavg.offline.average import STOCK, Average, Reader, average_files, average_from_state
+from mmavg.offline.combining import STOCK, Average, Reader, average_files, average_from_state
 from mmavg.offline.rebuilding import Stored, rebuild
 from mmavg.offline.selection import step_of
-from mmavg.scoring.picking import Trials, greedy_soup, pick_width
+from mmavg.run.picking import Contest, greedy_soup, pick_width
 
 _WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup' or 'stock'
+    kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup', 'stock' or 'runs'
     paths: tuple[Path, ...]
     sigma_rel: float | None = None
 
     @property
     def name(self) -> str:
+        if self.kind == 'runs':
+            return ' + '.join(map(str, self.paths))
         newest, count = self.paths[-1].name, len(self.paths)
         return {
             'single': newest,
@@ -63,31 +65,38 @@ def explore(
     by_logged_score: Sequence[Path],
     stored_widths: Sequence[float],
     has_stock_ema: bool,
-    trials: Trials[Candidate],
+    contest: Contest[Candidate],
 ) -> None:
-    """Try candidates until the budget of `trials` is spent."""
+    """Try candidates until the budget of `contest` is spent."""
     means = _means(paths)
 
     def mean_of(chosen: tuple[Path, ...]) -> float:
         chosen = tuple(sorted(chosen, key=step_of))
         fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
-        return trials(next((each for each in means if each.paths == chosen), fresh))
+        return contest(next((each for each in means if each.paths == chosen), fresh))
 
     singles = {paths[-1]: mean_of(paths[-1:])}
     if has_stock_ema:
-        trials(Candidate('stock', paths[-1:]))
-    third = math.ceil(trials.left / 3)
+        contest(Candidate('stock', paths[-1:]))
+    third = math.ceil(contest.left / 3)
     if stored_widths or len(paths) > 2:
         kind = 'rebuilt' if stored_widths else 'power'
         anchors = stored_widths or _WIDTHS_OF_CHECKPOINTS
-        pick_width(lambda w: trials(Candidate(kind, paths, w.sigma_rel)), anchors, False, third)
+        pick_width(lambda w: contest(Candidate(kind, paths, w.sigma_rel)), anchors, False, third)
     for candidate in means[:third]:
-        trials(candidate)
+        contest(candidate)
 
     # Half of the rest ranks single checkpoints, and half tries them in the soup.
     others = [path for path in dict.fromkeys((*by_logged_score, *paths[::-1])) if path != paths[-1]]
-    for path in others[: math.ceil(trials.left / 2)]:
+    for path in others[: math.ceil(contest.left / 2)]:
         singles[path] = mean_of((path,))
     greedy_soup(sorted(singles, key=singles.__getitem__, reverse=True), mean_of)
     for chosen in (*(each.paths for each in means), *((path,) for path in others)):
         mean_of(chosen)
+
+
+def explore_runs(paths: Sequence[Path], contest: Contest[Candidate]) -> None:
+    def mean_of(chosen: tuple[Path, ...]) -> float:
+        return contest(Candidate('runs', chosen))
+
+    greedy_soup(sorted(paths, key=lambda path: mean_of((path,)), reverse=True), mean_of)

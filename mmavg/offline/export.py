@@ -2,37 +2,76 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmavg.checkpoint.config_text import without_mmavg
-from mmavg.checkpoint.format import is_safetensors, require_safetensors, write_weights
-from mmavg.compat.modules import versions_of, with_versions, without_wrappers
+from mmavg.checkpoint.config_text import without_mmavg, without_settings
+from mmavg.checkpoint.format import EXPORT_KEY, averaged_info
 from mmavg.errors import InputError
-from mmavg.offline.average import Source, read_source
-from mmavg.offline.report import file_to_use
+from mmavg.files import PathLike
+from mmavg.offline.combining import Source, names_a_file, read_source
+from mmavg.offline.result import Result, check_output, preference, replacing
+from mmavg.offline.targets import Target, resolve
+from mmavg.record.metrics import Preference, choose_criterion
+from mmavg.record.verdict import method_of
+
+# They describe one start on one machine, and would make a later command resume or overwrite it.
+_OF_THE_START = ('resume', 'load_from', 'work_dir', 'launcher')
 
 
-def check_output(out: Path, force: bool) -> None:
-    if out.is_dir() or (out.exists() and not force):
-        raise InputError(f'{out} exists. Choose another file name, or pass --force.')
-    if is_safetensors(out):
-        require_safetensors()
+@dataclass
+class Export(Result):
+    path: str
+    source: str
+    method: str | None
+    key: str | None
+    score: float | None
 
 
-def export(target: str, out: Path, force: bool = False, trust: bool = False) -> Path:
-    """Return the file that the weights came from."""
-    if out.suffix.lower() not in ('.pth', '.pt', '.safetensors'):
-        raise InputError(f'{out} has no known ending. Give a .pth or a .safetensors file.')
+def export(
+    source: PathLike,
+    out: PathLike,
+    *,
+    force: bool = False,
+    metric: str = 'auto',
+    rule: str | None = None,
+    trust_checkpoints: bool = False,
+) -> Export:
+    """Write the weights of a checkpoint, or of a work dir's best file, without training state."""
+    out, asked = Path(out).expanduser(), preference(metric, rule)
     check_output(out, force)
-    path = Path(file_to_use(target)).expanduser()
+    target = resolve(source, asked)
+    path = Path(target.path)
+    if not (names_a_file(out) or path.is_dir()):
+        raise InputError(f'{out} has no known ending. Give a .pth, .ckpt or .safetensors file.')
     if out.resolve() == path.resolve():
         raise InputError(f'{out} is the file to export. Choose another file name.')
-    stored, meta = read_source(path, trust, raw=False)
-    weights, versions = (
-        {without_wrappers(key): value for key, value in each.items()}
-        for each in (stored, versions_of(stored))
-    )
-    cfg = meta.get('cfg') and without_mmavg(meta['cfg'])
-    source = Source(with_versions(weights, versions), {**meta, 'cfg': cfg})
-    write_weights(source.as_checkpoint(info=None), out)
-    return path
+    found = read_source(path, trust_checkpoints, raw=False)
+    if isinstance(text := found.meta.get('cfg'), str):
+        found = replace(found, meta={**found.meta, 'cfg': _deployable(text)})
+    method, key, score = _origin(target, found, asked)
+    with replacing(out) as partial:
+        origin = {'source': path.name, 'method': method, 'key': key, 'score': score}
+        found.save(partial, out, {EXPORT_KEY: origin})
+    return Export(f'Wrote {out}: the weights of {path}.', str(out), str(path), method, key, score)
+
+
+def _deployable(config_text: str) -> str | None:
+    try:
+        return without_settings(without_mmavg(config_text), _OF_THE_START)
+    except SyntaxError:  # No program could open it either.
+        return None
+
+
+def _origin(
+    target: Target, source: Source, asked: Preference
+) -> tuple[str | None, str | None, float | None]:
+    """The method, the key and the score, as far as the file or its run knows them."""
+    info, criterion = averaged_info({'meta': source.meta}), target.criterion
+    method = method_of(target.row) if target.row else info.label if info else None
+    metrics = target.row.metrics if target.row else info.metrics if info else None
+    with suppress(InputError):
+        criterion = criterion or choose_criterion([metrics or {}], asked)
+    score = criterion.score(metrics) if criterion else None
+    return method, criterion.key if criterion and score is not None else None, score

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmavg.offline.average import Source, tensors_of
-from mmavg.offline.progress import warn
+from mmavg.offline.combining import Source, tensors_of
+from mmavg.text import notices
 
 _SAMPLE = 4096  # Elements of each weight matrix.
 # Independent initialisations correlate at about 0, and fine-tunes of one model at nearly 1.
@@ -55,7 +55,7 @@ class Kinship:
     def _warn(self, cause: str, text: str) -> None:
         if cause not in self._causes:
             self._causes.add(cause)
-            warn(text)
+            notices.warning(text)
 
 
 def _correlation(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:

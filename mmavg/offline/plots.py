@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
@@ -53,50 +52,74 @@ class Mark(NamedTuple):
 def plot_run(
     curves: Mapping[str, Mapping[int, float]],
     rates: Sequence[tuple[float, float]],
+    closing: Sequence[Mark],
     deploy: Mark | None,
     criterion: Criterion,
     unit: str,
     path: Path,
 ) -> None:
-    """`curves` are scores by step, the plain one first."""
-    names = [*curves, *([deploy.name] if deploy else [])]
-    with picture(path, height=5.4 + 0.13 * len(names)) as figure:
-        heights = (3, 1) if rates else (1,)
-        panels = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
+    """`curves` are scores by step, the unprefixed one first. `closing` are the last passes."""
+    heights = [3.2, *([0.9] if rates else []), *([0.2 + 0.27 * len(closing)] if closing else [])]
+    with picture(path, height=1.3 + sum(heights)) as figure:
+        parts: Any = (
+            figure.subfigures(2, height_ratios=[sum(heights[:-1]) + 0.7, heights[-1] + 0.6])
+            if closing
+            else [figure]
+        )
+        above, *below = parts
+        heights = heights[: 2 if rates else 1]
+        panels = above.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
         top, bottom = panels[0, 0], panels[-1, 0]
-        styles = zip(cycle(COLOURS), cycle(_MARKERS))
-        for index, curve in enumerate(curves.values()):
-            colour, marker = next(styles) if index else (GREY, '.')
-            every = max(1, len(curve) // 30)
-            line = '-' if index else '--'
-            points = (list(curve), list(curve.values()))
-            top.plot(*points, line, color=colour, marker=marker, markevery=every)
-        if deploy is not None:
-            top.plot(deploy.step, deploy.score, 'o', **_RING)
-        # Below the axes, where it hides no curve. It drops labels that start with an underscore.
-        legend = figure.legend(top.get_lines(), ['-'] * len(names), **_LEGEND)
-        for text, name in zip(legend.get_texts(), names):
-            text.set_text(name)
+        _draw_curves(top, curves, deploy)
         top.set_ylabel(_axis_name(criterion))
-        _zoom_past_the_start(top, [*curves.values(), {math.inf: deploy.score} if deploy else {}])
         if rates:
             bottom.plot(*zip(*rates), color=GREY, linewidth=1.2)
-            bottom.set(ylabel='Learning rate', ylim=(0, 1.1 * max(y for _, y in rates) or 1))
+            bottom.set(ylabel='Learning\nrate', ylim=(0, 1.1 * max(y for _, y in rates) or 1))
         bottom.set_xlabel(unit.title())
         bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        figure.align_ylabels()
+        above.align_ylabels()
+        for part in below:
+            _draw_closing(part.subplots(), closing, deploy, f'{criterion.key} at {unit}')
+
+
+def _draw_curves(
+    axes: Axes, curves: Mapping[str, Mapping[int, float]], deploy: Mark | None
+) -> None:
+    styles = zip(cycle(COLOURS), cycle(_MARKERS))
+    for index, curve in enumerate(curves.values()):
+        colour, marker = next(styles) if index else (GREY, '.')
+        line, every = '-' if index else '--', max(1, len(curve) // 30)
+        axes.plot(
+            list(curve), list(curve.values()), line, color=colour, marker=marker, markevery=every
+        )
+    if deploy is not None:
+        axes.plot(deploy.step, deploy.score, 'o', **_RING)
+    axes.margins(y=0.08)
+    names = [*curves, *([deploy.name] if deploy else [])]
+    # Given the names, it would drop those that start with an underscore.
+    legend = axes.legend(axes.get_lines(), ['-'] * len(names), frameon=False, fontsize=10)
+    for text, name in zip(legend.get_texts(), names):
+        text.set_text(name)
+
+
+def _draw_closing(axes: Axes, passes: Sequence[Mark], deploy: Mark | None, title: str) -> None:
+    """On a scale of their own, since they differ by less than the curves can show."""
+    for row, each in enumerate(passes):
+        axes.plot(each.score, row, 'o', color=COLOURS[0])
+        axes.annotate(
+            f'{each.score:.4f}', (each.score, row), (11, -3), textcoords='offset points', size=9
+        )
+    winners = [row for row, each in enumerate(passes) if deploy and each[1:] == deploy[1:]]
+    for row in winners[:1]:
+        axes.plot(passes[row].score, row, 'o', **_RING)
+    axes.set_yticks(range(len(passes)), [each.name for each in passes], size=10)
+    axes.set(xlabel=f'Closing passes: {title} {passes[0].step}', ylim=(len(passes) - 0.4, -0.6))
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.margins(x=0.2)
 
 
 def _axis_name(criterion: Criterion) -> str:
-    return criterion.key + '\n(lower is better)' * (criterion.rule == 'less')
-
-
-def _zoom_past_the_start(axes: Axes, curves: Sequence[Mapping[Any, float]]) -> None:
-    """The first scores are so far off that they would hide the differences."""
-    end = max((step for curve in curves for step in curve if step < math.inf), default=0)
-    late = [y for curve in curves for step, y in curve.items() if step > end / 4]
-    if len(late) > 4 and (margin := (max(late) - min(late)) / 8):
-        axes.set_ylim(min(late) - margin, max(late) + margin)
+    return f'{criterion.key}\n(lower is better)' if criterion.rule == 'less' else criterion.key
 
 
 def plot_search(

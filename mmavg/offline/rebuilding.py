@@ -6,24 +6,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-import torch
+from torch import Tensor
 
 from mmavg.averaging.methods import Power
-from mmavg.averaging.profiles import Profile, mixing_weights, repaired
-from mmavg.averaging.store import is_float
+from mmavg.averaging.mixing import Profile, mixed, mixing_shares
 from mmavg.averaging.tensors import STATISTICS, without_a_mean
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import AveragedInfo, Checkpoint, StateDict, TrackState
 from mmavg.checkpoint.headers import read_header
 from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.offline.average import (
-    Average,
-    Source,
-    checked_finite,
-    tensors_of,
-    untrained_names,
-    with_sources,
-)
+from mmavg.offline.combining import Average, source_of, tensors_of, untrained_names, with_sources
 
 _NEGLIGIBLE = 1e-6
 _MAX_FILES = 64  # Bounds the linear system. More snapshots do not make the fit better.
@@ -67,42 +59,33 @@ def rebuild(
 ) -> Average:
     method, newest = Power(sigma_rel), [each for each in stored if each.path == stored[0].path]
     wanted = Profile(max(each.profile.time for each in newest), sigma_rel)
-    shares = dict(zip(stored, mixing_weights([each.profile for each in stored], wanted)))
+    shares = dict(zip(stored, mixing_shares([each.profile for each in stored], wanted)))
     nearest = min(newest, key=lambda each: abs(each.profile.sigma_rel - sigma_rel))
     checkpoint = read_checkpoint(nearest.path, trust=trust, lazy=True)
-    state = layouts.running_averages(checkpoint)[nearest.prefix]
-    weights = _weights(checkpoint, nearest)
-    base = {name: tensor for name, tensor in tensors_of(weights).items() if is_float(tensor)}
+    state, base = (
+        layouts.running_averages(checkpoint)[nearest.prefix],
+        _tensors(checkpoint, nearest),
+    )
     meanless = without_a_mean(base, untrained_names(base), copied)
     if state.mode == 'parameters':
         meanless |= {name for name in base if name.endswith(STATISTICS)}
-    # Offsets from the nearest average, so that constant tensors stay exact.
-    sums = {
-        name: torch.zeros_like(
-            base[name], dtype=torch.promote_types(base[name].dtype, torch.float32)
-        )
-        for name in base.keys() - meanless
-    }
-    for share, other in _terms(shares, trust):
-        for name, total in sums.items():
-            total.add_(other[name] - base[name], alpha=share)
-    for name, total in sums.items():
-        weights[name] = repaired(name, total.add_(base[name]).to(base[name].dtype), base[name])
+    tensors = mixed(base, _terms(shares, trust), meanless)
+    source = source_of(checkpoint, layouts.weights_of_average(checkpoint, tensors), nearest.path)
     info = AveragedInfo(method.describe(), state.mode, state.n_averaged, by_epoch=state.by_epoch)
-    source = Source(checked_finite(weights, nearest.path), checkpoint.get('meta') or {})
     return Average(source, with_sources(info, list(dict.fromkeys(s.path for s in stored))[::-1]))
 
 
-def _weights(checkpoint: Checkpoint, stored: Stored) -> StateDict:
-    state = layouts.running_averages(checkpoint)[stored.prefix]
-    return layouts.weights_of_average(checkpoint, _widths(state)[stored.profile.sigma_rel])
+def _tensors(checkpoint: Checkpoint, stored: Stored) -> dict[str, Tensor]:
+    average = _widths(layouts.running_averages(checkpoint)[stored.prefix])[stored.profile.sigma_rel]
+    return tensors_of(layouts.tensors_of_average(average))
 
 
-def _terms(shares: dict[Stored, float], trust: bool) -> Iterator[tuple[float, StateDict]]:
+def _terms(shares: dict[Stored, float], trust: bool) -> Iterator[tuple[dict[str, Tensor], float]]:
+    """One file at a time."""
     by_file = defaultdict(list)
     for stored, share in shares.items():
         if abs(share) > _NEGLIGIBLE:
             by_file[stored.path].append(stored)
     for path, of_file in by_file.items():
         checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-        yield from ((shares[stored], _weights(checkpoint, stored)) for stored in of_file)
+        yield from ((_tensors(checkpoint, stored), shares[stored]) for stored in of_file)

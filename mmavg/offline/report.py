@@ -1,23 +1,25 @@
-"""A run's scores and its verdict, as tables, a plot or plain data."""
+"""A run's state, scores and verdict, as tables, a plot or plain data."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from mmavg.errors import InputError
-from mmavg.files import is_remote
-from mmavg.offline.plots import Mark, plot_run
-from mmavg.offline.progress import say
-from mmavg.record.importing import load_record
-from mmavg.record.logs import read_log
-from mmavg.record.metrics import Criterion, Wanted
-from mmavg.record.rows import PLAIN, RECORD_NAME, RunRecord, Start
-from mmavg.record.verdict import NO_WISH, Verdict, format_verdict, name_of, verdict
-from mmavg.tables import format_table
+from mmavg.checkpoint.work_dir import RECORD_NAME, run_folder
+from mmavg.errors import InputError, WriteError, check_choice, one_line
+from mmavg.files import PathLike
+from mmavg.offline.result import Result, for_json, preference
+from mmavg.record.advice import advice
+from mmavg.record.importer import load_record
+from mmavg.record.metrics import Criterion
+from mmavg.record.rows import UNPREFIXED, Evaluation, Validation
+from mmavg.record.state import learning_rates, state_of
+from mmavg.record.verdict import Best, Verdict, format_verdict, name_of, verdict
+from mmavg.text import format_table
 
 PLOT_NAME = 'swa_report.png'
 NO_SCORES = (
@@ -27,112 +29,162 @@ NO_SCORES = (
 _HISTORY_ROWS = 24
 
 
-@dataclass(frozen=True)
-class Report:
-    record: RunRecord
-    verdict: Verdict
+@dataclass
+class Report(Result):
+    key: str | None
+    rule: str | None
+    deploy: Best | None
+    validations: list[dict[str, Any]]
+    status: str
+    progress: list[int] | None
+    problems: list[str]
+    tests: list[dict[str, Any]]
+    advice: str | None
 
-    @classmethod
-    def of(cls, folder: Path, wanted: Wanted = NO_WISH) -> Report:
-        record = load_record(folder)
-        result = verdict(record, wanted)
-        if result.criterion is None and not (folder / RECORD_NAME).is_file():
-            raise InputError(f'{folder} {NO_SCORES}')
-        return cls(record, result)
 
-    def as_json(self) -> dict[str, object]:
-        criterion, file = self.verdict.criterion, self.verdict.deploy
-        deploy = None
-        if criterion and file:
-            deploy = dict(path=self.record.locate(file), score=criterion.score(file.metrics))
-            deploy.update(weights=file.weights, step=file.step)
-        validations = [
-            {
-                **{name: getattr(row, name) for name in ('step', 'epoch', 'iteration', 'weights')},
-                'method': row.label or None,
-                'score': criterion and criterion.score(row.metrics),
-                'metrics': {k: v if math.isfinite(v) else None for k, v in row.metrics.items()},
-            }
-            for row in self.record.history()
-        ]
-        key, rule = (criterion.key, criterion.rule) if criterion else (None, None)
-        return {'key': key, 'rule': rule, 'deploy': deploy, 'validations': validations}
+def report(
+    work_dir: PathLike,
+    *,
+    out: PathLike | None = None,
+    metric: str = 'auto',
+    rule: str | None = None,
+) -> Report:
+    """How far a run is, its scores, and its best file. `out` is where to draw the plot."""
+    if out is not None:
+        check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
+    folder = run_folder(work_dir)
+    result = verdict(load_record(folder), preference(metric, rule))
+    criterion, state = result.criterion, state_of(result.record)
+    if criterion is None and not (folder / RECORD_NAME).is_file():
+        raise InputError(f'{folder} {NO_SCORES}')
+    words, evaluations = advice(result, state), _evaluations(result)
+    parts = [
+        f'Status: {state}.',
+        *_tables(result, evaluations),
+        format_verdict(result, words),
+    ]
+    text = '\n\n'.join(parts)
+    if out is not None and criterion and _curves(result, criterion):
+        is_default = Path(out) == Path(work_dir) / PLOT_NAME
+        text += f'\n{_try_to_plot(result, criterion, Path(out).expanduser(), is_default)}'
+    return Report(
+        text,
+        criterion.key if criterion else None,
+        criterion.rule if criterion else None,
+        result.best if result.deploy else None,
+        [_validation(row, criterion) for row in result.history],
+        state.status,
+        state.progress,
+        result.problems,
+        [_test(result, row) for row in evaluations],
+        words,
+    )
 
-    def _curves(self, criterion: Criterion) -> dict[str, dict[int, float]]:
-        """By weights, the plain ones first."""
-        curves: dict[str, dict[int, float]] = defaultdict(dict)
-        for row in self.record.history():
-            if not row.closing and (score := criterion.score(row.metrics)) is not None:
-                curves[row.weights][row.step] = score
-        return dict(sorted(curves.items(), key=lambda item: item[0] not in PLAIN))
 
-    def as_text(self) -> str:
-        criterion, start = self.verdict.criterion, self.record.latest
-        closing = format_verdict(self.record, self.verdict)
-        if criterion is None or start is None or not (curves := self._curves(criterion)):
-            return closing
+def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:
+    return {
+        'step': row.step,
+        'epoch': row.epoch,
+        'iteration': row.iteration,
+        'weights': row.tag,
+        'method': row.label or None,
+        'closing': row.closing,
+        'score': criterion and criterion.score(row.metrics),
+        'metrics': for_json(row.metrics),
+    }
+
+
+def _evaluations(result: Verdict) -> list[Evaluation]:
+    """The latest of each kind, of files that have not been replaced since."""
+    rows = filter(result.record.exists, result.record.evaluations)
+    return list({(row.path, row.split, row.key, row.against): row for row in rows}.values())
+
+
+def _test(result: Verdict, row: Evaluation) -> dict[str, Any]:
+    metrics = for_json(row.metrics)
+    return {
+        'path': result.record.locate(row),
+        'split': row.split,
+        'key': row.key,
+        'score': metrics.get(row.key or ''),
+        'metrics': metrics,
+        'against': row.against,
+        'difference': row.difference,
+        'interval': row.interval,
+    }
+
+
+def _curves(result: Verdict, criterion: Criterion) -> dict[str, dict[int, float]]:
+    """By tag, the unprefixed one first."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in result.history:
+        if not row.closing and (score := criterion.score(row.metrics)) is not None:
+            curves[row.tag][row.step] = score
+    return dict(sorted(curves.items(), key=lambda item: item[0] not in UNPREFIXED))
+
+
+def _closing_passes(result: Verdict, criterion: Criterion) -> list[Validation]:
+    """Those of the latest end, with the regular pass that they tried to beat."""
+    rows = [row for row in result.history if criterion.score(row.metrics) is not None]
+    places = [(row.tag, row.step) for row in rows if row.closing]
+    return [row for row in rows if (row.tag, row.step) in places[-1:]]
+
+
+def _tables(result: Verdict, evaluations: list[Evaluation]) -> list[str]:
+    criterion, start, tables = result.criterion, result.start, []
+    if criterion and start and (curves := _curves(result, criterion)):
         steps = sorted({step for curve in curves.values() for step in curve})
         shown = steps[:: -((len(steps) - 1) // _HISTORY_ROWS + 1)][::-1]
-        history = format_table(
-            [start.unit.title(), *curves],
-            [[step, *(curve.get(step) for curve in curves.values())] for step in shown],
-        )
-        return (
-            f'{criterion.key} at {len(shown)} of {len(steps)} validations\n{history}\n\n{closing}'
-        )
-
-    def plot(self, path: Path) -> bool:
-        """False if there is nothing to draw."""
-        criterion, start, file = self.verdict.criterion, self.record.latest, self.verdict.deploy
-        if criterion is None or start is None or not (curves := self._curves(criterion)):
-            return False
-        names = {row.weights: name_of(row) for row in self.record.history() if not row.closing}
-        mark = None
-        if file is not None and file.metrics:
-            step = file.step or max(max(curve) for curve in curves.values())
-            mark = Mark(f'Deploy: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
-        named = {names[weights]: curve for weights, curve in curves.items()}
-        plot_run(named, learning_rates(self.record, start), mark, criterion, start.unit, path)
-        return True
+        rows = [[step, *(curve.get(step) for curve in curves.values())] for step in shown]
+        history = format_table([start.unit.title(), *curves], rows)
+        tables.append(f'{criterion.key} at {len(shown)} of {len(steps)} validations\n{history}')
+        if passes := _closing_passes(result, criterion):
+            header = [f'Closing passes at {start.unit} {passes[0].step}', criterion.key]
+            tables.append(
+                format_table(header, [(p.label, p.metrics[criterion.key]) for p in passes])
+            )
+    if evaluations:
+        header = ['Tested file', 'Split', 'Key', 'Score', 'Compared']
+        tables.append(format_table(header, list(map(_evaluation_cells, evaluations))))
+    return tables
 
 
-def learning_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
-    """By step, from the logs of a start and of those that it goes on from."""
-    parent = record.starts.get(start.parent or '')
-    earlier = (
-        [each for each in learning_rates(record, parent) if each[0] <= start.step] if parent else []
+def _evaluation_cells(row: Evaluation) -> list[object]:
+    compared = None if row.difference is None else f'{row.difference:+.4f} against {row.against}'
+    if compared and row.interval:
+        compared += f', 95% interval {row.interval[0]:+.4f} to {row.interval[1]:+.4f}'
+    return [row.path, row.split, row.key, row.metrics.get(row.key or ''), compared]
+
+
+def _try_to_plot(result: Verdict, criterion: Criterion, path: Path, is_optional: bool) -> str:
+    try:
+        _plot(result, criterion, path)
+    except (InputError, WriteError) as error:
+        if not is_optional:
+            raise
+        return f'Note: there is no plot. {one_line(error)} --out puts it elsewhere.'
+    return f'Plot: {path}'
+
+
+def _plot(result: Verdict, criterion: Criterion, path: Path) -> None:
+    if find_spec('matplotlib') is None:
+        raise InputError('A plot needs a package: pip install matplotlib.')
+    from mmavg.offline.plots import Mark, plot_run
+
+    start, file, curves = result.start, result.deploy, _curves(result, criterion)
+    assert start is not None
+    names = {row.tag: name_of(row) for row in result.history if not row.closing}
+    mark = None
+    if file is not None and file.metrics:
+        step = file.step or max(max(curve) for curve in curves.values())
+        mark = Mark(f'Deploy: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
+    passes = _closing_passes(result, criterion)
+    plot_run(
+        {names[tag]: curve for tag, curve in curves.items()},
+        learning_rates(result.record, start),
+        [Mark(row.label, row.step, row.metrics[criterion.key]) for row in passes],
+        mark,
+        criterion,
+        start.unit,
+        path,
     )
-    rows = [row for row in read_log(record.folder / start.log).progress if row.rate is not None]
-    if start.unit == 'iteration':
-        positions = [float(row.iteration) for row in rows]
-    elif all(row.epoch for row in rows):  # The log omits the epoch length.
-        totals = Counter(row.epoch for row in rows)
-        seen: Counter[int] = Counter()
-        positions = []
-        for epoch in (row.epoch or 0 for row in rows):
-            seen[epoch] += 1
-            positions.append(epoch - 1 + seen[epoch] / totals[epoch])
-    else:
-        last = max((row.step for row in record.history(start)), default=1)
-        positions = [row.iteration * last / rows[-1].iteration for row in rows]
-    return [*earlier, *((x, row.rate or 0) for x, row in zip(positions, rows))]
-
-
-def file_to_use(target: str | Path) -> str:
-    """A checkpoint as it is, and for a work dir the file that its verdict names."""
-    folder = Path(target).expanduser()
-    if is_remote(target) or not folder.is_dir() or any(folder.glob('rank0.pth')):
-        return str(target)
-    record = load_record(folder)
-    result = verdict(record)
-    if result.criterion and (file := result.deploy):
-        score = f'{result.criterion.key} {result.criterion.score(file.metrics):.4f}'
-        say(f'The best file in {target} is {record.locate(file)}: {name_of(file)}, with {score}.')
-    elif file := result.unscored:
-        say(
-            f'{target} has no scored file, so nothing was compared. Its latest is '
-            f'{record.locate(file)}.'
-        )
-    else:
-        raise InputError(f'{target} has no checkpoint. Give the work dir of a run, or a file.')
-    return record.locate(file)

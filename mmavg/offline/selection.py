@@ -7,23 +7,24 @@ from functools import reduce
 from pathlib import Path
 from typing import Sequence
 
+from mmavg.checkpoint import work_dir
 from mmavg.checkpoint.headers import read_header
-from mmavg.checkpoint.work_dir import newest_run, split_name, training_series, weight_files
+from mmavg.checkpoint.work_dir import split_name
 from mmavg.errors import InputError, check_int
-from mmavg.offline.progress import warn
 from mmavg.offline.report import NO_SCORES
-from mmavg.record.importing import load_record
-from mmavg.record.metrics import Wanted
-from mmavg.record.rows import PLAIN
+from mmavg.record.importer import load_record, of_newest_run
+from mmavg.record.metrics import Preference
+from mmavg.record.rows import UNPREFIXED
 from mmavg.record.verdict import verdict
+from mmavg.text import notices
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The training checkpoints of a work dir's newest run, oldest first."""
-    series = training_series(weight_files(folder))
-    if not series:  # The record knows of other folders.
+    series = work_dir.training_series(work_dir.weight_files(folder))
+    if not any(read_header(paths[-1]).has_position for paths in series.values()):
         elsewhere = {(folder / file.path).parent for file in load_record(folder).files}
-        series = training_series(weight_files(folder, elsewhere))
+        series = work_dir.training_series(work_dir.weight_files(folder, elsewhere))
     if not series and any(folder.glob('*/rank0.pth')):
         raise InputError(
             f"The checkpoints in {folder} are FSDP's shards. Train with state_dict_cfg='full' in "
@@ -31,13 +32,21 @@ def checkpoints_in(folder: Path) -> list[Path]:
         )
     if not series:
         raise InputError(f'{folder} has no checkpoints such as epoch_1.pth. Check the path.')
-    if len(series) > 1:
-        names = ' and '.join(series)
-        raise InputError(f'{folder} has both {names} files. Name the files, or move one kind away.')
-    (paths,) = series.values()
-    newest = newest_run(paths, folder)
+    pointed = work_dir.pointed_series(folder)
+
+    def evidence(name: str) -> tuple[bool, bool, bool]:
+        has_position = any(read_header(path).has_position for path in series[name])
+        return name == pointed, has_position, name in work_dir.STOCK_SERIES
+
+    strongest = max(map(evidence, series))
+    names = [name for name in series if evidence(name) == strongest]
+    if len(names) > 1:
+        both = ' and '.join(names)
+        raise InputError(f'{folder} has both {both} files. Name the files, or move one kind away.')
+    paths = series[names[0]]
+    newest = of_newest_run(paths, folder)
     if others := sorted(set(paths) - set(newest), key=step_of):
-        warn(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
+        notices.warning(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
     return newest
 
 
@@ -45,19 +54,19 @@ def in_training_order(paths: Sequence[Path]) -> list[Path]:
     """Files of one numbered series by number, since a shell puts epoch_10 before epoch_9."""
     seen = set()
     for path in paths:
-        if not path.is_file():
+        if not work_dir.is_checkpoint(path):
             raise InputError(f'{path} is no file. Give checkpoints, or one folder.')
         if path.resolve() in seen:
             raise InputError(f'{path} is given twice. Use --weights to give it more weight.')
         seen.add(path.resolve())
-    stems = {(split_name(path) or [None])[0] for path in paths}
-    if len(stems) > 1 or None in stems:
+    series = {name and name.series for name in map(split_name, paths)}
+    if len(series) > 1 or None in series:
         return list(paths)
     ordered = sorted(paths, key=step_of)
-    is_one_series = len({p.parent for p in paths}) == 1 and read_header(paths[0]).info is None
-    newest = newest_run(ordered, paths[0].parent) if is_one_series else ordered
+    is_one_series = len({p.parent for p in paths}) == 1 and not read_header(paths[0]).is_result
+    newest = of_newest_run(ordered, paths[0].parent) if is_one_series else ordered
     if others := sorted(set(ordered) - set(newest), key=step_of):
-        warn(f'The files mix two runs: {span(others)} did not lead to the newest one.')
+        notices.warning(f'The files mix two runs: {span(others)} did not lead to the newest one.')
     return ordered
 
 
@@ -94,19 +103,19 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
     return [path for step, path in steps.items() if first <= step <= final]
 
 
-def by_score(paths: Sequence[Path], folder: Path, wanted: Wanted) -> list[Path]:
+def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Path]:
     """Those of `paths` that the run scored, in the verdict's order."""
     record = load_record(folder)
-    result = verdict(record, wanted)
+    result = verdict(record, asked)
     if result.criterion is None:
         raise InputError(f'{folder} {NO_SCORES}')
     given = {path.resolve(): path for path in paths}
-    ranked = ((folder / file.path).resolve() for file in result.ranking if file.weights in PLAIN)
+    ranked = ((folder / file.path).resolve() for file in result.ranking if file.tag in UNPREFIXED)
     return [given[path] for path in ranked if path in given]
 
 
-def best(paths: Sequence[Path], k: int, folder: Path, wanted: Wanted) -> list[Path]:
-    ranked = by_score(paths, folder, wanted)
+def best(paths: Sequence[Path], k: int, folder: Path, asked: Preference) -> list[Path]:
+    ranked = by_score(paths, folder, asked)
     if len(ranked) < check_int('--best', k, 1):
         raise InputError(
             f'--best {k} needs {k} checkpoints with a score, but {folder} has {len(ranked)}. '

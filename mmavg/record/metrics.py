@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Dict, Iterable, Mapping
 
@@ -20,6 +20,13 @@ _HEADLINES = (
     r'mDice|mFscore|top-?1(_acc)?|accuracy|word_acc|Recall@1|AR@100|CIDEr',
     r'PCKh?|NME|MPJPE(_all)?|PSNR|fid|FID|SAD|rmse',
     r'[fF]1([-_]score)?|AUC|acc',
+    r'(bbox|segm)_mAP_50|.*_3D_AP40_moderate(_strict)?',
+    r'.*_3D_AP11_moderate(_strict)?',
+)
+# Among equally prominent keys, one over all classes beats one class's.
+_ALL_CLASSES = re.compile(
+    r'(?<![a-z])(?i:overall|all|mean|avg|average|macro|total)(?![a-z])'
+    r'|(^|/)(bbox_|segm_)?m[A-Z][^/]*$'
 )
 _LESS = re.compile(
     r'loss|(?<![a-z])(err|error|fid|kid|mae|r?mse|epe|nme|mpjpe|mrrpe|lpips|niqe|swd|sad|wer|cer|'
@@ -58,67 +65,112 @@ def scalars(metrics: Mapping[str, Any]) -> Metrics:
 
 @dataclass(frozen=True)
 class Criterion:
+    """The key that ranks files, and its direction."""
+
     key: str
     rule: str
+    warning: str = field(default='', compare=False)  # Why it is not the one that was expected.
 
     def score(self, metrics: Metrics | None) -> float | None:
         value = (metrics or {}).get(self.key)
-        return value if value is not None and math.isfinite(value) else None
+        return value if value is not None and _is_score(self.key, value) else None
 
-    def merit(self, metrics: Metrics | None) -> float:
-        """Higher is better, and no score is worst."""
+    def goodness(self, metrics: Metrics | None) -> float:
+        """The score with the sign that makes higher better. No score is the worst."""
         score = self.score(metrics)
         if score is None:
             return -math.inf
         return score if self.rule == 'greater' else -score
 
 
+def _is_score(key: str, value: float) -> bool:
+    # COCO's tools give -1 for what they did not compute.
+    return math.isfinite(value) and not (value == -1 and re.search('AP|AR|precision', key))
+
+
 @dataclass(frozen=True)
-class Wanted:
+class Preference:
     """The key and the direction that a config or a command asks for, if any."""
 
     key: str = 'auto'
     rule: str | None = None
+    scope: str = ''  # Of a model with several halves, as 'teacher': the one that ships.
 
-    def over(self, other: Wanted) -> Wanted:
+    def over(self, other: Preference) -> Preference:
         """This, with its gaps filled from `other`."""
+        scope = self.scope or other.scope
         if self.key == 'auto' or _names(self.key, other.key):
-            return Wanted(other.key if self.key == 'auto' else self.key, self.rule or other.rule)
-        return self
+            key = other.key if self.key == 'auto' else self.key
+            return Preference(key, self.rule or other.rule, scope)
+        return replace(self, scope=scope)
 
-    def resolve(
-        self, keys: Iterable[str], names: tuple[str, str] = ('--metric', '--rule')
-    ) -> Criterion:
-        """`names` are the caller's names for the key and the rule, which errors quote."""
-        keys = list(keys)
-        if self.key == 'auto':
-            matches = _by_prominence(keys, self.rule)[:1]
-        else:
-            matches = [self.key] if self.key in keys else [k for k in keys if _names(self.key, k)]
-        existing = f'The keys are: {", ".join(keys) or "none"}.'
-        if len(matches) != 1:
-            raise InputError(f'{names[0]} {self.key!r} does not name one metric. {existing}')
-        rule = self.rule or infer_rule(matches[0])
-        if rule is None:
-            raise InputError(
-                f'Cannot tell whether a greater {matches[0]} is better. Set {names[1]} to '
-                f"'greater' or 'less', or {names[0]} to another key. {existing}"
-            )
-        return Criterion(matches[0], rule)
+
+AUTO = Preference()
+
+
+def choose_criterion(
+    scores: Iterable[Metrics],
+    asked: Preference = AUTO,
+    configured: Preference = AUTO,
+    names: tuple[str, str] = ('--metric', '--rule'),
+) -> Criterion | None:
+    """The one choice of the key, for every command and host. None if there are no scores.
+
+    What is `asked` must fit. What is only `configured` gives way, with a warning. `names` are the
+    caller's names for the key and the rule, which messages quote.
+    """
+    keys: dict[str, bool] = {}
+    for metrics in scores:
+        for key, value in metrics.items():
+            keys[key] = keys.get(key) or _is_score(key, value)
+    if not keys:
+        return None
+    wanted = asked.over(configured)
+    fallback = replace(asked, scope=wanted.scope)
+    try:
+        criterion = _resolve(wanted, list(keys), names)
+    except InputError as error:
+        if wanted.key == asked.key or asked.key != 'auto':
+            raise
+        criterion = _resolve(fallback, list(keys), names)
+        criterion = replace(criterion, warning=f'Cannot follow {wanted.key!r}. {error}')
+    usable = [key for key in keys if keys[key] and infer_rule(key) == criterion.rule]
+    if keys[criterion.key] or asked.key != 'auto' or not usable:
+        return criterion
+    other = _resolve(fallback, usable, names)
+    return replace(other, warning=f'{criterion.key} is -1 or NaN, so {other.key} ranks the files.')
+
+
+def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Criterion:
+    if wanted.key in keys:
+        matches = [wanted.key]
+    else:
+        matches = [key for key in keys if wanted.key == 'auto' or _names(wanted.key, key)]
+        matches = [key for key in matches if key.startswith(f'{wanted.scope}/')] or matches
+    if wanted.key == 'auto':
+        matches = [min(matches, key=lambda key: _obscurity(key, wanted.rule))]
+    existing = f'The keys are: {", ".join(keys)}.'
+    if len(matches) != 1:
+        raise InputError(f'{names[0]} {wanted.key!r} does not name one metric. {existing}')
+    rule = wanted.rule or infer_rule(matches[0])
+    if rule is None:
+        raise InputError(
+            f'Cannot tell whether a greater {matches[0]} is better. Set {names[1]} to '
+            f"'greater' or 'less', or {names[0]} to another key. {existing}"
+        )
+    return Criterion(matches[0], rule)
 
 
 def _names(short: str, key: str) -> bool:
     return key == short or key.endswith(f'/{short}')
 
 
-def _by_prominence(keys: list[str], rule: str | None) -> list[str]:
-    def rank(key: str) -> tuple[bool, int, bool]:
-        name, direction = key.rpartition('/')[2], infer_rule(key)
-        tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
-        contradicts = rule is not None and direction not in (None, rule)
-        return contradicts, next(tiers, len(_HEADLINES)), not (rule or direction)
-
-    return sorted(keys, key=rank)
+def _obscurity(key: str, rule: str | None) -> tuple[bool, int, bool, bool]:
+    name, direction = key.rpartition('/')[2], infer_rule(key)
+    tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
+    contradicts = rule is not None and direction not in (None, rule)
+    tier = next(tiers, len(_HEADLINES))
+    return contradicts, tier, not (rule or direction), not _ALL_CLASSES.search(key)
 
 
 def infer_rule(key: str) -> str | None:

@@ -1,152 +1,199 @@
-"""The best file that a run has, and that in words."""
+"""The best file that a work dir has, and that in words."""
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
-from typing import Iterable
+from dataclasses import dataclass, field
 
-from mmavg.averaging.methods import format_method
-from mmavg.checkpoint.format import AveragedInfo
-from mmavg.checkpoint.work_dir import SEARCH_PREFIX, best_name
-from mmavg.errors import InputError
-from mmavg.record.metrics import Criterion, Metrics, Wanted
-from mmavg.record.rows import PLAIN, RAW, STOCK_EMA, File, RunRecord, Validation
-from mmavg.tables import format_table
+from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.record.rows import (
+    ASIDE,
+    RAW,
+    SEARCH_PREFIX,
+    STOCK_EMA,
+    TRAINING,
+    UNPREFIXED,
+    File,
+    RunRecord,
+    Start,
+    Validation,
+)
+from mmavg.text import format_table
 
-NO_WISH = Wanted()
-PLAIN_NAMES = {RAW: 'raw weights', STOCK_EMA: "stock EMAHook's average"}
+UNPREFIXED_NAMES = {RAW: 'raw weights', STOCK_EMA: "stock EMAHook's average"}
+
+
+@dataclass(frozen=True)
+class Best:
+    """The file that a verdict names."""
+
+    path: str
+    score: float | None  # None if nothing was scored.
+    weights: str  # 'raw', 'stock EMA' or an average's prefix.
+    step: int | None
 
 
 @dataclass(frozen=True)
 class Verdict:
-    criterion: Criterion | None  # None if nothing was scored.
-    ranking: list[File]  # The files with a score, the best first.
-    unscored: File | None  # The best guess without scores: the latest average, or checkpoint.
+    record: RunRecord
+    start: Start | None = None  # The newest training on the ruling yardstick, or else search.
+    yardstick: str | None = None
+    criterion: Criterion | None = None  # None if nothing was scored.
+    ranking: list[File] = field(default_factory=list)  # The files with a score, the best first.
+    history: list[Validation] = field(default_factory=list)  # Of `start`, on that yardstick.
+    unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
 
     @property
     def deploy(self) -> File | None:
         return self.ranking[0] if self.ranking else None
 
+    @property
+    def best(self) -> Best | None:
+        file = self.deploy or self.unscored
+        if file is None:
+            return None
+        score = self.criterion.score(file.metrics) if self.criterion else None
+        return Best(self.record.locate(file), score, file.tag, file.step)
 
-def verdict(record: RunRecord, wanted: Wanted = NO_WISH) -> Verdict:
+    @property
+    def problems(self) -> list[str]:
+        starts = self.record.lineage(self.start)
+        unit = self.start.unit if self.start else ''
+        rows = (row for row in self.record.problems if row.start in starts)
+        return [f'At {unit} {row.step}: {row.message}' for row in rows]
+
+
+def verdict(record: RunRecord, asked: Preference = AUTO) -> Verdict:
     """Rank the files of a record that is `on_disk`. Every command names the first of them.
 
-    An earlier run in the folder competes only if it scored the same model on the same data.
+    Only scores with one yardstick compete: the newest one that has a scored file.
     """
-    latest = record.latest
-    if latest is None:
-        return Verdict(None, [], None)
-    alike = {s.id for s in record.starts.values() if s.setup and s.setup == latest.setup}
-    files = [file for file in record.files if file.run == latest.run or file.start in alike]
-    own = [file for file in files if file.run == latest.run]
-    unscored = max(own, key=lambda f: (f.step or 0, f.weights not in PLAIN), default=None)
-    scores = [row.metrics or {} for row in record.history()] + [f.metrics or {} for f in files]
-    criterion = choose_criterion(scores, wanted, latest.wanted)
+    if not record.starts:
+        return Verdict(record)
+    of_start = record.yardsticks()
+    newest_first = sorted(reversed(record.starts.values()), key=lambda each: each.kind == ASIDE)
+    scored = {file.yardstick for file in record.files if file.metrics}
+    with_files = {file.run for file in record.files}
+    eligible = (
+        [each for each in newest_first if of_start[each.id] in scored]
+        or [each for each in newest_first if each.run in with_files]
+        or newest_first
+    )
+    yardstick = of_start[eligible[0].id]
+    alike = [each for each in eligible if of_start[each.id] == yardstick]
+    start = next((each for each in alike if each.kind == TRAINING), alike[0])
+    files = [file for file in record.files if file.yardstick == yardstick]
+    history = record.history(start, yardstick)
+    unscored = max(
+        (file for file in record.files if file.run == start.run),
+        key=lambda file: (file.step or 0, file.tag not in UNPREFIXED, file.iteration or 0),
+        default=None,
+    )
+    scores = [row.metrics for row in history] + [file.metrics or {} for file in files]
+    criterion = choose_criterion(scores, asked, start.preference)
     if criterion is None:
-        return Verdict(None, [], unscored)
+        return Verdict(record, start, yardstick, None, [], history, unscored)
 
-    def standing(file: File) -> tuple[float, bool, bool, bool, int]:
-        # A tie goes to this run, then to a file of the training, then to a name that stays.
-        is_best = os.path.basename(file.path) == best_name(file.weights)
-        trained = file.weights != SEARCH_PREFIX
-        return (
-            criterion.merit(file.metrics),
-            file.run == latest.run,
-            trained,
-            is_best,
-            file.step or 0,
-        )
+    def standing(file: File) -> tuple[float, bool, bool, int, int]:
+        # A tie goes to this run, to a file of the training, to an average's best file, to a
+        # checkpoint before `raw_best`, and last to the later step.
+        lasting = (-1 if file.tag in UNPREFIXED else 1) if file.is_best_file else 0
+        trained = file.tag != SEARCH_PREFIX
+        goodness = criterion.goodness(file.metrics)
+        return goodness, file.run == start.run, trained, lasting, file.step or 0
 
-    scored = [file for file in files if criterion.score(file.metrics) is not None]
-    return Verdict(criterion, sorted(scored, key=standing, reverse=True), unscored)
+    usable = [file for file in files if criterion.score(file.metrics) is not None]
+    ranking = sorted(usable, key=standing, reverse=True)
+    return Verdict(record, start, yardstick, criterion, ranking, history, unscored)
 
 
-def choose_criterion(
-    scores: Iterable[Metrics], asked: Wanted, configured: Wanted
-) -> Criterion | None:
-    keys = list({key: None for metrics in scores for key in metrics})
-    if not keys:
-        return None
-    try:
-        return asked.over(configured).resolve(keys)
-    except InputError:
-        if asked.key != 'auto' or configured.key == 'auto':
-            raise
-        return asked.resolve(keys)  # The config's key is not one that the evaluator returns.
-
-
-def in_words(info: AveragedInfo) -> str:
-    name = info.method['name']
-    if name == 'Power':
-        words = f'power EMA of width {info.method["sigma_rel"]:g}'
-    elif name == 'Uniform':
-        words = f'mean of {info.n_averaged} sample{"s" * (info.n_averaged != 1)}'
-    elif name == 'StockEMA':
-        words = PLAIN_NAMES[STOCK_EMA]
-    elif name == 'Window':
-        words = f'mean of the latest {min(info.method["k"], info.n_averaged)} samples'
-    else:
-        words = format_method(info.method)
-    return words + ', BatchNorm refreshed' * bool(info.update_bn)
+def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validation | None:
+    rows = (row for row in history if row.tag in UNPREFIXED)
+    scored = [row for row in rows if criterion.score(row.metrics) is not None]
+    return max(scored, key=lambda row: criterion.goodness(row.metrics), default=None)
 
 
 def name_of(row: Validation | File) -> str:
-    if row.weights in PLAIN:
-        return f'plain ({PLAIN_NAMES[row.weights]})'
-    return f'{row.weights} {row.label}'.strip()
+    if row.tag in UNPREFIXED:
+        return f'plain ({UNPREFIXED_NAMES[row.tag]})'
+    return f'{row.tag} {row.label}'.strip()
 
 
-def best_plain(record: RunRecord, criterion: Criterion) -> Validation | None:
-    rows = (row for row in record.history() if row.weights in PLAIN)
-    scored = [row for row in rows if criterion.score(row.metrics) is not None]
-    return max(scored, key=lambda row: criterion.merit(row.metrics), default=None)
+def method_of(row: Validation | File) -> str:
+    return UNPREFIXED_NAMES.get(row.tag) or row.label or f'{row.tag} average'
 
 
-def format_verdict(record: RunRecord, result: Verdict) -> str:
-    """Each kind of weights at its best, and the file to deploy."""
-    criterion, deploy, latest = result.criterion, result.deploy, record.latest
-    if criterion is None or latest is None:
-        guess = result.unscored and record.locate(result.unscored)
-        return 'No scores, so nothing was compared.' + f' Test before deploying: {guess}' * bool(
-            guess
-        )
-    logged = [row for row in record.history() if criterion.score(row.metrics) is not None]
-    logged.sort(key=lambda row: criterion.merit(row.metrics), reverse=True)
+def summary(result: Verdict) -> tuple[Metrics, dict[str, str]]:
+    """The verdict for an experiment tracker: its numbers and its texts."""
+    file, criterion = result.deploy, result.criterion
+    if file is None or criterion is None:
+        return {}, {}
+    numbers = {'verdict/score': (file.metrics or {})[criterion.key], 'verdict/step': file.step or 0}
+    texts = {'key': criterion.key, 'method': method_of(file), 'file': result.record.locate(file)}
+    return numbers, {f'verdict/{name}': text for name, text in texts.items()}
+
+
+def format_verdict(result: Verdict, advice: str | None = None) -> str:
+    """Each kind of weights at its best, what was left out or went wrong, and the file to deploy."""
+    criterion, deploy, start = result.criterion, result.deploy, result.start
+    problems = [f'Survived a failure. {each}' for each in result.problems]
+    if criterion is None or start is None:
+        guess = f' Test before deploying: {result.best.path}' if result.best else ''
+        return '\n'.join([*problems, f'No scores, so nothing was compared.{guess}'])
+    logged = [row for row in result.history if criterion.score(row.metrics) is not None]
+    logged.sort(key=lambda row: criterion.goodness(row.metrics), reverse=True)
     best: dict[str, Validation | File] = {}
     kept_first: list[Validation | File] = [*result.ranking, *logged]
     for row in kept_first:
-        best.setdefault(row.weights, row)
+        best.setdefault(row.tag, row)
     rows = [
         (name_of(row), criterion.score(row.metrics), row.step, getattr(row, 'path', 'not kept'))
-        for row in sorted(best.values(), key=lambda row: (row.weights not in PLAIN, row.weights))
+        for row in sorted(best.values(), key=lambda row: (row.tag not in UNPREFIXED, row.tag))
     ]
-    lines = [format_table(['Weights', f'Best {criterion.key}', latest.unit.title(), 'File'], rows)]
-    if logged and criterion.merit(logged[0].metrics) > criterion.merit(
-        deploy.metrics if deploy else None
-    ):
+    header = ['Weights', f'Best {criterion.key}', start.unit.title(), 'File']
+    lines = [format_table(header, rows), *problems, *_left_out(result, start)]
+    if criterion.warning:
+        lines.append(f'Warning: {criterion.warning}')
+    to_beat = criterion.goodness(deploy.metrics if deploy else None)
+    if logged and criterion.goodness(logged[0].metrics) > to_beat:
         lines.append(
             f'The best score, {criterion.score(logged[0].metrics):.4f}, is that of '
-            f'{name_of(logged[0])} at {latest.unit} {logged[0].step}, whose file was not kept; '
-            'save_best keeps it.'
+            f'{name_of(logged[0])} at {start.unit} {logged[0].step}, whose file was not kept.'
         )
+    if advice:
+        lines.append(f'Advice: {advice}')
     if deploy is None:
         return '\n'.join([*lines, 'No scored file was kept.'])
-    return '\n'.join(
-        [*lines, _winner(record, deploy, criterion), f'Deploy: {record.locate(deploy)}']
-    )
+    winner = _winner(result, start, deploy, criterion)
+    return '\n'.join([*lines, winner, f'Deploy: {result.record.locate(deploy)}'])
 
 
-def _winner(record: RunRecord, deploy: File, criterion: Criterion) -> str:
-    start, plain = record.starts[deploy.start], best_plain(record, criterion)
-    words = PLAIN_NAMES.get(deploy.weights) or deploy.label or f'{deploy.weights} average'
-    text = f'Best: the {words}'
+def _left_out(result: Verdict, start: Start) -> list[str]:
+    record, of_start = result.record, result.record.yardsticks()
+    competing = {file.path for file in result.ranking}
+    others = [f for f in record.files if f.metrics and f.yardstick != result.yardstick]
+    if not (paths := sorted({file.path for file in others} - competing)):
+        return []
+    yardsticks = {file.yardstick for file in others}
+    causes = {
+        cause: None
+        for other in record.starts.values()
+        if of_start[other.id] in yardsticks and other.measure and start.measure
+        for cause in start.measure.differences(other.measure)
+    }
+    names = ', '.join(paths if len(paths) < 4 else [*paths[:2], f'and {len(paths) - 2} more'])
+    cause = ' or '.join(causes) or 'other data or settings'
+    return [f'Left out, since they were scored with {cause}: {names}.']
+
+
+def _winner(result: Verdict, start: Start, deploy: File, criterion: Criterion) -> str:
+    text = f'Best: the {method_of(deploy)}'
     if deploy.step is not None:
-        text += f', at {start.unit} {deploy.step}'
-    if record.latest is not None and deploy.run != record.latest.run:
+        text += f', at {result.record.starts[deploy.start].unit} {deploy.step}'
+    if deploy.run != start.run and deploy.tag != SEARCH_PREFIX:
         text += ' of an earlier run in this folder'
-    if plain is not None and deploy.weights not in PLAIN:
-        gain = (deploy.metrics or {})[criterion.key] - plain.metrics[criterion.key]
-        rival = 'raw model' if plain.weights == RAW else 'stock EMA'
-        text += f', {gain:+.4f} against the best {rival} ({start.unit} {plain.step})'
+    rival = best_unprefixed(result.history, criterion)
+    if rival is not None and deploy.tag not in UNPREFIXED:
+        gain = (deploy.metrics or {})[criterion.key] - rival.metrics[criterion.key]
+        name = 'raw model' if rival.tag == RAW else 'stock EMA'
+        text += f', {gain:+.4f} against the best {name} ({start.unit} {rival.step})'
     return f'{text}.'

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import re
 from typing import Any, Mapping
 
@@ -10,13 +12,14 @@ from mmengine.hooks import Hook
 from mmengine.logging import print_log
 from mmengine.runner import Runner
 
+from mmavg.building import add_auto_average
 from mmavg.checkpoint.config_text import Settings, parse_settings, type_name
 from mmavg.checkpoint.format import Checkpoint
 from mmavg.compat import runners
-from mmavg.errors import InputError
-from mmavg.schedules.phase import as_list, is_per_optimizer
+from mmavg.errors import InputError, check_fraction
+from mmavg.schedules.phase import as_list, is_per_optimizer, phase_settings
 
-# In the config, and so in every checkpoint of the run.
+# In the config, and so in every checkpoint of the run: True, or the fraction that is held.
 _MARK = 'lr_is_held'
 _DECAYS = {
     'CosineAnnealing',
@@ -30,8 +33,17 @@ _DECAYS = {
 _BY_HAND = 'Take the decay out of the config yourself, and pass --average in place of --hold-lr.'
 
 
-def hold_learning_rate(cfg: Config) -> None:
-    """What `--hold-lr` does. Warm-ups, an SWA phase and schedules of other values stay."""
+def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
+    """A copy of the config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
+
+    An SWA phase and the schedules of other values stay.
+
+    Args:
+        fraction: The share of the config's highest rate to hold. The default is all of it.
+    """
+    cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+    before = float(cfg.get(_MARK) or 1)
+    fraction = before if fraction is None else check_fraction('The fraction to hold', fraction)
     stepper = (cfg.get('default_hooks') or {}).get('param_scheduler') or {}
     if 'type' in stepper and type_name(stepper) != 'ParamSchedulerHook':
         raise InputError(
@@ -39,40 +51,78 @@ def hold_learning_rate(cfg: Config) -> None:
         )
     old: Any = cfg.get('param_scheduler')
     wrapper = cfg.get('optim_wrapper') or {}
+    scale, loop = fraction / before, cfg.get('train_cfg') or {}
     if is_per_optimizer(old):
         cfg.param_scheduler = {
-            name: _without_decay(each, wrapper.get(name) or {}) for name, each in old.items()
+            name: _held(each, wrapper.get(name) or {}, scale, loop) for name, each in old.items()
         }
     else:
-        cfg.param_scheduler = _without_decay(old, wrapper) or None
-    cfg[_MARK] = True
+        cfg.param_scheduler = _held(old, wrapper, scale, loop) or None
+    cfg[_MARK] = True if fraction == 1 else fraction
+    add_auto_average(cfg)
+    return cfg
 
 
-def _without_decay(schedulers: Any, wrapper: Settings) -> list[Settings]:
-    lr = (wrapper.get('optimizer') or {}).get('lr')
+def hold_flags(cfg: Config | Settings) -> list[str]:
+    """Those that the config was made with."""
+    held = cfg.get(_MARK)
+    return [] if not held else ['--hold-lr'] if held == 1 else ['--hold-fraction', f'{held}']
+
+
+def _held(schedulers: Any, wrapper: Settings, scale: float, loop: Settings) -> list[Settings]:
+    """The schedulers that stay. The optimizer's rate becomes the highest that the rest allow."""
+    # Several optimizers may share one list of schedulers.
+    wrappers = [each for each in (wrapper, *wrapper.values()) if isinstance(each, Mapping)]
+    optimizers = [each['optimizer'] for each in wrappers if each.get('optimizer')]
     kept = []
     for scheduler in as_list(schedulers):
-        if _is_decay(scheduler, lr):
+        if _is_decay(scheduler, optimizers[0].get('lr') if optimizers else None, loop):
             print_log(f'--hold-lr leaves out {type_name(scheduler)}.', 'current')
+            scale *= _first_factor(scheduler)
         else:
             kept.append(scheduler)
+    for optimizer in (optimizers or [{}]) if scale != 1 else ():
+        if 'lr' not in optimizer:
+            raise InputError('To hold a part of the rate, set lr in optim_wrapper.optimizer.')
+        optimizer['lr'] *= scale
     return kept
 
 
-def _is_decay(scheduler: Mapping[str, Any], lr: float | None) -> bool:
+def _shape(scheduler: Mapping[str, Any]) -> str:
+    return re.sub('(LR|LRRatio|ParamScheduler)$', '', type_name(scheduler))
+
+
+def _first_factor(decay: Mapping[str, Any]) -> float:
+    """By how much a decay lowers the rate from the very first iteration on."""
+    if type_name(decay) == 'EndAtEpoch':
+        return _first_factor(decay['scheduler'])
+    if decay.get('begin', 0) > 0:
+        return 1
+    return {
+        'Constant': decay.get('factor', 1 / 3),
+        'Linear': decay.get('start_factor', 1 / 3),
+        'MultiStep': decay.get('gamma', 0.1) ** list(decay.get('milestones', ())).count(0),
+        'CosineRestart': min(1, max(decay.get('restart_weights', [1]))),
+    }.get(_shape(decay), 1)
+
+
+def _is_decay(scheduler: Mapping[str, Any], lr: float | None, loop: Settings) -> bool:
     name = type_name(scheduler)
     if name == 'EndAtEpoch':
-        return _is_decay(scheduler['scheduler'], lr)
+        return _is_decay(scheduler['scheduler'], lr, loop)
     sets_another_value = name.endswith(('Momentum', 'WeightDecay'))
     if sets_another_value or scheduler.get('param_name', 'lr') != 'lr':
         return False
     if name.endswith(('SWALR', 'WarmupLR')):
         return False
-    shape = re.sub('(LR|LRRatio|ParamScheduler)$', '', name)
+    shape = _shape(scheduler)
     if shape == 'Linear':
         return scheduler.get('start_factor', 1 / 3) >= scheduler.get('end_factor', 1)
-    if shape == 'Constant':  # A warm-up comes first, and ends.
-        return scheduler.get('begin', 0) > 0 or 'end' not in scheduler
+    if shape == 'Constant':  # A warm-up comes first, and ends before the run does.
+        length = loop.get('max_epochs' if scheduler.get('by_epoch', True) else 'max_iters')
+        return scheduler.get('begin', 0) > 0 or scheduler.get('end', math.inf) >= (
+            length or math.inf
+        )
     if shape not in _DECAYS or _rises(scheduler, lr):
         raise InputError(f'--hold-lr cannot tell which rate of {name} to hold. {_BY_HAND}')
     return True
@@ -87,7 +137,7 @@ def _rises(scheduler: Mapping[str, Any], lr: float | None) -> bool:
 
 
 class SameScheduleHook(Hook):
-    """Stops a resume that adds or drops `--hold-lr`.
+    """Stops a resume that adds or drops `--hold-lr`, or that drops `--swa`.
 
     MMEngine restores schedulers by position, so a decay would start late, or a low rate be held.
     """
@@ -97,9 +147,17 @@ class SameScheduleHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         text = (checkpoint.get('meta') or {}).get('cfg') if runners.will_resume(runner) else None
         saved = parse_settings(text) if isinstance(text, str) else {}
-        if saved and bool(saved.get(_MARK)) != bool(runner.cfg.get(_MARK)):
-            how = 'with' if saved.get(_MARK) else 'without'
+        flags = hold_flags(saved)
+        if saved and flags != hold_flags(runner.cfg):
+            how = 'with' if flags else 'without'
             raise InputError(
-                f'The run was trained {how} --hold-lr, so resume it {how} that flag. To change the '
-                'schedule, start from its weights: --cfg-options load_from=CKPT, in a new work dir.'
+                f'The run was trained {how} {" ".join(flags) or "--hold-lr"}, so resume it {how} '
+                'that flag. To change the schedule, start from its weights: --cfg-options '
+                'load_from=CKPT, in a new work dir.'
+            )
+        phase = saved.get('train_cfg') and phase_settings(Config(saved))
+        if phase and not phase_settings(runner.cfg):
+            raise InputError(
+                f'The run was trained with --swa {phase["epochs"]}, so resume it with that flag, '
+                'or with a higher number.'
             )

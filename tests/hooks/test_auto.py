@@ -14,9 +14,9 @@ from support.toy import Fit, Toy
 from torch import nn
 
 from mmavg import Power
-from mmavg.hooks.cadence import ThinningCadence
-from mmavg.hooks.track import WidthsTrack
-from mmavg.scoring.picking import Width, pick_width
+from mmavg.run.cadence import ThinningCadence
+from mmavg.run.tracks import WidthsTrack
+from mmavg.run.picking import Width, pick_width
 
 
 def power_ema(states, sigma_rel):

@@ -80,5 +80,5 @@ def test_a_long_log_is_streamed_and_a_huge_one_refused(tmp_path, capsys, monkeyp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < log_of(tmp_path).stat().st_size / 3
-    monkeypatch.setattr('mmavg.record.logs.MAX_LOG_BYTES', 10**6)
+    monkeypatch.setattr('mmavg.record.importer.logs.MAX_LOG_BYTES', 10**6)
     assert 'reads logs up to 1.0 MB' in error_of(capsys, 'report', tmp_path)

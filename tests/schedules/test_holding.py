@@ -6,7 +6,7 @@ from support.commands import as_json, error_of, mmavg, saved
 from support.runs import ROOT, build, toy_config
 
 from mmavg import add_swa_phase, load_config
-from mmavg.schedules.holding import hold_learning_rate
+from mmavg import hold_lr as held
 
 WARM_UP = dict(type='LinearLR', start_factor=0.25, by_epoch=False, end=4)
 WARM, HELD = [0.025, 0.05, 0.075, 0.1], [0.1] * 4
@@ -31,11 +31,6 @@ SCHEDULES = {
     'by its parameter': (dict(type='StepParamScheduler', param_name='lr', step_size=1), HELD),
     'plateau': (dict(type='ReduceOnPlateauLR', monitor='toy/mAP', patience=0), HELD),
 }
-
-
-def held(cfg):
-    hold_learning_rate(cfg)
-    return cfg
 
 
 def rates_of(cfg):

@@ -9,7 +9,7 @@ from mmengine.registry import FUNCTIONS, HOOKS
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
-from mmavg.scoring import scorer
+from mmavg.hooks import host
 from support.toy import snapshot
 
 FUNCTIONS.register_module('size_based', module=size_based_auto_wrap_policy)
@@ -38,7 +38,7 @@ class RankProbe(Hook):
 
     def before_run(self, runner):
         self.seen = seen = {'scored': {}, 'written': []}
-        score, replace = scorer.run_pass, os.replace
+        score, replace = host.run_pass, os.replace
 
         def spy_on_score(runner, loop, prefix):
             seen['scored'][prefix] = snapshot(runner.model.module)
@@ -48,7 +48,7 @@ class RankProbe(Hook):
             seen['written'].append(Path(target).name)
             replace(source, target)
 
-        scorer.run_pass, os.replace = spy_on_score, spy_on_replace
+        host.run_pass, os.replace = spy_on_score, spy_on_replace
 
     def after_train(self, runner):
         self.seen['raw'] = snapshot(runner.model.module)

@@ -1,62 +1,64 @@
-"""The study's runs: their configs, and training and scoring one of them."""
+"""One run of the study: its config, its training and its scores."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Dict, List, NamedTuple
 
 import torch
 from mmengine.config import Config
+from mmengine.runner import Runner
 
-from mmavg import Uniform, load_config
+from mmavg import build_runner, load_config
+from mmavg.averaging.batchnorm import refresh_batchnorm, training_batchnorms
+from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.cli import main
 from mmavg.files import atomic_write
-from mmavg.offline.average import average_files
-from mmavg.offline.offline_scorer import open_scorer, refreshed, score_quietly
-from mmavg.offline.report import Report
-from mmavg.record.verdict import name_of
 
 CONFIGS = Path(__file__).resolve().parents[2] / 'configs/bccd'
-DETECTORS = {'RTMDet': 'rtmdet_micro.py', 'FCOS': 'fcos_r18.py'}
-METRIC = 'coco/bbox_mAP'
-SCORES_NAME = 'scores.json'
-WIDTHS = (0.01, 0.02, 0.05, 0.1, 0.2)
-_CYCLES = 8
-_FLAGS = {'cyclic': ['--swa', str(_CYCLES)], 'constant': ['--hold-lr']}
-
-
-@dataclass(frozen=True)
-class Run:
-    detector: str
-    epochs: int
-    schedule: str
-    regime: str = ''  # A run with a regime is also watched by the fixed settings.
-
-
-RUNS = {
-    'rtmdet_stock': Run('RTMDet', 24, 'stock', 'Cosine decay'),
-    'rtmdet_constant': Run('RTMDet', 24, 'constant', 'Constant rate'),
-    'rtmdet_short': Run('RTMDet', 12, 'stock', 'Short run'),
-    'rtmdet_cyclic': Run('RTMDet', 24, 'cyclic', 'Cyclic phase'),
-    'fcos_stock': Run('FCOS', 12, 'stock', 'FCOS fine-tune'),
-    'rtmdet_cooldown': Run('RTMDet', 24, 'cooldown'),
-    'rtmdet_partial': Run('RTMDet', 24, 'partial'),
-    'fcos_constant': Run('FCOS', 12, 'constant'),
-    'fcos_cooldown': Run('FCOS', 12, 'cooldown'),
-    'fcos_partial': Run('FCOS', 12, 'partial'),
+DETECTORS = {'RTMDet': ('rtmdet_micro.py', 20), 'FCOS': ('fcos_r18.py', 10)}
+DATA = {
+    'bccd': (('RBC', 'WBC', 'Platelets'), (192, 128)),
+    'cards': (('nine', 'ten', 'jack', 'queen', 'king', 'ace'), (128, 160)),
 }
+SCHEDULES = ('decay', 'held', 'cooled')
+TUNING_SEED = 0
+METRIC = 'coco/bbox_mAP'
+Tensors = Dict[str, torch.Tensor]
+Curve = List[List[float]]
+
+
+class Run(NamedTuple):
+    data: str
+    detector: str
+    schedule: str
+    rate: float
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return '_'.join(map(str, self))
+
+    @property
+    def epochs(self) -> int:
+        return DETECTORS[self.detector][1]
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Box AP on the test split, except for `verdict_val`."""
+class Result:
+    """Box AP, from 0 to 100. The curves and the closing passes are on the validation split."""
 
-    raw: float
-    verdict: float
-    verdict_val: float
-    choice: str
-    fixed: dict[str, float]
+    raw: Curve  # Pairs of epoch and score.
+    averaged: Curve
+    closing: dict[str, float]  # By method, in the order of the passes.
+    # On val and on test: the last raw weights, the verdict's file and the cheap candidates.
+    files: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def best(self) -> float:
+        return max([*(score for _, score in self.raw + self.averaged), *self.closing.values()])
 
 
 def fetch_backbone(path: Path) -> None:
@@ -69,61 +71,102 @@ def fetch_backbone(path: Path) -> None:
             torch.save(weights, stream)
 
 
-def _config(run: Run, seed: int) -> Config:
+def _config(run: Run, data: Path) -> Config:
+    (classes, scale), root = DATA[run.data], data / run.data
     overrides = {
-        'train_cfg.max_epochs': run.epochs - _CYCLES * (run.schedule == 'cyclic'),
-        'train_cfg.val_begin': run.epochs,
+        'train_cfg.max_epochs': run.epochs,
+        'train_cfg.val_interval': run.epochs if run.seed == TUNING_SEED else 2,
         'default_hooks.checkpoint.interval': run.epochs,
-        'randomness.seed': seed,
+        'randomness.seed': run.seed,
+        'model.bbox_head.num_classes': len(classes),
+        'optim_wrapper.optimizer.lr': run.rate,
+        'optim_wrapper.optimizer.fused': True,  # A quarter faster on a CPU.
     }
-    cfg = load_config(CONFIGS / DETECTORS[run.detector], overrides)
+    cfg = load_config(CONFIGS / DETECTORS[run.detector][0], overrides)
+    for split in ('train', 'val', 'test'):
+        dataset = cfg[f'{split}_dataloader'].dataset
+        dataset.update(data_root=str(root), metainfo=dict(classes=classes))
+        next(each for each in dataset.pipeline if each.type == 'Resize').scale = scale
+        if split != 'train':
+            cfg[f'{split}_evaluator'].ann_file = str(root / f'{split}.json')
+    cfg.update(custom_imports=dict(imports=['study.hooks']), custom_hooks=[])
     if run.detector == 'FCOS':
-        cfg.optim_wrapper.optimizer.fused = True  # A quarter faster on a CPU.
-    last_sixth = dict(start_factor=1.0, end_factor=0.1, begin=run.epochs - run.epochs // 6)
-    decays = {
-        'partial': [dict(type='CosineAnnealingLR', eta_min_ratio=0.3, begin=1)],
-        'cooldown': [dict(type='LinearLR', **last_sixth)],
-    }
-    if run.schedule in decays:
-        decay = [dict(each, convert_to_iter_based=True) for each in decays[run.schedule]]
-        cfg.param_scheduler = [cfg.param_scheduler[0], *decay]
-    fixed = [
-        *(dict(type='mmavg.EMAHook', prefix=f'ema{w}_', sigma_rel=w) for w in WIDTHS),
-        dict(type='mmavg.SWAHook', prefix='mean_', begin=run.epochs * 3 // 4),
-        dict(type='mmavg.LAWAHook', prefix='lawa_', k=3),
-    ]
-    # They are not validated, so they never enter the verdict.
-    cfg.custom_hooks = [dict(h, mode='state_dict', eval_hook=None) for h in fixed if run.regime]
+        cfg.param_scheduler[1].milestones = [7, 9]
+        cfg.custom_hooks.append(dict(type='BFloat16FeaturesHook'))
+    if run.schedule == 'cooled':
+        cfg.custom_hooks.append(dict(type='CoolingHook'))
     return cfg
 
 
-def train_and_score(run: Run, seed: int, folder: Path) -> None:
+def train_and_score(run: Run, data: Path, folder: Path) -> Result:
     import faster_coco_eval
 
     faster_coco_eval.init_as_pycocotools()  # The same figures, in a third of a pass's time.
-    cfg, config = _config(run, seed), folder / 'config.py'
+    cfg, config = _config(run, data), folder / 'config.py'
     cfg.dump(str(config))
-    phase = run.schedule == 'cyclic'
-    flags = _FLAGS.get(run.schedule, [])
-    if main(['train', str(config), '--work-dir', str(folder), '--resume', '--average', *flags]):
+    flags = ['--average' if run.schedule == 'decay' else '--hold-lr']
+    # All passes are kept, so that a shorter search can be checked on them.
+    budget = 0 if run.seed == TUNING_SEED else 8
+    flags += ['--cfg-options', f'default_hooks.swa.budget={budget}']
+    if main(['train', str(config), '--work-dir', str(folder), *flags]):
         raise SystemExit(1)
-    report = Report.of(folder)
-    best = report.verdict.deploy
-    assert best is not None and best.metrics is not None
-    with open_scorer(cfg) as scorer:
+    rows = list(map(json.loads, (folder / 'mmavg_record.jsonl').read_text().splitlines()))
+    scores = [
+        (row, 100 * row['metrics'].get(METRIC, 0)) for row in rows if row['row'] == 'validation'
+    ]
+    raw, averaged = (
+        [[row['step'], ap] for row, ap in scores if row['weights'] == tag and not row['closing']]
+        for tag in ('raw', 'swa_')
+    )
+    closing = {row['label']: ap for row, ap in scores if row['closing']}
+    files = {} if run.seed == TUNING_SEED else _score_files(run, cfg, folder)
+    return Result(raw, averaged, closing, files)
 
-        def tested(name: str, update_bn: int = 0) -> float:
-            average = average_files([folder / name], Uniform())
-            average = refreshed(scorer, average, update_bn) if update_bn else average
-            return 100 * score_quietly(scorer, average.weights, 'test').get(METRIC, 0)
 
-        prefixes = {f'EMA {w}': f'ema{w}_' for w in WIDTHS}
-        prefixes.update({'LAWA 3': 'lawa_', 'SWA': 'swa_phase_' if phase else 'mean_'})
-        names = {title: f'{p}model_{run.epochs}.pth' for title, p in prefixes.items() if run.regime}
-        fixed = {title: tested(name) for title, name in names.items()}
-        if names and run.detector == 'RTMDet':
-            fixed['SWA + BN'] = tested(names['SWA'], update_bn=26)
-        raw, verdict = tested(f'epoch_{run.epochs}.pth'), tested(best.path)
-    scores = Scores(raw, verdict, 100 * best.metrics[METRIC], name_of(best), fixed)
-    with atomic_write(folder / SCORES_NAME) as stream:
-        stream.write(json.dumps(vars(scores), indent=1).encode())
+def _score_files(run: Run, cfg: Config, folder: Path) -> dict[str, list[float]]:
+    cfg.update(work_dir=str(folder / 'scoring'), custom_hooks=None, log_level='ERROR')
+    cfg.default_hooks.update(logger=None, checkpoint=None, param_scheduler=None)
+    runner = build_runner(cfg)
+    last = read_checkpoint(folder / f'epoch_{run.epochs}.pth')
+    raw, state = last['state_dict'], last['mmavg']['swa_']
+    main(['export', str(folder), '-o', str(folder / 'verdict.pth')])
+
+    def mix(*terms: tuple[float, Tensors]) -> Tensors:
+        """Buffers are the first term's, since a negative share could make a variance negative."""
+        mixed = {name: sum(s * each[name] for s, each in terms) for name in raw}
+        trained = dict(runner.model.named_parameters(remove_duplicate=False))
+        is_convex = all(share > 0 for share, _ in terms)
+        return {
+            name: mixed[name] if name in trained or is_convex else terms[0][1][name] for name in raw
+        }
+
+    def average(stored: Tensors) -> Tensors:
+        return {name: stored.get(f'module.{name}', tensor) for name, tensor in raw.items()}
+
+    narrow, wide = (average(state['other_widths'][width]) for width in (0.02, 0.125))
+    candidates = {
+        'last raw': raw,
+        'verdict': read_checkpoint(folder / 'verdict.pth')['state_dict'],
+        'half and half': mix((0.5, raw), (0.5, average(state['average']))),
+        'step beyond': mix((1.25, narrow), (-0.25, wide)),
+    }
+    runner.model.train()
+    if training_batchnorms(runner.model):
+        candidates['raw, refreshed'] = _refreshed(runner, raw)
+    scores = {}
+    for name, weights in candidates.items():
+        runner.model.load_state_dict(weights)
+        passes = (runner.val_loop.run(), runner.test_loop.run())
+        scores[name] = [100 * metrics.get(METRIC, 0) for metrics in passes]
+    return scores
+
+
+def _refreshed(runner: Runner, weights: Tensors) -> Tensors:
+    model = runner.model
+    model.load_state_dict(weights)
+    refresh_batchnorm(
+        model,
+        runner.train_dataloader,
+        lambda batch: model(**model.data_preprocessor(batch, True), mode='loss'),
+    )
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -1,0 +1,70 @@
+"""Which parameters stand still, so that no average needs a copy of them."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.compat.modules import walk
+
+
+class Frozen:
+    """The parameters that do not train, until they are seen to thaw or to change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        live = LiveTensors(model)
+        merging = _merged_into(model)
+        self._parameters = {
+            name: live.registered[name]
+            for name in live.untrained_names - live.buffer_names
+            if id(live.registered[name]) not in merging
+        }
+        self._checksums = _checksums(live, self._parameters)
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._parameters)
+
+    def thawed(self) -> set[str]:
+        return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
+
+    def changed(self) -> set[str]:
+        """A write through `.data`, as to a mean teacher, shows in nothing but the values.
+
+        This reads them all, and waits for the device.
+        """
+        if not self._parameters:
+            return set()
+        now = _checksums(LiveTensors(self._model), self._parameters)
+        return {name for name in self._parameters if now.get(name) != self._checksums[name]}
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._parameters[name]
+
+
+def _merged_into(model: nn.Module) -> set[int]:
+    """The ids of the parameters that an adapter beside them may add itself to in `eval()`."""
+    found: set[int] = set()
+    for _, module in walk(model):
+        if (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval):
+            near = [p for each in (module, *module.children()) for p in each.parameters(False)]
+            if any(parameter.requires_grad for parameter in near):
+                found.update(map(id, near))
+    return found
+
+
+def _checksums(live: LiveTensors, names: Iterable[str]) -> dict[str, int]:
+    return {name: _checksum(live.tensors[name]) for name in names if name in live.tensors}
+
+
+def _checksum(tensor: Tensor) -> int:
+    if tensor.numel() == 0 or tensor.is_meta:
+        return 0
+    octets = tensor.data.reshape(-1).view(torch.uint8)
+    is_aligned = len(octets) % 4 == 0 and octets.storage_offset() % 4 == 0
+    return int((octets.view(torch.int32) if is_aligned else octets).sum(dtype=torch.int32))

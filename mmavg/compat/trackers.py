@@ -1,0 +1,18 @@
+"""Text for experiment trackers, which no trainer's logger interface has a call for."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+
+def add_texts(experiment: Any, texts: Mapping[str, str], step: int) -> None:
+    """To a TensorBoard writer, to W&B, or to MLflow's module. Other trackers get none."""
+    run = getattr(experiment, 'run', experiment)
+    for name, text in texts.items():
+        if hasattr(experiment, 'add_text'):
+            experiment.add_text(name, text, step)
+            experiment.flush()
+        elif hasattr(experiment, 'set_tag'):
+            experiment.set_tag(name, text)
+        elif hasattr(run, 'summary'):
+            run.summary[name] = text

@@ -1,0 +1,126 @@
+"""What to do next, from a run's own figures. docs/accuracy.md says how often that is right."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from string import Template
+from typing import Mapping, NamedTuple
+
+from mmavg.record.metrics import Criterion
+from mmavg.record.rows import UNPREFIXED, Start
+from mmavg.record.state import FINISHED, STOPPED, RunState, state_of
+from mmavg.record.verdict import Verdict, best_unprefixed, format_verdict
+
+FEWEST_VALIDATIONS = 3
+# Scores within this share of each other count as equal.
+_ALIKE = 0.01
+# Shares of the highest learning rate.
+_HELD, _DECAYED = 0.95, 0.2
+
+
+class Trend(NamedTuple):
+    is_rising: bool
+    since: int  # The step from which it has risen, or from which it has not.
+
+
+def trend(curve: Mapping[int, float]) -> Trend | None:
+    """Whether the last quarter of the validations beat all before. Higher values are better."""
+    if len(curve) < FEWEST_VALIDATIONS:
+        return None
+    steps, best = sorted(curve), max(curve.values())
+    earlier = steps[: -math.ceil(len(steps) / 4)]
+    good = next(step for step in steps if curve[step] >= best - _ALIKE * abs(best))
+    return Trend(False, good) if good in earlier else Trend(True, earlier[-1])
+
+
+def advice(result: Verdict, state: RunState) -> str | None:
+    """None for a folder without a scored training."""
+    start, criterion = result.start, result.criterion
+    if start is None or criterion is None or not result.history:
+        return None
+    if start != result.record.latest:
+        return 'The newest training has no scored file yet, so the table is of an earlier one.'
+    if (
+        state.status == FINISHED
+        and (state.rate_left or 0) < _DECAYED
+        and state.rate_left is not None
+    ):
+        return _after_a_decay(result, criterion, state.rate_left)
+    name, scores = _leading_curve(result, criterion)
+    found = trend({step: criterion.goodness({criterion.key: y}) for step, y in scores.items()})
+    resume = _how(result, start.resume) if state.status == STOPPED else ''
+    finish = resume and f' To finish the run{resume}'
+    if found is None:
+        return (
+            f'With {len(scores)} validation(s), mmavg cannot tell whether more training would '
+            f'help: that takes {FEWEST_VALIDATIONS}.{finish}'
+        )
+    then = f'{scores[found.since]:.4f} at {start.unit} {found.since}'
+    now = f'{scores[max(scores)]:.4f} at {start.unit} {max(scores)}'
+    if not found.is_rising:
+        return (
+            f'The {name} has been flat or falling, from {then} to {now}. Training beyond '
+            f'{start.unit} {found.since} brought nothing.'
+        )
+    rising = f'The {name} is still rising, from {then} to {now}'
+    if state.status != FINISHED:
+        return f'{rising}.{finish or " Let the run finish."}'
+    if state.rate_left is not None and state.rate_left < _HELD:
+        return (
+            f'{rising}, but the learning rate is down to {state.rate_left:.0%} of its peak. To '
+            'train longer, start a new run with a longer schedule.'
+        )
+    longer = _how(result, start.longer)
+    return (
+        f'{rising}. To train longer{longer}' if longer else f'{rising}, so a longer run may gain.'
+    )
+
+
+def _how(result: Verdict, template: str) -> str:
+    folder = shlex.quote(str(result.record.folder))
+    return template and f': {Template(template).safe_substitute(folder=folder)}'
+
+
+def _leading_curve(result: Verdict, criterion: Criterion) -> tuple[str, dict[int, float]]:
+    """Of the best average, or without one of the trainer's own validations."""
+    rows = [r for r in result.history if not r.closing and criterion.score(r.metrics) is not None]
+    leader = max(
+        rows, key=lambda r: (r.tag not in UNPREFIXED, criterion.goodness(r.metrics)), default=None
+    )
+    curve = {
+        row.step: row.metrics[criterion.key] for row in rows if leader and row.tag == leader.tag
+    }
+    return 'average' if leader and leader.tag not in UNPREFIXED else 'score', curve
+
+
+def _after_a_decay(result: Verdict, criterion: Criterion, rate_left: float) -> str:
+    decayed = f'The learning rate had decayed to {rate_left:.1%} of its peak'
+    raw = best_unprefixed(result.history, criterion)
+    averages = [criterion.goodness(r.metrics) for r in result.history if r.tag not in UNPREFIXED]
+    if raw is None or max(averages, default=-math.inf) == -math.inf:
+        return f'{decayed}, so a longer run needs a new schedule.'
+    gain = max(averages) - criterion.goodness(raw.metrics)
+    if abs(gain) <= _ALIKE * abs(raw.metrics[criterion.key]):
+        return (
+            f'{decayed}, which left nothing to average: no average differs much from the raw '
+            f'model. {_hold_it(result.start)}'
+        )
+    if gain > 0:
+        return (
+            f'{decayed}, and averaging still gained {gain:.4f}. A longer run needs a new schedule.'
+        )
+    return (
+        f'{decayed}, and the best average is worse than the raw model by {-gain:.4f}. Deploy the '
+        'raw weights, and next time average later samples or refresh BatchNorm.'
+    )
+
+
+def _hold_it(start: Start | None) -> str:
+    flag = '--hold-lr' if start and start.log else 'hold_lr'
+    return f'A new run at a held rate ({flag}) leaves more to average.'
+
+
+def closing_text(result: Verdict) -> str:
+    text = format_verdict(result, advice(result, state_of(result.record)))
+    return f'Weight averaging results\n{text}'

@@ -1,0 +1,1 @@
+"""Averaging through a training, whatever the trainer. It needs torch only."""

@@ -1,1 +1,0 @@
-"""Scoring weights on a Runner's data, for the hooks and the offline commands alike."""
