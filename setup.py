@@ -9,7 +9,7 @@ VERSION = re.findall(r"__version__ = '(.+)'", (HERE / 'mmavg/version.py').read_t
 setup(
     name='mmavg',
     version=VERSION,
-    description='Weight averaging (SWA, LAWA, EMA) for MMDetection and any MMEngine project',
+    description='Weight averaging (SWA, LAWA, EMA) for MMDetection, Lightning and other trainers',
     long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',
     license='Apache-2.0',
@@ -27,7 +27,10 @@ setup(
             'safetensors',
             'setuptools<81',  # mmengine finds `mmdet::` configs through pkg_resources.
         ],
-        'dev': ['pytest', 'pytest-xdist', 'ruff', 'mypy', 'import-linter', 'build'],
+        'lightning': ['lightning>=2.2'],
+        'huggingface': ['transformers>=4.57', 'accelerate'],
+        'plot': ['matplotlib>=3.7'],
+        'dev': ['pytest', 'pytest-xdist', 'hypothesis', 'tensorboard', 'ruff', 'mypy', 'import-linter', 'build'],
         # For the tests of other toolboxes. MMSegmentation imports the last two without saying so.
         'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
         'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'huggingface-hub'],

@@ -10,9 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, ContextManager, Mapping
 
-from mmavg.checkpoint.format import Checkpoint, check_versions, is_safetensors, require_safetensors
+from mmavg.checkpoint.format import (
+    Checkpoint,
+    StateDict,
+    check_versions,
+    is_safetensors,
+    require_safetensors,
+)
+from mmavg.checkpoint.layouts import stored_weights
 from mmavg.checkpoint.model_folders import read_folder
-from mmavg.compat.safe_loading import ForbiddenObjectsError, load_restricted, load_unrestricted
+from mmavg.compat.safe_loading import (
+    ForbiddenObjectsError,
+    load_restricted,
+    load_unrestricted,
+    load_without_objects,
+)
 from mmavg.errors import InputError
 from mmavg.files import PathLike
 
@@ -64,6 +76,11 @@ def read_checkpoint(
         raise _explain(name, error) from error
     _check_structure(checkpoint, name)
     return checkpoint
+
+
+def read_weights(path: Path) -> StateDict:
+    """Of a file that a run has written. Its hyperparameters may be of any class, and are skipped."""
+    return stored_weights(load_without_objects(str(path), map_location='cpu', mmap=True), path)
 
 
 def reading_safely(trust: bool = False) -> ContextManager[None]:

@@ -16,6 +16,7 @@ from mmavg.files import PathLike, is_remote
 
 RECORD_NAME = 'mmavg_record.jsonl'
 SET_ASIDE = 'set_aside'
+UNPUSHED = '_mmavg'  # The Trainer pushes all of its output folder but names like this.
 STOCK_SERIES = {'epoch_N', 'iter_N'}
 MAX_CHECKPOINTS = 10_000
 _POINTER = 'last_checkpoint'
@@ -105,11 +106,15 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def run_folder(folder: PathLike) -> Path:
-    """Lightning keeps a run's files one level below the folder that users know it by."""
+    """A trainer may keep a run's files one level below the folder that users know it by."""
     folder = Path(folder).expanduser()
-    inner = folder / 'checkpoints'
-    is_below = not (folder / RECORD_NAME).exists() and any(inner.glob('*.ckpt'))
-    return inner if is_below else folder
+    is_below = not (folder / RECORD_NAME).exists() and any(folder.glob('checkpoints/*.ckpt'))
+    return folder / 'checkpoints' if is_below else folder
+
+
+def record_folder(folder: PathLike) -> Path:
+    folder = run_folder(folder)
+    return folder / UNPUSHED if (folder / UNPUSHED / RECORD_NAME).is_file() else folder
 
 
 def _looks_like_weights(path: Path, own_ending: str) -> bool:

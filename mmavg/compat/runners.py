@@ -11,6 +11,7 @@ from typing import Any, Callable, ContextManager
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
+from mmavg.compat.loaders import with_own_workers
 from mmavg.compat.modules import unwrap
 from mmavg.compat.sharding import FSDP, is_a
 
@@ -98,16 +99,9 @@ def loop_copy(loop: Any, runner: object) -> Any:
     twin._runner = runner
     for name, value in vars(loop).items():
         if isinstance(value, DataLoader):
-            setattr(twin, name, _with_own_workers(value))
+            setattr(twin, name, with_own_workers(value))
         elif isinstance(value, list) and value and isinstance(value[0], DataLoader):
-            setattr(twin, name, list(map(_with_own_workers, value)))
-    return twin
-
-
-def _with_own_workers(loader: DataLoader) -> DataLoader:
-    """Persistent workers keep their random streams, which an extra pass would advance."""
-    twin = copy.copy(loader)
-    vars(twin).update(persistent_workers=False, _iterator=None)
+            setattr(twin, name, list(map(with_own_workers, value)))
     return twin
 
 

@@ -121,7 +121,7 @@ def mmengine_objects_allowed() -> Iterator[None]:
 
 
 def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
-    """A pickle module for torch before 2.6, whose `weights_only` takes no further names."""
+    """A pickle module that runs nothing but the allow-list, also where torch takes no more names."""
     allowed = {
         **_get_allowed_globals(),
         **_mmengine_globals(),
@@ -172,6 +172,11 @@ def load_restricted(source: Any, **kwargs: Any) -> Any:
     if forbidden:
         raise ForbiddenObjectsError(forbidden)
     return loaded
+
+
+def load_without_objects(source: Any, **kwargs: Any) -> Any:
+    """As `load_restricted`, with an empty dict in the place of each object that it would refuse."""
+    return torch_load(source, pickle_module=_allow_list_pickle([]), weights_only=False, **kwargs)
 
 
 def _load_weights_only(source: Any, **kwargs: Any) -> Any:

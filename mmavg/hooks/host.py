@@ -16,8 +16,7 @@ from mmavg.averaging.isolation import preserved
 from mmavg.averaging.live import restored
 from mmavg.averaging.weights import Saved, Weights
 from mmavg.checkpoint.format import save_torch, weights_file
-from mmavg.checkpoint.layouts import stored_weights
-from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.checkpoint.reading import read_weights
 from mmavg.compat.modules import unwrap
 from mmavg.compat.runners import can_run_forward
 from mmavg.compat.sharding import whole_state_dict
@@ -85,7 +84,7 @@ class RunnerHost(Host):
         return lambda path, meta: save_torch(weights_file(state_dict, {**self._meta, **meta}), path)
 
     def read(self, path: Path) -> Weights:
-        return Saved(stored_weights(read_checkpoint(path, lazy=True), path), path)
+        return Saved(read_weights(path), path)
 
     def _remotes(self) -> list[facts.OutDir]:
         folders = facts.out_dirs(self.runner) if is_rank_zero() else []

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mmavg.checkpoint.work_dir import RECORD_NAME, run_folder
+from mmavg.checkpoint.work_dir import RECORD_NAME, record_folder
 from mmavg.errors import InputError, WriteError, check_choice, one_line
 from mmavg.files import PathLike
 from mmavg.offline.result import Result, for_json, preference
@@ -52,7 +52,7 @@ def report(
     """How far a run is, its scores, and its best file. `out` is where to draw the plot."""
     if out is not None:
         check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
-    folder = run_folder(work_dir)
+    folder = record_folder(work_dir)
     result = verdict(load_record(folder), preference(metric, rule))
     criterion, state = result.criterion, state_of(result.record)
     if criterion is None and not (folder / RECORD_NAME).is_file():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmavg.checkpoint.work_dir import RECORD_NAME, is_checkpoint, run_folder
+from mmavg.checkpoint.work_dir import RECORD_NAME, is_checkpoint, record_folder
 from mmavg.errors import InputError
 from mmavg.files import PathLike, fingerprint, is_remote
 from mmavg.record.importer import load_record
@@ -56,7 +56,7 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
         return Target(str(target))
     if not path.is_dir() or is_checkpoint(path):
         return _in_its_run(path, asked)
-    record = load_record(run_folder(path))
+    record = load_record(record_folder(path))
     result = verdict(record, asked)
     if result.criterion and (file := result.deploy):
         score = f'{result.criterion.key} {result.criterion.score(file.metrics):.4f}'

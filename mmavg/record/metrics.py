@@ -132,7 +132,10 @@ def choose_criterion(
     except InputError as error:
         if wanted.key == asked.key or asked.key != 'auto':
             raise
-        criterion = _resolve(fallback, list(keys), names)
+        try:
+            criterion = _resolve(fallback, list(keys), names)
+        except InputError:
+            raise error from None
         criterion = replace(criterion, warning=f'Cannot follow {wanted.key!r}. {error}')
     usable = [key for key in keys if keys[key] and infer_rule(key) == criterion.rule]
     if keys[criterion.key] or asked.key != 'auto' or not usable:

@@ -1,189 +1,30 @@
-"""`--average` for any trainer but MMEngine's, and `Averager`, which brings it to a plain loop."""
+"""`Averager`, which brings `--average` to a plain loop."""
 
 from __future__ import annotations
 
-import logging
-import sys
-import weakref
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from mmavg.averaging.batchnorm import refresh_batchnorm
-from mmavg.averaging.isolation import private_random_streams
-from mmavg.averaging.methods import Power
-from mmavg.averaging.model import resolve_device
-from mmavg.averaging.tensors import check_patterns
-from mmavg.averaging.weights import Saved, Weights
-from mmavg.checkpoint.format import KEY, save_torch, track_states, weights_file
-from mmavg.checkpoint.headers import Header
-from mmavg.checkpoint.layouts import stored_weights
-from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.averaging.weights import Weights
+from mmavg.checkpoint.format import KEY, save_torch, weights_file
 from mmavg.compat.modules import unwrap
-from mmavg.compat.sharding import first_sharded
-from mmavg.errors import InputError, check_choice, check_int, check_prefix
+from mmavg.errors import InputError
 from mmavg.files import PathLike
-from mmavg.ranks import failing_together, on_rank_zero, rank
-from mmavg.record.advice import closing_text
-from mmavg.record.metrics import Preference, choose_criterion, prefixed, scalars
-from mmavg.record.verdict import Best, Verdict
-from mmavg.record.yardstick import Measure
-from mmavg.run.cadence import ThinningCadence
+from mmavg.ranks import failing_together, on_rank_zero
+from mmavg.record.metrics import choose_criterion, prefixed, scalars
+from mmavg.record.verdict import Best
+from mmavg.run.auto import AutoHost, AutoRun, AutoSettings, checked_state, load_into, refuse_sharded
 from mmavg.run.course import Extent
-from mmavg.run.folder import Position, new_start
-from mmavg.run.host import Host, Writer
-from mmavg.run.run import LIVE, Plan, Run
-from mmavg.run.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, WidthsTrack
-from mmavg.text import training_logger
-from mmavg.version import FORMAT, check_format
-
-Device = Any  # A torch.device, its name or its index; None for the model's own.
+from mmavg.run.folder import Position
+from mmavg.run.host import Writer
+from mmavg.run.run import LIVE
+from mmavg.version import FORMAT
 
 
-@dataclass(frozen=True)
-class AutoSettings:
-    """The arguments that `Averager` and the other trainers' hosts share."""
-
-    metric: str | None = None
-    rule: str | None = None
-    budget: int = 8
-    device: Device = None
-    prefix: str = 'swa_'
-    copy: Sequence[str] = ()
-    eval_interval: int = 1
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.metric, (str, type(None))):
-            raise InputError(f'metric must be the name of one score, not {self.metric!r}.')
-        check_choice('rule', self.rule, ('greater', 'less', None))
-        check_int('budget', self.budget, 0)
-        check_int('eval_interval', self.eval_interval, 1)
-        resolve_device(self.device)
-        check_patterns(self.copy)
-        if check_prefix(self.prefix) == 'raw_':
-            raise InputError("The prefix raw_ is that of the raw weights. Use another, as 'swa_'.")
-
-    @property
-    def preference(self) -> Preference:
-        return Preference(self.metric or 'auto', self.rule)
-
-
-class AutoRun:
-    """A run with the three widths, whose steps are optimizer steps."""
-
-    def __init__(
-        self,
-        name: str,
-        host: Host,
-        settings: AutoSettings,
-        work_dir: Path,
-        step: int,
-        extent: Extent,
-        state: Mapping[str, Any] | None = None,
-        option_names: tuple[str, str] = ('metric', 'rule'),
-        resume: str = '',
-        longer: str = '',
-    ) -> None:
-        refuse_sharded(host.model)
-        self._logger = host.logger
-        # No end is set, so that a longer resume samples as an unbroken run does.
-        cadence = ThinningCadence(1, 1, sys.maxsize, sigma_rel=min(OTHER_WIDTHS))
-        track = WidthsTrack(
-            host.model,
-            Power(DEFAULT_WIDTH),
-            cadence,
-            by_epoch=False,
-            device=resolve_device(settings.device),
-            copy=check_patterns(settings.copy),
-            budget=settings.budget,
-        )
-        self._plan = plan = Plan(
-            name,
-            settings.prefix,
-            track,
-            settings.preference,
-            max_keep=1,
-            interval=settings.eval_interval,
-        )
-        warnings, resumed = list(track.warnings()), None
-        if state is not None:
-            resumed = Header(iteration=step, start=state['start'], run_ids=(state['run'],))
-            for saved in track_states(dict(state)).values():
-                warnings += track.resume(saved, step) if saved.average else []
-        if step and not track.averages:
-            warnings.append('the checkpoint has no average, so a new one starts.')
-        host.logger.info(
-            plan.about(f'{track.describe(True, plan.interval)} Its files go to {work_dir}.')
-        )
-        for warning in warnings:
-            host.logger.warning(plan.about(warning))
-        start = replace(
-            new_start('iteration', settings.preference, Measure()),
-            step=step,
-            resume=resume,
-            longer=longer,
-        )
-        self.run = Run(host, [plan], work_dir, start, extent, resumed, option_names=option_names)
-        self.close = weakref.finalize(self, self.run.close)
-
-    def sample(self, step: int, extent: Extent) -> None:
-        self.run.advance(step, extent)
-        self.run.sample(self._plan, step)
-
-    def validate(self, at: Position, metrics: Mapping[str, object]) -> dict[str, object]:
-        """After the trainer's own validation. Returns the average's metrics under prefixed keys."""
-        prefix = self._plan.prefix
-        scores = self.run.validate(at, metrics)[prefix]
-        return {prefixed(key, prefix): value for key, value in scores.items()}
-
-    def finish(
-        self, at: Position, validates: bool, weights: Weights | None = LIVE
-    ) -> Verdict | None:
-        result = self.run.finish(at, validates, weights)
-        if result is not None:
-            self._logger.info(closing_text(result))
-        return result
-
-    def state_dict(self, step: int) -> dict[str, Any]:
-        states = {prefix: state.stored() for prefix, state in self.run.states().items()}
-        start = self.run.start
-        return {'format': FORMAT, 'start': start.id, 'run': start.run, 'step': step, KEY: states}
-
-
-def refuse_sharded(model: nn.Module) -> None:
-    if found := first_sharded(model):
-        raise InputError(
-            f'{found}, and this trainer has no whole weights to score and write. Use DDP, or run '
-            '`mmavg average` on consolidated checkpoints afterwards.'
-        )
-
-
-def checked_state(state: object) -> Mapping[str, Any]:
-    if not isinstance(state, Mapping) or not {'format', 'start', 'run', 'step', KEY} <= set(state):
-        raise InputError(
-            'That is no saved state of an averaging. Give what `state_dict()` returned.'
-        )
-    check_format(state['format'], 'The saved average')
-    return state
-
-
-def refresh_with(model: nn.Module, forward: Callable[[], object], step: int) -> None:
-    """`forward` runs training batches through the model, drawn by random streams of its own."""
-    with private_random_streams(model, (step + 7919 * rank()) % 2**31):
-        refresh_batchnorm(model, [None], lambda _: forward())
-
-
-def _evaluated(model: nn.Module, evaluate: Callable[[Any], Any]) -> Mapping[str, object]:
-    with failing_together():
-        model.eval()
-        metrics = evaluate(model)
-    return metrics
-
-
-class _LoopHost(Host):
+class _LoopHost(AutoHost):
     ending = '.pth'
 
     def __init__(
@@ -192,25 +33,18 @@ class _LoopHost(Host):
         evaluate: Callable[[Any], Any],
         refresh: Callable[[Any], object] | None,
     ) -> None:
-        self.model = model
-        self.logger: logging.Logger = training_logger()
-        self.refresh_batches = int(refresh is not None)  # It is one call, however long.
+        super().__init__(model, refresh)
         self._evaluate = evaluate
-        self._refresh = refresh
 
     def score(self, weights: Weights, prefix: str) -> Mapping[str, object]:
-        metrics = _evaluated(self.model, self._evaluate)
+        with failing_together():
+            self.model.eval()
+            metrics = self._evaluate(self.model)
         return on_rank_zero(lambda: _checked_scores(metrics))
-
-    def refresh(self, batches: int, step: int) -> None:
-        refresh_with(self.model, lambda: self._refresh and self._refresh(self.model), step)
 
     def writer(self) -> Writer:
         state_dict = unwrap(self.model).state_dict()
         return lambda path, meta: save_torch(weights_file(state_dict, meta), path)
-
-    def read(self, path: Path) -> Weights:
-        return Saved(stored_weights(read_checkpoint(path, lazy=True), path), path)
 
 
 def _checked_scores(metrics: object) -> dict[str, Any]:
@@ -261,12 +95,13 @@ class Averager:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f'model must be a torch.nn.Module, not {type(model).__name__}.')
-        for name, function in (('evaluate', evaluate), ('refresh', refresh or print)):
-            if not callable(function):
-                raise InputError(f'{name} must be a function of the model, not {function!r}.')
+        if not callable(evaluate):
+            raise InputError(f'evaluate must be a function of the model, not {evaluate!r}.')
         refuse_sharded(model)
         self.best: Best | None = None
-        self._settings = AutoSettings(metric, rule, budget, device, prefix, copy, eval_interval)
+        self._settings = AutoSettings(
+            metric, rule, budget, device, prefix, copy, eval_interval, refresh
+        )
         self._host = _LoopHost(model, evaluate, refresh)
         self._work_dir = Path(work_dir).expanduser()
         self._step = self._resumed_step = 0
@@ -318,7 +153,8 @@ class Averager:
                 [scalars(metrics)], self._settings.preference, names=('metric', 'rule')
             )
             self._is_checked = True
-        return {**metrics, **run.validate(self._position, metrics)}
+        scores, prefix = run.validate(self._position, metrics), self._settings.prefix
+        return {**metrics, **{prefixed(key, prefix): value for key, value in scores.items()}}
 
     def finish(self) -> Best:
         """Pick among the widths, and return the best file of the run."""
@@ -336,9 +172,7 @@ class Averager:
 
     def load_best(self) -> None:
         """Put the weights of the file that `finish` named into the model."""
-        if self.best is None:
-            raise InputError('No file is named yet. Call finish() first.')
-        self._host.read(Path(self.best.path)).copy_to(self._host.model)
+        load_into(self._host.model, self.best)
 
     def state_dict(self) -> dict[str, Any]:
         """For your own checkpoint. Under DDP, rank 0 may call it alone once a step was taken."""

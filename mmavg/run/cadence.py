@@ -19,10 +19,11 @@ class Cadence:
     last: int
     accumulation: int = 1
 
-    def samples_at(self, step: int) -> bool:
+    def samples_at(self, step: int, previous_update: int | None = None) -> bool:
         if step < self.first or (step % self.accumulation and step != self.last):
             return False
-        previous_update = (step - 1) // self.accumulation * self.accumulation
+        if previous_update is None:
+            previous_update = (step - 1) // self.accumulation * self.accumulation
         return self._latest_due(step) > previous_update
 
     def _latest_due(self, step: int) -> int:

@@ -98,7 +98,7 @@ class Run:
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             self._resources = stack.pop_all()
         if resumed is not None and unprefixed.is_kept and not unprefixed.checkpoints_last:
-            with self._contained('Keeping the best checkpoint'):
+            with self.contained('Keeping the best checkpoint'):
                 self._secure_raw(work_dir)
 
     def close(self) -> None:
@@ -163,7 +163,7 @@ class Run:
         return weights
 
     @contextmanager
-    def _contained(self, action: str, plan: Plan | None = None) -> Iterator[None]:
+    def contained(self, action: str, plan: Plan | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -182,7 +182,7 @@ class Run:
             if self._own_folder is not None:
                 self._own_folder.note_problem(self._step, message)
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             self._host.logger.warning(message)
@@ -190,7 +190,7 @@ class Run:
     def _before_step(self, optimizer: Optimizer, *arguments: object) -> None:
         self._course.read_rate(optimizer)
         for plan in self.plans:
-            with self._contained('following a thawed parameter', plan):
+            with self.contained('following a thawed parameter', plan):
                 plan.track.follow_thawed()
 
     def advance(self, step: int, extent: Extent) -> None:
@@ -198,16 +198,16 @@ class Run:
         self._step = step
         self._course.advance(step, extent)
 
-    def sample(self, plan: Plan, step: int) -> bool:
+    def sample(self, plan: Plan, step: int, previous_update: int | None = None) -> bool:
         """Sample if that is due at the track's `step`, and say whether it did."""
         track = plan.track
-        if not track.cadence.samples_at(step):
+        if not track.cadence.samples_at(step, previous_update):
             return False
         # An iteration's sample is not checked: the host would wait for the device each time.
         if track.by_epoch:
             live = LiveTensors(track.model)
             if broken := first_of_any_rank(first_non_finite(live.tensors, live.untrained_names)):
-                self._warn(plan.about(f'skipped epoch {step}: {broken} is not finite.'))
+                self.warn(plan.about(f'skipped epoch {step}: {broken} is not finite.'))
                 return False
         try:
             track.sample(step)
@@ -221,7 +221,7 @@ class Run:
     ) -> dict[str, Mapping[str, object]]:
         """After the trainer's own validation of `weights`. Returns each average's metrics."""
         self._step = at.step
-        with self._contained('Recording a validation'):
+        with self.contained('Recording a validation'):
             self._review_unprefixed(at, self._agreed(metrics), weights)
         self._course.note()
         return {
@@ -253,10 +253,10 @@ class Run:
         if validates and weights is not None and not self._folder.scores_at(at, tag):
             self._score_unprefixed(at, weights)
         for plan in self.plans:
-            with self._contained('writing', plan):
+            with self.contained('writing', plan):
                 self._conclude(plan, at, validates and plan.scores)
         self._course.note(is_end=True)
-        with self._contained('The closing table'):
+        with self.contained('The closing table'):
             self._host.mirror([], self._folder.remove_spare_raw(tag))
             return self._folder.verdict()
         return None
@@ -265,7 +265,7 @@ class Run:
         """By prefix. Unless the model is sharded, one rank may call it alone."""
         states = {}
         for plan in self.plans:
-            with self._contained('saving the average', plan):
+            with self.contained('saving the average', plan):
                 track = plan.track
                 flaw = track.first_non_finite() if track.averages else 'no sample'
                 if saves_whole_weights(track.model):  # Then all ranks gather the average, or none.
@@ -281,11 +281,11 @@ class Run:
         """Around the trainer's own write. One rank may call it alone."""
         folder, name = self._own_folder, Path(path).name
         if folder is not None:
-            with self._contained(f'Checking {name}'):
+            with self.contained(f'Checking {name}'):
                 folder.make_way_for_checkpoint(Path(path), at)
         yield
         if folder is not None:
-            with self._contained(f'Recording {name}'):
+            with self.contained(f'Recording {name}'):
                 folder.note_checkpoint(str(path), at, self._unprefixed.tag)
 
     def _agreed(self, metrics: Mapping[str, object]) -> Metrics:
@@ -306,14 +306,14 @@ class Run:
         try:
             criterion = self._folder.criterion(metrics, preference, self._option_names)
         except InputError as error:
-            self._warn(f'No best file can be kept. {error}')
+            self.warn(f'No best file can be kept. {error}')
             return None
         if criterion and criterion.warning:
-            self._warn(criterion.warning)
+            self.warn(criterion.warning)
         return criterion
 
     def _score_unprefixed(self, at: Position, weights: Weights) -> None:
-        with self._contained('Scoring the last weights'):
+        with self.contained('Scoring the last weights'):
             with self._holding(weights):
                 metrics = self._agreed(self._host.score(weights, ''))
             self._review_unprefixed(at, metrics, weights)
@@ -323,7 +323,7 @@ class Run:
         is_held = self._unprefixed.checkpoints_last and self._folder.has_file(at, tag)
         needs_a_file = criterion and self._unprefixed.is_kept and not is_held
         if needs_a_file and self._folder.improves(tag, metrics, criterion):
-            with self._contained('Keeping the best raw weights'), self._holding(weights):
+            with self.contained('Keeping the best raw weights'), self._holding(weights):
                 self._write(self._folder.row_for(tag, at, metrics), [best_stem(tag)])
         # The row last: after a kill, it shows that the files are done.
         self._folder.note_validation(at, tag, metrics)
@@ -335,7 +335,7 @@ class Run:
         given: Mapping[str, object] | None = None
         known: Metrics | None = None
         prefix, width = plan.prefix, guess or plan.track.regular
-        with self._contained('writing', plan):
+        with self.contained('writing', plan):
             if not self._is_usable(plan):
                 return {}
             batches = self._batches(plan, width)
@@ -346,11 +346,13 @@ class Run:
             metrics = known or self._agreed(given or {})
             info = self._info(plan, width, batches, metrics, at)
             criterion = self._criterion(metrics, plan.preference) if plan.keeps_best else None
+            if criterion and metrics and criterion.key not in metrics:
+                self.warn(plan.about(f'its pass gave no {criterion.key}, so it cannot compete.'))
             stems = [f'{prefix}model_{at.step}']
             if guess or (criterion and metrics):
                 is_best = self._folder.improves(prefix, metrics, None if guess else criterion)
                 stems = [best_stem(prefix), *stems] if is_best else stems
-            with self._contained('writing', plan):
+            with self.contained('writing', plan):
                 self._write_average(plan, weights, info, at, stems)
             if given is not None:
                 self._folder.note_validation(at, prefix, metrics, info.label)
@@ -388,7 +390,7 @@ class Run:
             label = info_of(width, {}).label
             if (metrics := known.get('' if width == track.regular else label)) is not None:
                 return metrics
-            with self._contained(f'the {label}', plan):
+            with self.contained(f'the {label}', plan):
                 if (given := self._score(plan, weights_of(width), label)) is not None:
                     metrics = self._agreed(given)
                     self._folder.note_validation(at, prefix, metrics, label, True)
@@ -399,7 +401,7 @@ class Run:
             return metrics or {}
 
         def write(width: Width, metrics: Metrics) -> None:
-            with self._contained('writing', plan):
+            with self.contained('writing', plan):
                 self._write_average(
                     plan, weights_of(width), info_of(width, metrics), at, [best_stem(prefix)]
                 )
@@ -447,10 +449,10 @@ class Run:
     def _score(self, plan: Plan, weights: Weights, name: str) -> Mapping[str, object] | None:
         """None if the pass failed. The weights are then still worth a file."""
         self._host.logger.info(f'Validating the {name}')
-        with self._contained('scoring', plan), self._holding(weights):
+        with self.contained('scoring', plan), self._holding(weights):
             metrics = self._host.score(weights, plan.prefix)
             if not metrics:
-                self._warn(f'The evaluator returned no metrics for the {plan.prefix} average.')
+                self.warn(f'The evaluator returned no metrics for the {plan.prefix} average.')
             return metrics
         return None
 

@@ -1,0 +1,325 @@
+"""The Hugging Face Trainer as a host: `auto_average(trainer)`."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+from torch import nn
+
+from mmavg.averaging.weights import Weights
+from mmavg.checkpoint.format import builtin, save_torch
+from mmavg.checkpoint.model_folders import save_folder_meta, shards_in
+from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.checkpoint.work_dir import UNPUSHED
+from mmavg.compat import transformers_trainer
+from mmavg.compat.modules import unwrap
+from mmavg.compat.trackers import add_texts
+from mmavg.errors import InputError, install_hint
+from mmavg.files import PathLike, staged
+from mmavg.ranks import failing_together, is_rank_zero
+from mmavg.record.metrics import scalars
+from mmavg.record.verdict import Best
+from mmavg.run.auto import (
+    AutoHost,
+    AutoRun,
+    AutoSettings,
+    Device,
+    checked_state,
+    held_fraction,
+    load_into,
+)
+from mmavg.run.course import Extent
+from mmavg.run.folder import Position
+from mmavg.run.host import REFRESH_BATCHES, Writer
+from mmavg.run.run import LIVE
+
+if find_spec('transformers') is None:
+    raise ImportError(install_hint('transformers', 'mmavg.huggingface', 'huggingface'))
+
+from transformers import SchedulerType, Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+__all__ = ['auto_average']
+
+_STATE_NAME = 'mmavg_state.pt'
+_NO_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
+
+
+def auto_average(
+    trainer: Any,
+    *,
+    work_dir: PathLike | None = None,
+    hold_lr: bool | float = False,
+    metric: str | None = None,
+    rule: str | None = None,
+    budget: int = 8,
+    device: Device = None,
+    prefix: str = 'swa_',
+    copy: Sequence[str] = (),
+    eval_interval: int = 1,
+    refresh: Callable[[Any], object] | None = None,
+) -> AutoAverage:
+    """Have the trainer track several averages, score them, and name the best folder.
+
+    Args:
+        work_dir: For the record and the folders. The default is the trainer's `output_dir`.
+        hold_lr: True keeps the learning rate after its warm-up, and a number that share of it.
+        metric, rule: They default to `metric_for_best_model`, and else to the loss.
+
+    The other arguments are those of `mmavg.Averager`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise InputError(
+            f'auto_average needs a transformers.Trainer, not {type(trainer).__name__}.'
+        )
+    if any(isinstance(each, AutoAverage) for each in trainer.callback_handler.callbacks):
+        raise InputError('This trainer has an auto_average already. Call it once.')
+    settings = AutoSettings(metric, rule, budget, device, prefix, copy, eval_interval, refresh)
+    fraction = held_fraction(hold_lr)
+    _check(trainer, settings)
+    if fraction is not None:
+        _hold(trainer, fraction)
+    averaging = AutoAverage(trainer, settings, work_dir, fraction)
+    # First, so that the trackers are still open when it ends.
+    trainer.callback_handler.callbacks.insert(0, averaging)
+    return averaging
+
+
+def _key(name: str) -> str:
+    return name if name.startswith('eval_') else f'eval_{name}'
+
+
+def _check(trainer: Any, settings: AutoSettings) -> None:
+    transformers_trainer.check_private_parts(trainer)
+    if (
+        trainer.args.deepspeed
+        or trainer.args.fsdp
+        or trainer.is_fsdp_enabled
+        or trainer.is_deepspeed_enabled
+    ):
+        raise InputError(
+            'DeepSpeed and FSDP shard the weights, which auto_average cannot score and write. Use '
+            'DDP, or `mmavg average` on consolidated checkpoints.'
+        )
+    for name, key in (
+        ('metric_for_best_model', trainer.args.metric_for_best_model),
+        ('metric', settings.metric),
+    ):
+        if key and _key(key).startswith(_key(settings.prefix)):
+            raise InputError(
+                f'{name}={key!r} would keep raw weights for an averaged score. Give it without '
+                f'{settings.prefix}: auto_average writes {settings.prefix}best by itself, and '
+                'load_best_model_at_end loads the best of both.'
+            )
+
+
+def _hold(trainer: Any, fraction: float) -> None:
+    if trainer.lr_scheduler is not None:
+        raise InputError('hold_lr cannot change a scheduler of your own. Leave out one of the two.')
+    args = trainer.args
+    if args.lr_scheduler_type != SchedulerType.CONSTANT:
+        args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT_WITH_WARMUP, {}
+    args.learning_rate *= fraction
+    for group in trainer.optimizer.param_groups if trainer.optimizer else ():
+        group['lr'] *= fraction
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """The weights that `save_model` wrote, whose keys need not be the model's."""
+
+    path: Path
+
+    def copy_to(self, model: nn.Module) -> None:
+        inner: Any = unwrap(model)
+        weights = read_checkpoint(self.path, lazy=True)['state_dict']
+        if shards_in(self.path)[0].name.startswith('adapter_'):
+            from peft import set_peft_model_state_dict
+
+            is_wrapper = not callable(inner.active_adapters)  # Or else `add_adapter` made it.
+            names = inner.active_adapters if is_wrapper else inner.active_adapters()
+            inside = {key.replace('base_model.model.', '', 1): v for key, v in weights.items()}
+            set_peft_model_state_dict(inner, weights if is_wrapper else inside, names[0])
+            return
+        if not weights.keys() <= inner.state_dict().keys():  # Only its class knows the old names.
+            weights = type(inner).from_pretrained(self.path, config=inner.config).state_dict()
+        inner.load_state_dict(weights, strict=False)  # A tied weight is saved under one name.
+
+
+class _TrainerHost(AutoHost):
+    ending = ''
+
+    def __init__(self, trainer: Any, evaluate: Callable[[], Any], settings: AutoSettings) -> None:
+        super().__init__(trainer.model, settings.refresh)
+        self._trainer = trainer
+        self._evaluate = evaluate
+        self.refresh_batches = 1
+
+    def score(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+        with failing_together():
+            metrics = transformers_trainer.silent_evaluation(self._trainer, self._evaluate)
+        return _scores(metrics)
+
+    def run_training_batches(self) -> None:
+        if self._refresh is not None:
+            super().run_training_batches()
+            return
+        for batch in transformers_trainer.training_batches(self._trainer, REFRESH_BATCHES):
+            self.model(**batch)
+
+    def writer(self) -> Writer:
+        def write(folder: Path, meta: Mapping[str, Any]) -> None:
+            transformers_trainer.save_without_pushing(self._trainer, folder)
+            save_folder_meta(folder, builtin(meta))
+
+        return write
+
+    def read(self, path: Path) -> Weights:
+        return _Folder(path)
+
+
+def _scores(metrics: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in metrics.items() if not _NO_SCORE.fullmatch(key)}
+
+
+class AutoAverage(TrainerCallback):
+    """What `auto_average` returns. `best` is the verdict's folder, once `train` has ended."""
+
+    def __init__(
+        self, trainer: Any, settings: AutoSettings, work_dir: PathLike | None, held: float | None
+    ) -> None:
+        self.best: Best | None = None
+        self._trainer = trainer
+        self._settings = settings
+        self._work_dir = work_dir
+        self._held = held
+        self._run: AutoRun | None = None
+        self._state: Mapping[str, Any] | None = None
+        self._is_evaluating = False
+        self._ignored_keys: list[str] | None = None
+        # No event names the resumed folder, ends a whole evaluation, or comes before a rotation.
+        self._train, self._evaluate = trainer.train, trainer.evaluate
+        self._save_model = trainer.save_model
+        trainer.train, trainer.evaluate = self._training, self._evaluating
+        trainer.save_model = self._saving
+
+    def load_best(self) -> None:
+        """Put that folder's weights into the trainer's model."""
+        load_into(self._trainer.model, self.best, _Folder)
+
+    def _training(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _check(self._trainer, self._settings)
+        self.best, self._state = None, self._saved_state(resume_from_checkpoint)
+        try:
+            output = self._train(resume_from_checkpoint, *args, **kwargs)
+            failure = self._run.run.last_write_error if self._run else None
+        finally:
+            if self._run is not None:
+                self._run.close()
+            self._run = self._state = None
+        if failure is not None and self.best is None:
+            raise failure
+        return output
+
+    def _saved_state(self, source: Any) -> Mapping[str, Any] | None:
+        output_dir = self._trainer.args.output_dir
+        source = get_last_checkpoint(output_dir) if source is True else source
+        if not source or not (path := Path(source, _STATE_NAME)).is_file():
+            return None
+        state = checked_state(read_checkpoint(path))
+        if state['held'] != self._held:
+            raise InputError(
+                f'The run was trained with hold_lr={state["held"] or False}, so resume it so.'
+            )
+        return state
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._run is not None:  # auto_find_batch_size starts over.
+            self._run.close()
+        settings, extent = self._settings, _extent(args, state)
+        if settings.metric is None and args.metric_for_best_model:
+            rule = settings.rule or ('greater' if args.greater_is_better else 'less')
+            settings = replace(settings, metric=args.metric_for_best_model, rule=rule)
+        sets = self._trainer.eval_dataset
+        loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
+        settings = replace(settings, metric=_key(settings.metric or loss))
+        folder = self._work_dir or Path(args.output_dir, UNPUSHED if args.push_to_hub else '')
+        how = 'call trainer.train(resume_from_checkpoint=True)'
+        length = 'num_train_epochs' if extent.unit == 'epoch' else 'max_steps'
+        self._run = AutoRun(
+            'auto_average',
+            _TrainerHost(self._trainer, self._evaluate_again, settings),
+            settings,
+            Path(folder).expanduser(),
+            state.global_step,
+            extent,
+            self._state,
+            resume=how,
+            longer=f'set {length}={math.ceil(1.5 * (extent.total or 0))}, and {how}',
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._run is not None:
+            self._run.sample(state.global_step, _extent(args, state))
+
+    def _whole_evaluation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """With several data sets, `evaluate` calls itself for each."""
+        was_evaluating, self._is_evaluating = self._is_evaluating, True
+        try:
+            return self._evaluate(*args, **kwargs)
+        finally:
+            self._is_evaluating = was_evaluating
+
+    def _evaluate_again(self) -> dict[str, Any]:
+        return self._whole_evaluation(ignore_keys=self._ignored_keys)
+
+    def _evaluating(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        is_regular = not (self._is_evaluating or args or kwargs.keys() - {'ignore_keys'})
+        metrics = self._whole_evaluation(*args, **kwargs)
+        step = self._trainer.state.global_step
+        if self._run is None or not is_regular or step == 0:
+            return metrics
+        self._ignored_keys = kwargs.get('ignore_keys')
+        scores = scalars(self._run.validate(Position(step, None, step), _scores(metrics)))
+        named = {_key(self._settings.prefix) + key[5:]: value for key, value in scores.items()}
+        if named:
+            self._trainer.log(dict(named))
+        return {**metrics, **named}
+
+    def _saving(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        self._save_model(output_dir, *args, **kwargs)
+        folder, step = Path(output_dir or ''), self._trainer.state.global_step
+        if self._run is None or self._trainer.args.save_only_model:
+            return
+        if folder.name == f'checkpoint-{step}' and self._trainer.args.should_save:
+            with self._run.run.contained('Saving the averages'), staged(
+                folder / _STATE_NAME
+            ) as path:
+                save_torch({**self._run.state_dict(step), 'held': self._held}, path)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._run is None:
+            return
+        is_replaced = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        at = Position(state.global_step, None, state.global_step)
+        validates = self._trainer.eval_dataset is not None
+        result = self._run.finish(at, validates, None if is_replaced else LIVE)
+        self.best = result.best if result else None
+        if args.load_best_model_at_end and self.best is not None:
+            self.load_best()
+        with self._run.publishing(result) as (numbers, texts):
+            if numbers:
+                self._trainer.log(dict(numbers))
+            for callback in self._trainer.callback_handler.callbacks if is_rank_zero() else ():
+                add_texts(transformers_trainer.experiment_of(callback), texts, at.step)
+
+
+def _extent(args: Any, state: Any) -> Extent:
+    if args.max_steps > 0 or args.num_train_epochs % 1:
+        return Extent(state.global_step, state.max_steps)
+    return Extent(int((state.epoch or 0) + 1e-9), int(args.num_train_epochs), 'epoch')
