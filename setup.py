@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r"__version__ = '(.+)'", (HERE / 'mmavg/version.py').read_text())[0]
+TEST = ['pytest', 'pytest-xdist', 'hypothesis', 'tensorboard']
 
 setup(
     name='mmavg',
@@ -30,7 +31,8 @@ setup(
         'lightning': ['lightning>=2.2'],
         'huggingface': ['transformers>=4.57', 'accelerate'],
         'plot': ['matplotlib>=3.7'],
-        'dev': ['pytest', 'pytest-xdist', 'hypothesis', 'tensorboard', 'ruff', 'mypy', 'import-linter', 'build'],
+        'test': TEST,
+        'dev': [*TEST, 'ruff', 'mypy', 'import-linter', 'build'],
         # For the tests of other toolboxes. MMSegmentation imports the last two without saying so.
         'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
         'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'huggingface-hub'],

@@ -3,13 +3,20 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import detectors
-from support.runs import Case, independent_runners
+from support import ROOT
 
 from mmavg.compat import use_torchvision_ops
 
 # Tensors here are tiny, and parallel test workers would fight over threads.
 torch.set_num_threads(1)
+_HAS_MMENGINE = find_spec('mmengine') is not None
+pytest_plugins = ['support.fixtures'] if _HAS_MMENGINE else []
+_TORCH_ONLY = ('run', 'hosts')
+
+
+def pytest_ignore_collect(collection_path):
+    is_a_part = collection_path.parent == ROOT / 'tests'
+    return (is_a_part and not _HAS_MMENGINE and collection_path.name not in _TORCH_ONLY) or None
 
 
 def pytest_runtest_setup(item):
@@ -27,51 +34,3 @@ def pytest_runtest_setup(item):
         folders = find_spec('mmcv').submodule_search_locations
         if PathFinder.find_spec('_ext', folders) is None:
             pytest.skip('needs compiled mmcv')
-
-
-@pytest.fixture(autouse=True)
-def independent():
-    with independent_runners():
-        yield
-
-
-@pytest.fixture(params=['swa', 'lawa', 'ema'])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(params=['epoch', 'iter'])
-def loop(request):
-    return request.param
-
-
-@pytest.fixture
-def every_case(kind, loop, tmp_path):
-    """Each of the three hooks in each of the two loops, for what depends on both."""
-    return Case(kind, loop, tmp_path / 'run')
-
-
-@pytest.fixture(params=['swa-epoch', 'ema-iter'])
-def case(request, tmp_path):
-    """Both loops and both units of sampling, for what no method changes."""
-    return Case(*request.param.split('-'), tmp_path / 'run')
-
-
-@pytest.fixture
-def auto(loop, tmp_path):
-    return Case('auto', loop, tmp_path / 'run')
-
-
-@pytest.fixture
-def ema(tmp_path):
-    return Case('ema', 'iter', tmp_path / 'run')
-
-
-@pytest.fixture
-def swa(tmp_path):
-    return Case('swa', 'epoch', tmp_path / 'run')
-
-
-@pytest.fixture(scope='session')
-def shapes(tmp_path_factory):
-    return detectors.shapes(tmp_path_factory.mktemp('shapes'))

@@ -79,7 +79,7 @@ def read_checkpoint(
 
 
 def read_weights(path: Path) -> StateDict:
-    """Of a file that a run has written. Its hyperparameters may be of any class, and are skipped."""
+    """Of a file that a run has written. Objects among its hyperparameters are skipped."""
     return stored_weights(load_without_objects(str(path), map_location='cpu', mmap=True), path)
 
 

@@ -121,7 +121,7 @@ def mmengine_objects_allowed() -> Iterator[None]:
 
 
 def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
-    """A pickle module that runs nothing but the allow-list, also where torch takes no more names."""
+    """A pickle module that runs only the allow-list, also where torch takes no more names."""
     allowed = {
         **_get_allowed_globals(),
         **_mmengine_globals(),

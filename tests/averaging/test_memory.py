@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from support.runs import FIXTURES
+from support import FIXTURES
 
 from mmavg import WeightMemory
 

@@ -6,10 +6,10 @@ from threading import Thread
 
 import pytest
 import torch
-from support import detectors
+from support import ROOT, detectors
 from support.commands import as_json, error_of, mmavg, printed, run, saved
 from support.reference import assert_same
-from support.runs import NOISY, ROOT, averaged
+from support.runs import NOISY, averaged
 from support.toy import Toy
 
 from mmavg import load_config

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import detectors
+from support import ROOT, detectors
 from support.reference import assert_close, combine, differs, uniform
-from support.runs import ROOT, averaged
+from support.runs import averaged
 from support.toy import At, Recorder, snapshot
 
 from mmavg import add_swa_phase

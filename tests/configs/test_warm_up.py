@@ -4,7 +4,8 @@ import math
 
 import pytest
 from mmengine.config import Config
-from support.runs import ROOT, build, loader, toy_config
+from support import ROOT
+from support.runs import build, loader, toy_config
 from support.toy import Toy
 
 from mmavg import add_swa_phase

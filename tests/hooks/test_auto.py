@@ -15,8 +15,8 @@ from torch import nn
 
 from mmavg import Power
 from mmavg.run.cadence import ThinningCadence
-from mmavg.run.tracks import WidthsTrack
 from mmavg.run.picking import Width, pick_width
+from mmavg.run.tracks import WidthsTrack
 
 
 def power_ema(states, sigma_rel):
@@ -119,15 +119,13 @@ def test_a_schedule_that_leaves_nothing_to_average_is_pointed_out(tmp_path, gamm
     text = log_text(
         Case('auto', 'epoch', tmp_path).train(param_scheduler=schedule, hook=dict(budget=0))
     )
-    assert [words in text for words in ('no average differs', '--swa 12', '--hold-lr')] == [
-        said
-    ] * 3
+    assert [words in text for words in ('no average differs', '--hold-lr')] == [said] * 2
 
 
 def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
     model, steps = nn.Linear(1, 1, bias=False), 20_000
     cadence = ThinningCadence(1, 1, steps, sigma_rel=0.02)
-    track = WidthsTrack(model, Power(0.05), cadence, False, other_widths=(0.02, 0.125))
+    track = WidthsTrack(model, Power(0.05), cadence, False)
     for step in cadence.steps():
         model.weight.data.fill_(step / steps)
         track.sample(step)
@@ -139,7 +137,7 @@ def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
         (0.032, 0.005),
         (0.08, 0.005),
     ):
-        track.of_width(width).copy_to(model)
+        track.weights_of(Width(width)).copy_to(model)
         gamma = Power(width).gamma
         assert model.weight.item() == pytest.approx((gamma + 1) / (gamma + 2), abs=margin)
 
@@ -149,11 +147,11 @@ def test_picking_keeps_its_budget_and_closes_in_on_a_peak(seed):
     draw, tried = random.Random(seed), []
     peak, bonus = math.exp(draw.uniform(math.log(0.015), math.log(0.18))), draw.choice([-0.1, 0.1])
 
-    def merit(width):
+    def goodness(width):
         tried.append(width)
         return bonus * width.refreshed - abs(math.log(width.sigma_rel / peak))
 
-    winner = pick_width(merit, (0.05, 0.02, 0.125), True, 9)
+    winner = pick_width(goodness, (0.05, 0.02, 0.125), True, 9)
     assert len(set(tried)) == len(tried) <= 9 and tried[0] == Width(0.05)
     assert 1 / 1.3 < winner.sigma_rel / peak < 1.3 and winner.refreshed == (bonus > 0)
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from support import detectors
+from support import ROOT, detectors
 from support.commands import as_json, printed, run, saved
-from support.runs import ROOT, averaged
+from support.runs import averaged
 
 pytestmark = pytest.mark.det
 

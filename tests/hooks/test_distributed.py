@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from support import detectors
+from support import ROOT, detectors
 from support.commands import finish, free_port, mmavg, run, saved, start
 from support.reference import assert_same, differs
-from support.runs import ROOT, Case, averaged, toy_config
+from support.runs import Case, averaged, toy_config
 
 pytestmark = pytest.mark.slow
 KINDS = ('swa', 'lawa', 'ema')

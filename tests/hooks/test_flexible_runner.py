@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import reference
+from support import ROOT, reference
 from support.commands import as_json, error_of, free_port, mmavg, printed, run, saved
 from support.reference import assert_close
-from support.runs import NOISY, ROOT, Case, averaged
+from support.runs import NOISY, Case, averaged
 
 NEEDS_CPU_SHARDING = pytest.mark.skipif(torch.__version__ < '2.6', reason='cannot shard on a CPU')
 

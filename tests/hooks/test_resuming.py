@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 import torch
+from support import FIXTURES
 from support.reference import assert_close, assert_same
-from support.runs import FIXTURES, Case, averaged, build, interrupt, load, log_text, toy_config
+from support.runs import Case, averaged, build, interrupt, load, log_text, toy_config
 from support.toy import At, scripted
 
 WARM_UP = dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=14)

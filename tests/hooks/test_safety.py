@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from mmengine import fileio
-from support import reference
+from support import ROOT, reference
 from support.commands import as_json, run, saved
 from support.reference import assert_close, assert_same
-from support.runs import ROOT, Case, averaged, deployed, load, log_text
+from support.runs import Case, averaged, deployed, load, log_text
 from support.toy import At, Stop, Toy, scripted, stop
 
-from mmavg import AveragedModel
+from mmavg import AveragedModel, report
 
 
 def best_score(path):
@@ -46,7 +46,7 @@ def test_a_forgotten_resume_sets_the_earlier_files_aside(swa):
     for path in (swa.best, swa.file(1), swa.file(2), swa.checkpoint(1)):
         (kept,) = swa.folder.glob(f'set_aside/*/{path.name}')
         assert kept.read_bytes() == before[path] and str(kept) in log_text(runner)
-    assert best_score(deployed(runner)) == 0.2  # The other run had another evaluator.
+    assert deployed(runner).match('set_aside/*/epoch_1.pth')
 
 
 class Bucket(fileio.LocalBackend):
@@ -154,7 +154,11 @@ def test_a_failure_in_sampling_is_logged_once(ema, monkeypatch):
 
     monkeypatch.setattr(AveragedModel, 'update_parameters', fail)
     runner = ema.train()
-    assert log_text(runner).count('MemoryError: no room') == 1
+    assert log_text(runner).count('Traceback') == 1
+    (problem,) = report(ema.folder).problems
+    assert 'MemoryError: no room' in problem and f'Survived a failure. {problem}' in log_text(
+        runner
+    )
     assert deployed(runner).name.startswith('iter_') and not ema.best.exists()
 
 

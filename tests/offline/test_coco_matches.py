@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmavg.scoring.coco_matches import Detections, bootstrap_counts, class_precisions, match
+from mmavg.offline.coco_matches import bootstrap_counts, matches_behind, matches_of
 
 pytestmark = pytest.mark.det
 IMAGES, CATEGORIES = 12, [1, 2, 5, 7]
@@ -18,8 +18,10 @@ def scene(random):
     )
     kinds = random.choice(CATEGORIES[:3], count + 1)
     truths = [
-        dict(bbox=box.tolist(), category_id=int(kind), iscrowd=int(random.random() < 0.2), area=99)
-        for box, kind in zip(boxes[:count], kinds)
+        dict(
+            bbox=box.tolist(), category_id=int(kind), iscrowd=int(random.random() < 0.2), area=area
+        )
+        for box, kind, area in zip(boxes[:count], kinds, random.choice([99, 2000, 10**4], count))
     ]
     near = random.integers(0, count + 1, random.choice([0, 5, 12, 260]))
     found = (boxes[near] + random.normal(0, 1.5, (len(near), 4))).clip(1)
@@ -47,13 +49,11 @@ def data_set(scenes, masks):
     )
     coco.createIndex()
     for index, (_, kinds, scores, boxes) in enumerate(scenes):
-        detections.append(
-            Detections(index, kinds, scores, list(map(as_mask, boxes)) if masks else boxes)
-        )
+        detections.append((index, kinds, scores, list(map(as_mask, boxes)) if masks else boxes))
     return coco, detections
 
 
-def by_pycocotools(scenes, masks):
+def evaluated(scenes, masks):
     from pycocotools.cocoeval import COCOeval
 
     coco, detections = data_set(scenes, masks)
@@ -68,10 +68,13 @@ def by_pycocotools(scenes, masks):
         for kind, score, shape in zip(*columns)
     ]
     evaluation = COCOeval(coco, coco.loadRes(results), 'segm' if masks else 'bbox')
-    evaluation.params.areaRng = evaluation.params.areaRng[:1]
     evaluation.evaluate()
     evaluation.accumulate()
-    precisions = evaluation.eval['precision'][..., 0, -1].mean((0, 1))
+    return evaluation
+
+
+def by_pycocotools(scenes, masks):
+    precisions = evaluated(scenes, masks).eval['precision'][..., 0, -1].mean((0, 1))
     return np.where(precisions < 0, np.nan, precisions)
 
 
@@ -79,10 +82,25 @@ def by_pycocotools(scenes, masks):
 def test_each_draw_equals_pycocotools(masks, seed):
     random = np.random.default_rng(seed)
     scenes = [scene(random) for _ in range(IMAGES)]
-    matches = match(*data_set(scenes, masks), CATEGORIES, np.linspace(0.5, 0.95, 10), masks)
-    counts = torch.cat([torch.ones(1, IMAGES, dtype=int), bootstrap_counts(IMAGES, 3)])
+    matches = matches_of(evaluated(scenes, masks))
+    counts = torch.cat([torch.ones(1, IMAGES, dtype=int), *bootstrap_counts(IMAGES, 3)])
     assert counts.sum(1).tolist() == [IMAGES] * 4 and counts.max() > 1
-    for row, ours in zip(counts.tolist(), class_precisions(matches, counts)):
+    for row, ours in zip(counts.tolist(), matches.precisions(counts)):
         repeated = [each for each, count in zip(scenes, row) for _ in range(count)]
         np.testing.assert_allclose(ours, by_pycocotools(repeated, masks), atol=1e-12)
         assert ours.nanmean() > 0
+
+
+def test_each_of_coco_s_keys_is_found_by_its_logged_score():
+    random = np.random.default_rng(3)
+    scenes = [scene(random) for _ in range(IMAGES)]
+    other, evaluation = evaluated(scenes[:6], False), evaluated(scenes, False)
+    evaluation.summarize()
+    for ending, score in zip(('', '_50', '_75', '_s', '_m', '_l'), evaluation.stats):
+        key = f'second/bbox_mAP{ending}'
+        metrics = {f'first/bbox_mAP{ending}': 0.5, key: round(score, 3)}
+        found = matches_behind(key, metrics, [other, evaluation])
+        assert found.precisions().nanmean() == pytest.approx(score, abs=1e-12)
+        assert matches_behind(key, {key: score + 0.001}, [evaluation]) is None
+        assert matches_behind(key, {key: score}, [evaluation, other]) is None
+    assert matches_behind('AR@100', {'AR@100': 0.5}, [evaluation]) is None

@@ -1,15 +1,18 @@
 import pytest
 from support.commands import error_of, mmavg
+from support.runs import loader
 from support.toy import At, Stop, scripted, stop
 
-from mmavg.offline.report import Report, learning_rates
+from mmavg.record.importer import load_record
+from mmavg.record.state import learning_rates
 
 
 def curves(case):
-    record = Report.of(case.folder).record
+    record = load_record(case.folder)
+    history = record.history(record.latest)
     scores = (
-        {row.step: row.metrics['toy/mAP'] for row in record.history() if row.weights == weights}
-        for weights in ('raw', 'swa_')
+        {row.step: row.metrics['toy/mAP'] for row in history if row.tag == tag}
+        for tag in ('raw', 'swa_')
     )
     return learning_rates(record, record.latest), *scores
 
@@ -72,9 +75,9 @@ def test_a_log_that_was_cut_off_or_saved_on_windows_reads_the_same(swa):
     assert curves(swa) == before
 
 
-def test_what_an_earlier_run_left_is_not_recommended(swa, capsys):
+def test_what_an_earlier_run_scored_on_other_data_is_not_recommended(swa, capsys):
     swa.train(val_evaluator=scripted([0.1] * 6, [0.9] * 6))
-    swa.train(hook=None, epochs=2, val_evaluator__script=[0.3, 0.2])
+    swa.train(hook=None, epochs=2, val_evaluator__script=[0.3, 0.2], val_dataloader=loader(seed=2))
     capsys.readouterr()
     mmavg('report', swa.folder)
     assert f'Deploy: {swa.checkpoint(1)}' in capsys.readouterr().out

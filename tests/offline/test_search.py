@@ -1,6 +1,7 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.commands import as_json, error_of, mmavg, printed, saved
@@ -9,7 +10,8 @@ from support.toy import Fit, Toy
 
 from mmavg.cli import main
 from mmavg.offline.candidates import explore
-from mmavg.scoring.picking import Trials
+from mmavg.record.metrics import Criterion
+from mmavg.run.picking import Contest
 
 
 @pytest.fixture
@@ -107,10 +109,14 @@ def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
     assert not search.best.exists()
 
 
-def explored(paths, budget, merit):
-    trials = Trials(budget, merit)
-    explore(tuple(paths), [], [], False, trials)
-    return list(trials.merits)
+def explored(paths, budget, goodness):
+    folder = SimpleNamespace(improves=lambda *_: False)
+    criterion = Criterion('y', 'greater')
+    contest = Contest(
+        folder, '', budget, lambda each: {'y': goodness(each)}, lambda _: criterion, None
+    )
+    explore(tuple(paths), [], [], False, contest)
+    return list(contest.scores)
 
 
 @pytest.mark.parametrize('seed', range(30))
@@ -130,10 +136,10 @@ def test_the_soup_is_greedy():
     def numbers(candidate):
         return [int(path.stem[6:]) for path in candidate.paths]
 
-    def merit(candidate):
+    def goodness(candidate):
         return -abs(sum(map(values.get, numbers(candidate))) / len(candidate.paths) - 1)
 
-    tried = explored([Path(f'epoch_{number}.pth') for number in values], 99, merit)
+    tried = explored([Path(f'epoch_{number}.pth') for number in values], 99, goodness)
     soups = [numbers(each) for each in tried if each.kind == 'soup']
     assert soups == [[1, 3], [1, 3, 5], [1, 2, 3], [1, 3, 4]]
 

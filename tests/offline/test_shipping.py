@@ -74,9 +74,11 @@ def test_an_export_has_the_verdict_s_weights_and_nothing_of_mmavg(swa, tmp_path)
     mmavg('export', swa.folder / 'auto_best.pth', '-o', tmp_path / 'model.pth')
     exported, source = averaged(tmp_path / 'model.pth'), averaged(swa.folder / 'auto_best.pth')
     assert_same(exported['state_dict'], source['state_dict'])
-    assert exported['meta'].keys() == {'dataset_meta', 'cfg'}
+    assert exported['meta'].keys() == {'dataset_meta', 'cfg', 'mmavg_export'}
     ours, theirs = (parse_settings(file['meta']['cfg']) for file in (exported, source))
     hooks = {name: theirs['default_hooks'][name] for name in ('checkpoint', 'logger')}
+    for of_the_start in ('work_dir', 'resume', 'launcher'):
+        del theirs[of_the_start]
     assert ours == {**theirs, 'default_hooks': hooks, 'custom_hooks': [], 'param_scheduler': []}
 
 

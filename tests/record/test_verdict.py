@@ -3,11 +3,13 @@
 import shutil
 
 import pytest
+from support import FIXTURES
 from support.commands import as_json, error_of, mmavg, printed, saved
-from support.runs import FIXTURES, Case, averaged, deployed, interrupt, log_text, toy_config
+from support.reference import assert_same
+from support.runs import Case, averaged, deployed, interrupt, log_text, toy_config
 from support.toy import scripted
 
-from mmavg.record.metrics import Wanted
+from mmavg.record.metrics import choose_criterion
 
 
 @pytest.fixture(params=['recorded', 'imported'])
@@ -22,10 +24,13 @@ def report(request, capsys):
     return run
 
 
-def test_a_kept_checkpoint_beats_a_worse_average(case, report):
+def test_the_best_raw_weights_outlive_their_checkpoint_and_beat_a_worse_average(case, report):
     evaluator = scripted([0.1, 0.9, 0.2, 0.3, 0.507, 0.4], [0.497] * 6)
     runner = case.train(val_evaluator=evaluator, default_hooks__checkpoint__max_keep_ckpts=2)
-    assert deployed(runner) == case.checkpoint(5) and 'whose file was not kept' in log_text(runner)
+    assert deployed(runner) == case.folder / 'raw_best.pth'
+    assert_same(averaged(deployed(runner))['state_dict'], runner.recorder.states[8])
+    assert report(case.folder)['deploy']['score'] == 0.9
+    deployed(runner).unlink()
     found = report(case.folder)
     deploy = dict(path=str(case.checkpoint(5)), score=0.507, weights='raw', step=case.step(5))
     assert (found['key'], found['rule'], found['deploy']) == ('toy/mAP', 'greater', deploy)
@@ -87,11 +92,19 @@ def test_checkpoints_are_found_where_the_run_put_them(swa, report, tmp_path, set
         ('MAE PSNR SSIM', 'PSNR', 'greater'),
         ('FID-Full-50k/fid IS-50k/is', 'FID-Full-50k/fid', 'less'),
         ('NME', 'NME', 'less'),
+        (
+            'K/Pedestrian_3D_AP11_easy_strict K/Car_3D_AP40_moderate_strict '
+            'K/Overall_3D_AP11_moderate K/Overall_3D_AP40_easy K/Overall_3D_AP40_moderate',
+            'K/Overall_3D_AP40_moderate',
+            'greater',
+        ),
+        ('dog_recall cat_recall macro_recall', 'macro_recall', 'greater'),
         ('size heatmap_loss', 'heatmap_loss', 'less'),
     ],
 )
 def test_each_toolbox_s_headline_key_is_known(keys, key, rule):
-    assert vars(Wanted().resolve(keys.split())) == dict(key=key, rule=rule)
+    criterion = choose_criterion([dict.fromkeys(keys.split(), 0.5)])
+    assert (criterion.key, criterion.rule) == (key, rule)
 
 
 def test_the_config_s_key_and_rule_come_first(swa, report, tmp_path):
@@ -158,6 +171,25 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
     assert set(case.folder.glob('set_aside/*/*')) == set_aside
     steps = {row['step'] for row in as_json(capsys, 'report', case.folder)['validations']}
     assert steps == set(range(1 if has_logs else 4, 7))
+
+
+def test_a_work_dir_with_a_first_record_reports_exports_searches_and_resumes(tmp_path, capsys):
+    case = Case('auto', 'epoch', tmp_path / 'run')
+    shutil.copytree(FIXTURES / 'format_1/work_dir_with_record', case.folder)
+    found = as_json(capsys, 'report', case.folder)
+    deploy = dict(path=str(case.best), score=0.8140102638132212, weights='swa_', step=4)
+    assert (found['deploy'], found['status'], found['progress']) == (deploy, 'finished', [4, 4])
+    mmavg('export', case.folder, '-o', tmp_path / 'model.pth')
+    assert_same(averaged(tmp_path / 'model.pth')['state_dict'], averaged(case.best)['state_dict'])
+    config = case.folder / 'toy.py'
+    searched = as_json(capsys, 'search', config, case.folder, '--budget', 3)
+    assert searched['deploy']['score'] >= deploy['score']
+    longer = ('--cfg-options', 'train_cfg.max_epochs=6')
+    mmavg('train', config, '--work-dir', case.folder, '--resume', *longer)
+    assert averaged(case.file(6))['meta']['mmavg']['sampled'] == [1, 24]
+    found = as_json(capsys, 'report', case.folder)
+    assert {row['step'] for row in found['validations']} == set(range(1, 7))
+    assert found['deploy']['score'] >= deploy['score']
 
 
 def test_checkpoints_by_iteration_get_the_scores_of_their_epochs(swa):

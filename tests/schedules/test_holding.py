@@ -2,8 +2,9 @@ import json
 
 import pytest
 from mmengine.config import Config
+from support import ROOT
 from support.commands import as_json, error_of, mmavg, saved
-from support.runs import ROOT, build, toy_config
+from support.runs import build, toy_config
 
 from mmavg import add_swa_phase, load_config
 from mmavg import hold_lr as held

@@ -1,1 +1,6 @@
 """Models, runs and references that the tests share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / 'tests/fixtures'

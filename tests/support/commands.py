@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from mmavg.cli import main
-from support.runs import ROOT
+from support import ROOT
 
 
 def mmavg(*arguments):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from support.runs import FIXTURES
+from support import FIXTURES
 
 COMPILED = FIXTURES / 'compiled_ops.pth'
 

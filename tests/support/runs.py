@@ -22,8 +22,6 @@ from support.toy import At, Recorder, Stop, stop
 # A day ahead, so that its order with the real clock of a subprocess never depends on speed.
 _CLOCK = itertools.count(int(time.time()) + 24 * 3600)
 EPOCH = 4
-ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / 'tests/fixtures'
 
 
 def ticking_clock():

@@ -1,6 +1,7 @@
 """A regression model with BatchNorm and a tied layer, whose training uses no randomness."""
 
 import random
+import re
 
 import numpy as np
 import torch
@@ -9,6 +10,11 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS
 from torch import nn
+
+from mmavg.record import yardstick
+
+# A script stands in for the weights' scores, so another script is not another evaluator.
+yardstick._HOW_NOT_WHAT = re.compile(f'{yardstick._HOW_NOT_WHAT.pattern}|script')
 
 
 @MODELS.register_module()

@@ -8,12 +8,12 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
+from mmavg.scoring import coco_matches
+from mmavg.tables import format_table
 
 from benchmarks.growth import Meter, in_a_new_process
 from benchmarks.workloads import seconds
 from mmavg.offline.report import Report
-from mmavg.scoring import coco_matches
-from mmavg.tables import format_table
 
 _LOSSES = ('loss', 'loss_cls', 'loss_bbox', 'loss_rpn_cls', 'loss_rpn_bbox', 'time', 'data_time')
 

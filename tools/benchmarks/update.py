@@ -10,6 +10,8 @@ from typing import Any, Callable
 
 import torch
 from ema_pytorch import EMA
+from mmavg.hooks.cadence import ThinningCadence
+from mmavg.tables import format_table
 from mmengine.hooks import EMAHook as StockEMAHook
 from mmengine.hooks import Hook
 from timm.utils import ModelEmaV3
@@ -18,8 +20,6 @@ from torch.optim import swa_utils
 from benchmarks.workloads import DETECTORS, detector, float_elements, images, make_runner, seconds
 from mmavg import AutoAverageHook, EMAHook
 from mmavg.hooks.auto import OTHER_WIDTHS
-from mmavg.hooks.cadence import ThinningCadence
-from mmavg.tables import format_table
 
 MOMENTUM = 0.0002
 ROUNDS, WARM_UP = 60, 5

@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Dict, Iterable, List
 
-from mmavg.offline.plots import COLOURS, GREY, picture
 from mmavg.tables import format_table
+
+from mmavg.offline.plots import COLOURS, GREY, picture
 from study.runs import RUNS, Scores
 
 Results = Dict[str, List[Scores]]

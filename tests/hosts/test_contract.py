@@ -1,0 +1,183 @@
+"""The four promises, in every host."""
+
+import errno
+import os
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from support import commands, reference
+from support.hosts import every_host, host_named
+from support.plain import STEPS, Killed, Net, loss_of, snapshot
+from support.reference import assert_close, assert_same
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import mmavg
+from mmavg.checkpoint.reading import read_checkpoint
+
+pytestmark = every_host
+
+
+@pytest.fixture
+def host(request):
+    return host_named(request.param)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    return lambda action: monkeypatch.setattr(Net, 'watch', action)
+
+
+def outline(best):
+    return Path(best.path).name, best.score, best.weights, best.step
+
+
+def test_the_raw_run_is_bit_identical(host, tmp_path):
+    plain = host.train(tmp_path / 'plain', averaged=False, noisy=True)
+    draw = torch.rand(())
+    watched = host.train(tmp_path / 'run', noisy=True)
+    assert torch.rand(()) == draw
+    assert_same(watched.raw, plain.raw)
+    assert watched.raw_scores == plain.raw_scores != watched.averaged_scores
+
+
+def test_files_give_their_logged_scores_and_every_command_names_the_best(host, tmp_path):
+    states, folder = [], tmp_path / 'run'
+    steps = register_optimizer_step_post_hook(
+        lambda optimizer, *_: states.append(
+            dict(enumerate(p.detach().clone() for g in optimizer.param_groups for p in g['params']))
+        )
+    )
+    with steps:
+        outcome = host.train(folder)
+    (last,) = folder.glob('swa_model_*')
+    average, best = host.open(last), outcome.best
+    assert loss_of(average) == pytest.approx(outcome.averaged_scores[-1])
+    expected = reference.combine(states, reference.power(4 * STEPS, 0.05))
+    assert_close(*(by_sum(each) for each in (average.parameters(), expected.values())))
+
+    assert loss_of(host.open(best.path)) == pytest.approx(best.score)
+    assert best.score <= min(outcome.raw_scores + outcome.averaged_scores) * (1 + 1e-6)
+    report = mmavg.report(folder)
+    assert (report.deploy, report.status, report.problems) == (best, 'finished', [])
+    assert report.progress in ([4, 4], [4 * STEPS] * 2)
+    out = tmp_path / f'model{Path(best.path).suffix}'
+    assert mmavg.export(folder, out).score == best.score
+    assert_same(snapshot(host.open(out)), snapshot(host.open(best.path)))
+
+
+def by_sum(tensors):
+    """A trainer may put the parameters into groups of its own."""
+    return dict(enumerate(sorted((each.detach() for each in tensors), key=torch.sum)))
+
+
+def test_the_best_raw_weights_outlive_their_checkpoint(host, tmp_path, watch):
+    passes = count()
+
+    def spoil(net):  # Every pass but the first.
+        if not net.training and next(passes):
+            net.head.bias.data.fill_(30)
+
+    watch(spoil)
+    outcome = host.train(tmp_path)
+    watch(None)
+    assert outcome.best.weights == 'raw' and Path(outcome.best.path).stem == 'raw_best'
+    assert loss_of(host.open(outcome.best.path)) == pytest.approx(outcome.raw_scores[0])
+
+
+def test_a_kill_anywhere_and_a_resume_end_with_the_same_verdict(host, tmp_path, watch):
+    calls = []
+    watch(calls.append)
+    whole = host.train(tmp_path / 'whole')
+    # In the first average's pass, in the training, in a raw pass, and in the closing passes.
+    for last_call in (STEPS + 1, 2 * STEPS + 6, 3 * STEPS + 4, len(calls) - 1):
+        folder, seen = tmp_path / str(last_call), count()
+
+        def kill(net, seen=seen, last_call=last_call):
+            if next(seen) == last_call:
+                raise Killed
+
+        watch(kill)
+        with pytest.raises(Killed):
+            host.train(folder)
+        resumed = host.train(folder, resume=True)
+        assert_same(resumed.raw, whole.raw)
+        assert outline(resumed.best) == outline(whole.best)
+        assert_same(*(snapshot(host.open(each.best.path)) for each in (resumed, whole)))
+
+
+def test_a_longer_resume_goes_on_averaging(host, tmp_path):
+    whole, first = host.train(tmp_path / 'whole'), host.train(tmp_path / 'run', epochs=2)
+    longer = host.train(tmp_path / 'run', resume=True)
+    assert longer.averaged_scores[-2:] == whole.averaged_scores[-2:]
+    assert longer.best.score <= min(first.best.score, whole.best.score)
+
+
+def test_a_failure_in_the_extra_pass_ends_no_training(host, tmp_path, watch):
+    whole, passes = host.train(tmp_path / 'whole', noisy=True), count(1)
+
+    def fail(net):
+        if not net.training and next(passes) == 4:
+            raise RuntimeError('CUDA out of memory')
+
+    watch(fail)
+    outcome = host.train(tmp_path / 'run', noisy=True)
+    assert_same(outcome.raw, whole.raw)
+    assert outcome.raw_scores == whole.raw_scores
+    assert outcome.averaged_scores == [whole.averaged_scores[each] for each in (0, 2, 3)]
+    (problem,) = mmavg.report(tmp_path / 'run').problems
+    assert 'out of memory' in problem
+
+
+def test_a_full_disk_ends_no_training_and_loses_no_file(host, tmp_path, watch, monkeypatch):
+    whole, folder, steps, kept = host.train(tmp_path / 'whole'), tmp_path / 'run', count(1), []
+
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, 'No space left on device')
+
+    def contents():
+        return {path: read_checkpoint(path)['state_dict'] for path in folder.glob('*_best*')}
+
+    def fill_the_disk_for_two_epochs(net, fsync=os.fsync):
+        if net.training and (step := next(steps)) in (STEPS + 1, 3 * STEPS + 1):
+            kept.append(contents())
+            monkeypatch.setattr(os, 'fsync', no_space if step == STEPS + 1 else fsync)
+
+    watch(fill_the_disk_for_two_epochs)
+    outcome = host.train(folder)
+    assert kept[0].keys() == kept[1].keys() != set() and not list(folder.rglob('*.partial'))
+    for path, weights in kept[0].items():
+        assert_same(kept[1][path], weights)
+    assert_same(outcome.raw, whole.raw)
+    assert loss_of(host.open(outcome.best.path)) == pytest.approx(outcome.best.score)
+    assert 'No space left' in mmavg.report(folder).problems[0]
+
+
+def test_the_average_can_be_scored_less_often(host, tmp_path):
+    every, some = (host.train(tmp_path / str(n), eval_interval=n) for n in (1, 3))
+    assert some.raw_scores == every.raw_scores
+    assert some.averaged_scores[0] == every.averaged_scores[2]
+    rows = mmavg.report(tmp_path / '3').validations
+    regular = [row['score'] for row in rows if row['weights'] == 'swa_' and not row['closing']]
+    assert regular == pytest.approx(every.averaged_scores[2:])
+
+
+@pytest.fixture(scope='module')
+def launched(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp('ranks'), commands.free_port()
+    launch = f'python -m torch.distributed.run --nproc-per-node 2 --master-port {port}'.split()
+    commands.run(*launch, '--master-addr', '127.0.0.1', '-m', 'support.hosts_on_two_ranks', folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group('hosts on two ranks')
+def test_two_ranks_agree(host, launched, request):
+    folder = launched / request.node.callspec.params['host']
+    ranks = [torch.load(folder / f'rank_{n}.outcome', weights_only=False) for n in (0, 1)]
+    for plain, watched in ranks:
+        assert_same(watched.raw, plain.raw)
+    first, second = (watched.best for _, watched in ranks)
+    assert first == second == mmavg.report(folder / 'run').deploy
+    assert loss_of(host.open(first.path)) == pytest.approx(first.score)

@@ -1,0 +1,21 @@
+"""Each installed host on two ranks, in one launch. Each rank saves what it saw."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from support.hosts import INSTALLED, host_named
+
+if __name__ == '__main__':
+    dist.init_process_group('gloo')
+    for name in INSTALLED:
+        folder, host, context = Path(sys.argv[1], name), host_named(name), nullcontext
+        if name == 'mmengine':
+            from support.runs import independent_runners as context
+        with context():
+            plain = host.train(folder / 'plain', averaged=False, noisy=True)
+            watched = host.train(folder / 'run', noisy=True)
+        torch.save((plain, watched), folder / f'rank_{dist.get_rank()}.outcome')
