@@ -35,7 +35,7 @@ setup(
         'dev': [*TEST, 'ruff', 'mypy', 'import-linter', 'build'],
         # For the tests of other toolboxes. MMSegmentation imports the last two without saying so.
         'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
-        'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'huggingface-hub'],
+        'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'lightning>=2.6', 'peft'],
     },
     entry_points={'console_scripts': ['mmavg = mmavg.cli:main']},
 )

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import commands, growth, update, validation
+from benchmarks import commands, growth, hosts, update, validation
 
 PARTS = {
     'update': update.measure,
@@ -22,6 +22,9 @@ PARTS = {
     'offline': growth.measure_offline,
     'report': commands.measure_report,
     'compare': commands.measure_compare,
+    'lightning': hosts.measure_lightning,
+    'lora': hosts.measure_lora,
+    'shards': hosts.measure_shards,
 }
 
 

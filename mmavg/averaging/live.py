@@ -3,15 +3,43 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from operator import getitem, is_
+from operator import attrgetter, getitem, is_
 from typing import AbstractSet, Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from mmavg.compat.kernels import layout_check
 from mmavg.compat.modules import parts_of, walk
 from mmavg.compat.sharding import local, reshard
+
+
+class _Layouts:
+    """The shapes, strides, dtypes and devices that some tensors had."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self._vectors = [each for each in tensors if each.dim() == 1]
+        self._matrices = [each for each in tensors if each.dim() > 1]
+        self._whole, self._brief = self._in_whole(), self._in_brief()
+
+    def _in_whole(self) -> list[object]:
+        return [(each.shape, each.stride(), each.dtype, each.device) for each in self._tensors]
+
+    def _in_brief(self) -> list[object]:
+        """A tensor that has kept its memory has kept its dtype and its device."""
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.numel, self._vectors),
+            *map(attrgetter('shape'), self._matrices),
+            *map(Tensor.stride, self._matrices),
+        ]
+
+    def hold(self) -> bool:
+        if (brief := self._in_brief()) != self._brief:
+            if self._in_whole() != self._whole:
+                return False
+            self._brief = brief
+        return True
 
 
 class LiveTensors:
@@ -45,7 +73,7 @@ class LiveTensors:
         self._owners = [owner for owner, _ in slots]
         self._keys = [key for _, key in slots]
         self._held = list(map(getitem, self._owners, self._keys))
-        self._layout_holds = layout_check(list(self.tensors.values()))
+        self._layouts = _Layouts(list(self.tensors.values()))
 
     @property
     def is_sharded(self) -> bool:
@@ -56,13 +84,13 @@ class LiveTensors:
         return {name for name, tensor in self.registered.items() if not tensor.requires_grad}
 
     def describes(self, model: nn.Module) -> bool:
-        """False once anything was rebound, replaced, reshaped, moved or recast. Needs no_grad."""
+        """False once anything was rebound, replaced, reshaped, moved or recast."""
         try:
             return (
                 model is self.model
                 and all(map(is_, map(getitem, self._owners, self._keys), self._held))
                 and all(map(is_, map(local, self._sharded), self._shards))
-                and self._layout_holds()
+                and self._layouts.hold()
             )
         except KeyError:
             return False

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -25,16 +24,3 @@ def subtract_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
 def flatten_all(tensors: list[Tensor]) -> Tensor:
     """The elements of all tensors in one vector, which for a single tensor may be a view."""
     return _flatten_dense_tensors(tensors)
-
-
-def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
-    """A test, in one C++ loop, that each tensor still has its shape, strides, dtype and device.
-
-    It also fails under another grad or autocast mode than it was made in.
-    """
-    tensors = list({id(tensor): tensor for tensor in tensors}.values())  # It rejects a repeat.
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    make = torch._C._dynamo.guards.TensorGuards
-    guards = make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    return partial(guards.check, *tensors)

@@ -62,10 +62,12 @@ def check_setup(runner: Runner, plans: Sequence[Plan]) -> None:
 def _check_file_names(runner: Runner, prefix: str) -> None:
     for saver in facts.checkpoint_hooks(runner):
         name = saver.filename_tmpl.format(1)
-        if re.fullmatch(rf'{re.escape(prefix)}(model_\d+|best)\.pth', name, re.IGNORECASE):
+        if re.fullmatch(
+            rf'({re.escape(prefix)}(model_\d+|best)|raw_best)\.pth', name, re.IGNORECASE
+        ):
             raise InputError(
-                f'CheckpointHook(filename_tmpl={saver.filename_tmpl!r}) gives raw weights the '
-                f'names of the {prefix} average. Change the template or the prefix.'
+                f'CheckpointHook(filename_tmpl={saver.filename_tmpl!r}) gives checkpoints the names '
+                f'of raw_best.pth or of the {prefix} files. Change the template or the prefix.'
             )
 
 

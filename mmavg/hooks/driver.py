@@ -76,7 +76,7 @@ class Driver(Hook):
         self._waiting: list[RecordHook] = []  # Those whose `before_train` is still to come.
         self._run: Run | None = None
         self._training: ExitStack | None = None
-        self._is_over = False
+        self._is_over = self._counts_epochs = False
         # Completed. The runner's own counts lag while its checkpoint is saved.
         self._epoch = self._iteration = 0
 
@@ -143,6 +143,7 @@ class Driver(Hook):
             header = Header(iteration=runner.iter, start=start.id, run_ids=(start.run,))
             loaded = resuming.Loaded(header, self._run.states())
         self._epoch, self._iteration, self._is_over = runner.epoch, runner.iter, False
+        self._counts_epochs = facts.counts_epochs(runner)
         self._run = run = self._open(runner, self._plans(runner, loaded), loaded)
         self._training = self._training or ExitStack()
         self._training.callback(run.close)
@@ -198,7 +199,7 @@ class Driver(Hook):
         return Run(host, plans, folder, start, extent, resumed, unprefixed, names)
 
     def _extent(self, runner: Runner) -> Extent:
-        if facts.counts_epochs(runner):
+        if self._counts_epochs:
             return Extent(self._epoch, runner.max_epochs, 'epoch')
         return Extent(self._iteration, runner.max_iters)
 
@@ -212,10 +213,11 @@ class Driver(Hook):
 
     def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
         self._iteration = runner.iter + 1
-        self._advance(runner)
+        if not self._counts_epochs:
+            self._advance(runner)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if facts.counts_epochs(runner):
+        if self._counts_epochs:
             self._epoch = runner.epoch + 1
             self._advance(runner)
 

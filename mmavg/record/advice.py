@@ -7,16 +7,13 @@ import shlex
 from string import Template
 from typing import Mapping, NamedTuple
 
-from mmavg.record.metrics import Criterion
+from mmavg.record.metrics import ALIKE, Criterion
 from mmavg.record.rows import UNPREFIXED, Start
 from mmavg.record.state import FINISHED, STOPPED, RunState, state_of
 from mmavg.record.verdict import Verdict, best_unprefixed, format_verdict
 
 FEWEST_VALIDATIONS = 3
-# Scores within this share of each other count as equal.
-_ALIKE = 0.01
-# Shares of the highest learning rate.
-_HELD, _DECAYED = 0.95, 0.2
+_HELD = 0.95  # Of the highest learning rate.
 
 
 class Trend(NamedTuple):
@@ -30,7 +27,7 @@ def trend(curve: Mapping[int, float]) -> Trend | None:
         return None
     steps, best = sorted(curve), max(curve.values())
     earlier = steps[: -math.ceil(len(steps) / 4)]
-    good = next(step for step in steps if curve[step] >= best - _ALIKE * abs(best))
+    good = next(step for step in steps if curve[step] >= best - ALIKE * abs(best))
     return Trend(False, good) if good in earlier else Trend(True, earlier[-1])
 
 
@@ -41,12 +38,8 @@ def advice(result: Verdict, state: RunState) -> str | None:
         return None
     if start != result.record.latest:
         return 'The newest training has no scored file yet, so the table is of an earlier one.'
-    if (
-        state.status == FINISHED
-        and (state.rate_left or 0) < _DECAYED
-        and state.rate_left is not None
-    ):
-        return _after_a_decay(result, criterion, state.rate_left)
+    if state.status == FINISHED and state.has_decayed:
+        return _after_a_decay(result, criterion, state.rate_left or 0)
     name, scores = _leading_curve(result, criterion)
     found = trend({step: criterion.goodness({criterion.key: y}) for step, y in scores.items()})
     resume = _how(result, start.resume) if state.status == STOPPED else ''
@@ -59,11 +52,13 @@ def advice(result: Verdict, state: RunState) -> str | None:
     then = f'{scores[found.since]:.4f} at {start.unit} {found.since}'
     now = f'{scores[max(scores)]:.4f} at {start.unit} {max(scores)}'
     if not found.is_rising:
+        worse = 'falling' if criterion.rule == 'greater' else 'getting worse'
         return (
-            f'The {name} has been flat or falling, from {then} to {now}. Training beyond '
+            f'The {name} has been flat or {worse}, from {then} to {now}. Training beyond '
             f'{start.unit} {found.since} brought nothing.'
         )
-    rising = f'The {name} is still rising, from {then} to {now}'
+    verb = 'rising' if criterion.rule == 'greater' else 'improving'
+    rising = f'The {name} is still {verb}, from {then} to {now}'
     if state.status != FINISHED:
         return f'{rising}.{finish or " Let the run finish."}'
     if state.rate_left is not None and state.rate_left < _HELD:
@@ -101,7 +96,7 @@ def _after_a_decay(result: Verdict, criterion: Criterion, rate_left: float) -> s
     if raw is None or max(averages, default=-math.inf) == -math.inf:
         return f'{decayed}, so a longer run needs a new schedule.'
     gain = max(averages) - criterion.goodness(raw.metrics)
-    if abs(gain) <= _ALIKE * abs(raw.metrics[criterion.key]):
+    if abs(gain) <= ALIKE * abs(raw.metrics[criterion.key]):
         return (
             f'{decayed}, which left nothing to average: no average differs much from the raw '
             f'model. {_hold_it(result.start)}'

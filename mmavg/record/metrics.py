@@ -11,6 +11,8 @@ from typing import Any, Dict, Iterable, Mapping
 from mmavg.errors import InputError
 
 Metrics = Dict[str, float]
+# Scores within this share of each other count as equal.
+ALIKE = 0.01
 
 # The toolboxes' headline keys, without their scope. The first pattern that fits any key decides.
 _HEADLINES = (

@@ -10,6 +10,7 @@ from mmavg.record.importer.logs import Log, log_folders, read_log
 from mmavg.record.rows import RunRecord, Start
 
 RUNNING, STOPPED, FINISHED = 'running', 'stopped', 'finished'
+_DECAYED = 0.12  # Of the highest learning rate, so that one step down to a tenth counts.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class RunState:
     total: int | None = None
     unit: str = 'epoch'
     rate_left: float | None = None  # The latest learning rate as a share of the highest.
+
+    @property
+    def has_decayed(self) -> bool:
+        return self.rate_left is not None and self.rate_left < _DECAYED
 
     @property
     def progress(self) -> list[int] | None:

@@ -34,6 +34,7 @@ from mmavg.record.rows import (
     read_record,
     time_of,
 )
+from mmavg.record.state import state_of
 from mmavg.record.verdict import Verdict, verdict
 from mmavg.record.yardstick import Measure
 
@@ -167,6 +168,9 @@ class RunFolder:
 
     def peak_rate(self) -> float | None:
         return next((row.peak_rate for row in reversed(self._record.course(self.start))), None)
+
+    def has_decayed(self) -> bool:
+        return state_of(self._record).has_decayed
 
     def count_validations(self, tag: str) -> int:
         return sum(row.tag == tag for row in self._record.history(self.start))

@@ -55,11 +55,16 @@ class Contest(Generic[T]):
 
 
 def pick_width(
-    goodness_of: Callable[[Width], float], anchors: Sequence[float], can_refresh: bool, budget: int
+    goodness_of: Callable[[Width], float],
+    anchors: Sequence[float],
+    can_refresh: bool,
+    budget: int,
+    alike: float = 0,
 ) -> Width:
     """Try the anchors, then a refresh of the leader, then ever closer neighbours of the leader.
 
-    Of equal candidates the earlier wins, so the first anchor is the default.
+    Of equal candidates the earlier wins, so the first anchor is the default. If the anchors and
+    the first refresh are within the share `alike` of each other, nothing more is tried.
     """
     tried: dict[tuple[float, bool], float] = {}
     narrowest, widest = _NARROWEST * min(anchors), min(_WIDEST * max(anchors), 0.25)
@@ -73,9 +78,12 @@ def pick_width(
 
     for sigma_rel in anchors:
         attempt(sigma_rel, False)
+    best, _ = leader()
+    attempt(best, can_refresh)
+    scores = list(tried.values()) or [0]
+    if math.isfinite(spread := max(scores) - min(scores)) and spread < alike * abs(max(scores)):
+        return Width(*leader())
     if can_refresh:
-        best, _ = leader()
-        attempt(best, True)
         # A wider average gains more from a refresh, so it may overtake.
         attempt(min((each for each in anchors if each > best), default=best), True)
     count = 0

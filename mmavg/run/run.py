@@ -37,6 +37,8 @@ from mmavg.run.picking import Contest, Width
 from mmavg.run.tracks import Track
 
 LIVE = Overlay({})
+# Closing passes: the other two widths and a refresh. Widths between them then differ by noise.
+_AFTER_A_DECAY = 3
 
 
 @dataclass(frozen=True)
@@ -249,6 +251,7 @@ class Run:
         `weights` is None if the model no longer has the last ones of the training.
         """
         self._step, self.last_write_error = at.step, None
+        self._course.note()
         tag = self._unprefixed.tag
         if validates and weights is not None and not self._folder.scores_at(at, tag):
             self._score_unprefixed(at, weights)
@@ -409,7 +412,7 @@ class Run:
         contest = Contest(
             self._folder,
             prefix,
-            track.budget + 1,
+            1 + min(track.budget, _AFTER_A_DECAY if self._folder.has_decayed() else track.budget),
             score,
             lambda m: self._criterion(m, plan.preference),
             write,

@@ -20,6 +20,7 @@ from mmavg.averaging.tensors import matching
 from mmavg.averaging.weights import Mix, Weights
 from mmavg.checkpoint.format import StateDict, TrackState, builtin
 from mmavg.errors import InputError, describe_mismatch
+from mmavg.record.metrics import ALIKE
 from mmavg.run import shards
 from mmavg.run.cadence import Cadence
 from mmavg.run.host import REFRESH_BATCHES
@@ -266,7 +267,7 @@ class WidthsTrack(Track):
         return Width(DEFAULT_WIDTH, refreshed=True)
 
     def explore(self, goodness_of: Callable[[Width], float], can_refresh: bool) -> None:
-        pick_width(goodness_of, self.widths, can_refresh, self.budget + 1)
+        pick_width(goodness_of, self.widths, can_refresh, self.budget + 1, ALIKE)
 
     def method_of(self, width: Width) -> Method:
         return Power(width.sigma_rel or DEFAULT_WIDTH)

@@ -32,3 +32,14 @@ def test_a_layer_that_multiplies_by_its_momentum_is_refreshed():
     refresh_batchnorm(layer, batches, layer)
     torch.testing.assert_close(layer.running_mean, batches.mean((0, 1)))
     torch.testing.assert_close(layer.running_var, batches.var(1).mean(0))
+
+
+@pytest.mark.slow
+def test_a_compiled_forward_is_not_compiled_again_for_each_batch():
+    graphs, layer = [], nn.Sequential(nn.BatchNorm1d(3))
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+    batches = torch.randn(6, 8, 3)
+    compiled(batches[0])
+    refresh_batchnorm(layer, batches, compiled)
+    assert len(graphs) <= 2
+    torch.testing.assert_close(layer[0].running_mean, batches.mean((0, 1)))

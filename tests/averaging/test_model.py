@@ -398,3 +398,30 @@ def test_a_scalar_is_followed_to_new_memory():
         model.num_batches_tracked.data = torch.tensor(value)
         average.update_parameters(model)
     assert (average.module.scale.item(), average.module.num_batches_tracked.item()) == (3, 6)
+
+
+class Caching(nn.Linear):
+    """As LeViT's attention, it derives something from its weights in `eval()`."""
+
+    def train(self, mode=True):
+        self.doubled = None if mode else 2 * self.weight.detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.doubled.T
+
+
+def test_a_cache_made_in_eval_mode_follows_the_average():
+    model = Caching(1, 1, bias=False)
+    average = AveragedModel(model).eval()
+    for value, mean in ((1, 1), (3, 2), (8, 4)):
+        model.weight.data.fill_(value)
+        average.update_parameters(model)
+        assert average(torch.ones(1, 1)).item() == 2 * mean
+
+
+def test_no_private_guard_of_torch_is_needed(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, 'TensorGuards', raising=False)
+    average = AveragedModel(model := Toy())
+    average.update_parameters(model)
+    assert_same(average.module.state_dict(), model.state_dict())

@@ -12,7 +12,7 @@ from support.reference import assert_same
 from support.runs import NOISY, averaged
 from support.toy import Toy
 
-from mmavg import load_config
+from mmavg import load_config, report
 
 
 @pytest.fixture
@@ -154,3 +154,45 @@ def test_average_goes_with_a_phase_and_with_a_config_s_own_hook(swa, config, tmp
     own = saved(swa.config(epochs=1), tmp_path / 'own.py')
     mmavg('train', own, '--average', '--work-dir', tmp_path / 'own')
     assert {p.name for p in tmp_path.glob('own/*_best.pth')} == {'swa_best.pth', 'auto_best.pth'}
+
+
+@pytest.mark.slow
+def test_the_terminal_is_quiet_and_the_log_is_whole(swa, tmp_path):
+    config = saved(swa.config(hook=None, epochs=3, **NOISY), tmp_path / 'config.py')
+    trained = run('python', ROOT / 'tools/train.py', config, '--average')
+    assert len(trained.splitlines()) <= 70 and 'cost 3 copies' in ''.join(trained.splitlines()[:10])
+    assert all(words in trained for words in ('Epoch(train)', 'toy/swa_mAP: ', 'Deploy: '))
+    (log,) = swa.folder.glob('*/*.log')
+    for words in ('System environment', 'train_dataloader = ', 'Hooks will be executed'):
+        assert words in log.read_text() and words not in trained
+    tested = run('python', ROOT / 'tools/test.py', config, swa.folder)
+    assert len(tested.splitlines()) <= 15 and 'toy/mAP: ' in tested
+
+
+def test_verbose_prints_everything(swa, config, capsys):
+    assert 'Hooks will be executed' in printed(capsys, 'train', config, '--verbose')
+    assert 'Hooks will be executed' not in printed(capsys, 'test', config, swa.folder)
+
+
+def test_the_flag_for_fewer_passes(swa, config, capsys):
+    options = ('--average', '--eval-interval', 2, '--cfg-options', 'train_cfg.max_epochs=5')
+    mmavg('train', config, *options)
+    assert [row['step'] for row in logged(swa.folder) if 'toy/swa_mAP' in row] == [2, 4, 5]
+    assert 'Add --average' in error_of(capsys, 'train', config, '--eval-interval', 2)
+
+
+def test_the_verdict_reaches_tensorboard(swa):
+    pytest.importorskip('tensorboard')
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    runner = swa.train(
+        visualizer=dict(type='Visualizer', vis_backends=[dict(type='TensorboardVisBackend')])
+    )
+    events, deploy = (
+        EventAccumulator(f'{runner.log_dir}/vis_data').Reload(),
+        report(swa.folder).deploy,
+    )
+    assert events.Scalars('verdict/score')[0].value == pytest.approx(deploy.score)
+    (file,) = events.Tensors('verdict/file/text_summary')
+    assert file.tensor_proto.string_val == [deploy.path.encode()]
+    assert events.Tensors('verdict/method/text_summary')

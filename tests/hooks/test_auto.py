@@ -13,7 +13,7 @@ from support.runs import NOISY, Case, averaged, deployed, load, loader, log_text
 from support.toy import Fit, Toy
 from torch import nn
 
-from mmavg import Power
+from mmavg import Power, report
 from mmavg.run.cadence import ThinningCadence
 from mmavg.run.picking import Width, pick_width
 from mmavg.run.tracks import WidthsTrack
@@ -186,3 +186,32 @@ def test_a_search_rebuilds_widths_even_from_one_checkpoint(tmp_path):
     _, default, *others = json.loads((case.folder / 'swa_search.json').read_text())['candidates']
     assert default['kind'] == 'rebuilt' and default['val']['toy/mAP'] == pytest.approx(logged)
     assert len(others) > 3
+
+
+@pytest.mark.parametrize(
+    'scores, gamma, passes',
+    [
+        ([0.5, 0.499, 0.501, 0.502], 1, 3),
+        ([0.5, 0.4, 0.3, 0.2], 0.1, 3),
+        ([0.5, 0.4, 0.3, 0.2], 1, 8),
+    ],
+    ids=['alike', 'decayed', 'neither'],
+)
+def test_the_closing_search_stops_where_it_can_gain_nothing(tmp_path, scores, gamma, passes):
+    script = [0.1] * 5 + scores + [0.1] * 5
+    decay = dict(type='ExponentialLR', gamma=gamma)
+    case = Case('auto', 'epoch', tmp_path)
+    case.train(epochs=3, val_evaluator__script=script, param_scheduler=decay)
+    assert sum(row['closing'] for row in report(tmp_path).validations) == passes
+    assert report(tmp_path).deploy.score == max(scores)
+
+
+def test_the_leader_and_its_wider_neighbour_are_refreshed_and_the_earlier_wins_a_tie():
+    tried = []
+
+    def goodness(width):
+        tried.append(width)
+        return float(width.sigma_rel == 0.02)
+
+    assert pick_width(goodness, (0.05, 0.02, 0.125), True, 5) == Width(0.02)
+    assert tried[3:] == [Width(0.02, True), Width(0.05, True)]

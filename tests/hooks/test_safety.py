@@ -15,7 +15,7 @@ from support.reference import assert_close, assert_same
 from support.runs import Case, averaged, deployed, load, log_text
 from support.toy import At, Stop, Toy, scripted, stop
 
-from mmavg import AveragedModel, report
+from mmavg import AveragedModel, Uniform, report
 
 
 def best_score(path):
@@ -88,7 +88,8 @@ def test_a_run_on_a_remote_backend_resumes_and_has_its_averages_there(swa, tmp_p
     swa.train(epochs=3, val_evaluator=scripted([0] * 3, [0.1, 0.9, 0.1]), **settings)
     if machine == 'new':
         shutil.rmtree(swa.folder)
-    runner = swa.train(resume=True, val_evaluator=scripted([0, 0, 0.95], [0.2] * 3), **settings)
+    raw = [0] * (machine == 'new') + [0, 0, 0.95]  # Without its record, epoch 3 is scored again.
+    runner = swa.train(resume=True, val_evaluator=scripted(raw, [0.2] * 4), **settings)
     assert min(runner.recorder.states) == 13
     assert best_score(tmp_path / 'store/run/swa_best.pth') == 0.9
     assert averaged(tmp_path / 'store/run/swa_model_6.pth')['meta']['mmavg']['n_averaged'] == 6
@@ -183,7 +184,9 @@ def test_a_second_run_in_the_folder_is_refused(swa, tmp_path):
     config, outputs = saved(swa.config(), tmp_path / 'config.py'), []
 
     def start_another(runner):
+        before = set(swa.folder.rglob('*'))
         outputs.append(run('python', ROOT / 'tools/train.py', config, succeeds=False))
+        assert set(swa.folder.rglob('*')) == before
 
     swa.train(At('after_train_iter', start_another, 6), epochs=2)
     assert 'Another training is writing' in outputs[0] and not swa.checkpoint(3).exists()
@@ -213,3 +216,30 @@ def test_any_sequence_of_runs_in_one_folder_keeps_its_best(tmp_path, capsys, see
         tested = case.runner(load_from=deploy['path'], folder=tmp_path / 'test').test()
         assert tested['toy/mAP'] == pytest.approx(deploy['score']) and deploy['score'] >= best
         best = deploy['score']
+
+
+@pytest.mark.parametrize(
+    'monitor',
+    [
+        dict(custom_hooks=[dict(type='EarlyStoppingHook', monitor='toy/swa_mAP', rule='greater')]),
+        dict(param_scheduler=dict(type='ReduceOnPlateauLR', monitor='toy/swa_mAP')),
+    ],
+    ids=['early stopping', 'plateau'],
+)
+def test_a_follower_of_the_average_sits_out_its_failed_pass(swa, monitor):
+    Failing.batches = []
+    runner = swa.train(model=Failing(), epochs=3, **monitor)
+    assert ['toy/swa_mAP' in seen for seen in runner.recorder.metrics] == [True, False, True]
+
+
+class Breaking(Uniform):
+    def update(self, store, n_averaged):
+        store.lerp(self.weight(n_averaged) / (n_averaged < 3))
+
+
+def test_a_method_that_breaks_late_shows_in_the_log_the_table_and_the_report(swa):
+    hook = dict(type='mmavg.AveragingHook', method=Breaking())
+    runner = swa.train(hook=None, custom_hooks=[hook])
+    (problem,) = report(swa.folder).problems
+    assert problem.startswith('At epoch 4') and 'ZeroDivisionError' in problem
+    assert 'in update' in log_text(runner) and f'Survived a failure. {problem}' in log_text(runner)

@@ -42,20 +42,16 @@ def test_the_raw_run_is_bit_identical(host, tmp_path):
     assert watched.raw_scores == plain.raw_scores != watched.averaged_scores
 
 
-def test_files_give_their_logged_scores_and_every_command_names_the_best(host, tmp_path):
-    states, folder = [], tmp_path / 'run'
-    steps = register_optimizer_step_post_hook(
-        lambda optimizer, *_: states.append(
-            dict(enumerate(p.detach().clone() for g in optimizer.param_groups for p in g['params']))
-        )
-    )
-    with steps:
+def test_files_give_their_logged_scores_and_every_command_names_the_best(host, tmp_path, watch):
+    nets, states, folder = [], [], tmp_path / 'run'
+    watch(nets.append)
+    with register_optimizer_step_post_hook(lambda *_: states.append(snapshot(nets[-1]))):
         outcome = host.train(folder)
     (last,) = folder.glob('swa_model_*')
     average, best = host.open(last), outcome.best
     assert loss_of(average) == pytest.approx(outcome.averaged_scores[-1])
     expected = reference.combine(states, reference.power(4 * STEPS, 0.05))
-    assert_close(*(by_sum(each) for each in (average.parameters(), expected.values())))
+    assert_close(snapshot(average), expected)
 
     assert loss_of(host.open(best.path)) == pytest.approx(best.score)
     assert best.score <= min(outcome.raw_scores + outcome.averaged_scores) * (1 + 1e-6)
@@ -65,11 +61,6 @@ def test_files_give_their_logged_scores_and_every_command_names_the_best(host, t
     out = tmp_path / f'model{Path(best.path).suffix}'
     assert mmavg.export(folder, out).score == best.score
     assert_same(snapshot(host.open(out)), snapshot(host.open(best.path)))
-
-
-def by_sum(tensors):
-    """A trainer may put the parameters into groups of its own."""
-    return dict(enumerate(sorted((each.detach() for each in tensors), key=torch.sum)))
 
 
 def test_the_best_raw_weights_outlive_their_checkpoint(host, tmp_path, watch):

@@ -304,8 +304,9 @@ def test_from_state_sees_through_a_compiled_submodule(swa, out):
     model.head = torch.compile(model.head, backend='eager')
     swa.train(model=model, epochs=2)
     mmavg('average', swa.checkpoint(2), '--from-state', '-o', out)
-    assert 'head._orig_mod.weight' in averaged(out)['state_dict']
-    assert_same(averaged(out)['state_dict'], averaged(swa.file(2))['state_dict'])
+    written = averaged(swa.file(2))['state_dict']
+    expected = {key.replace('_orig_mod.', ''): value for key, value in written.items()}
+    assert_same(averaged(out)['state_dict'], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
+import re
+
 import pytest
-from support.commands import error_of, mmavg
-from support.runs import loader
+from support.commands import error_of, mmavg, printed, saved
+from support.runs import NOISY, interrupt, loader
 from support.toy import At, Stop, scripted, stop
 
+from mmavg import report
+from mmavg.checkpoint import headers
 from mmavg.record.importer import load_record
 from mmavg.record.state import learning_rates
 
@@ -25,7 +29,7 @@ def forget_record(case):
 def test_a_resumed_run_reads_as_one(case, capsys, imported):
     schedule = dict(param_scheduler=dict(type='ExponentialLR', gamma=0.9, by_epoch=False))
     with pytest.raises(Stop):
-        evaluator = scripted([0.1, 0.2, 0.8, 0.8], [0.3, 0.4, 0.1, 0.1])
+        evaluator = scripted([0.1, 0.2, 0.6, 0.6], [0.3, 0.4, 0.1, 0.1])
         case.train(At('after_train_iter', stop, 19), val_evaluator=evaluator, **schedule)
     resume = dict(resume=True, load_from=str(case.checkpoint(2)))
     case.train(val_evaluator=scripted([0.3] * 4, [0.5, 0.7, 0.6, 0.6]), **resume, **schedule)
@@ -99,3 +103,71 @@ def test_a_bad_request_gives_one_line(swa, capsys):
     swa.train(epochs=1)
     assert 'keys are: toy/mAP.' in error_of(capsys, 'report', swa.folder, '--metric', 'AP')
     assert '.png' in error_of(capsys, 'report', swa.folder, '-o', 'plot.doc')
+
+
+def test_a_run_in_progress_does_not_look_finished(case):
+    seen = []
+    look = At('after_train_iter', lambda _: seen.append(report(case.folder)), 18)
+    interrupt(case, 'after_train_iter', 19, look)
+    seen.append(report(case.folder))
+    case.train(resume=True)
+    seen.append(report(case.folder))
+    assert [each.status for each in seen] == ['running', 'stopped', 'finished']
+    stopped_at = 4 if case.loop == 'epoch' else 18
+    assert [each.progress[0] for each in seen] == [case.step(4), stopped_at, case.step(6)]
+    assert f'Status: stopped, {stopped_at} of {case.step(6)} ' in str(seen[1])
+
+
+def test_the_closing_passes_are_listed_and_named_in_the_plot(auto, tmp_path):
+    auto.train(**NOISY)
+    found = report(auto.folder, out=tmp_path / 'plot.svg')
+    closing = [row for row in found.validations if row['closing']]
+    assert len(closing) > 2
+    for row in closing:
+        assert f'{row["method"]}' in (tmp_path / 'plot.svg').read_text()
+        assert re.search(rf'\| {row["method"]} +\| {row["score"]:.4f}', str(found))
+
+
+def test_tests_and_comparisons_stay_with_the_run_and_out_of_its_verdict(swa, tmp_path):
+    swa.train(epochs=2)
+    before = report(swa.folder).deploy
+    config = saved(swa.config(test_evaluator__script=[7, 8]), tmp_path / 'config.py')
+    mmavg('test', config, swa.folder)
+    mmavg('compare', config, swa.checkpoint(1), swa.file(1), '--split', 'test')
+    found = report(swa.folder)
+    assert found.deploy == before and '+1.0000 against' in str(found)
+    assert [
+        (row['path'], row['split'], row['score'], row['difference']) for row in found.tests
+    ] == [
+        (before.path, 'test', 7, None),
+        (str(swa.checkpoint(1)), 'test', 7, -1),
+        (str(swa.file(1)), 'test', 8, 1),
+    ]
+    swa.file(1).unlink()
+    assert len(report(swa.folder).tests) == 2
+
+
+def test_a_read_only_folder_gets_a_note(swa, tmp_path, capsys, monkeypatch):
+    swa.train(epochs=2)
+    config, opening = saved(swa.config(), tmp_path / 'config.py'), open
+
+    def read_only(path, mode='r', *arguments, **keywords):  # Permissions do not bind root.
+        if str(path).startswith(str(swa.folder)) and set(mode) & set('wa+'):
+            raise PermissionError(13, 'Read-only file system', str(path))
+        return opening(path, mode, *arguments, **keywords)
+
+    monkeypatch.setattr('builtins.open', read_only)
+    output = printed(capsys, 'report', swa.folder)
+    assert 'Deploy: ' in output and 'Note: there is no plot' in output
+    output = printed(capsys, 'test', config, swa.folder, '--work-dir', tmp_path / 'test')
+    assert 'toy/mAP' in output and 'Note: the result is not kept' in output
+
+
+def test_each_file_of_a_folder_without_a_record_is_opened_once(swa, monkeypatch):
+    swa.train()
+    forget_record(swa)
+    headers._read_header.cache_clear()
+    opened, read = [], headers.read_checkpoint
+    monkeypatch.setattr(headers, 'read_checkpoint', lambda p, **k: opened.append(p) or read(p, **k))
+    report(swa.folder)
+    assert sorted(opened) == sorted(swa.folder.glob('*.pth'))

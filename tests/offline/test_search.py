@@ -76,9 +76,12 @@ def test_an_interrupted_search_goes_on_until_something_changes(search, tmp_path,
         count_calls(patch, Fit, 'compute_metrics', interrupt_at=4)
         assert main(['search', str(config), str(search.case.folder), '--budget', '8']) == 130
     calls = count_calls(monkeypatch, Fit, 'compute_metrics')
-    assert (len(search('--budget', 8)['candidates']), len(calls)) == (8, 5)
+    assert (len(search('--budget', 8)['candidates']), len(calls)) == (
+        8,
+        6,
+    )  # Of the first three, one checked the run's score.
     search('--budget', 8, val_dataloader=loader(seed=3), test_dataloader=loader(seed=3))
-    assert len(calls) == 5 + 8
+    assert len(calls) == 6 + 1 + 8
 
 
 def test_a_truncated_checkpoint_is_left_out(search, capsys):

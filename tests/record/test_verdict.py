@@ -196,3 +196,8 @@ def test_checkpoints_by_iteration_get_the_scores_of_their_epochs(swa):
     saver = dict(default_hooks__checkpoint__by_epoch=False, default_hooks__checkpoint__interval=2)
     runner = swa.train(epochs=3, val_evaluator=scripted([1, 9, 2], [3] * 3), **saver)
     assert deployed(runner) == swa.folder / 'iter_8.pth' and 'at epoch 2' in log_text(runner)
+
+
+def test_of_equal_scores_the_later_step_wins(swa, report):
+    swa.train(epochs=4, val_evaluator=scripted([1, 9, 9, 2], [3] * 4))
+    assert report(swa.folder)['deploy']['path'] == str(swa.checkpoint(3))

@@ -47,6 +47,33 @@ def test_the_warm_up_stays_and_the_rate_is_then_held(tmp_path, name):
     assert rates_of(cfg) == pytest.approx(first_epoch + HELD * 2)
 
 
+@pytest.mark.parametrize(
+    'schedule',
+    [
+        dict(type='ConstantLR', factor=0.1),
+        dict(type='ConstantLR', factor=0.1, end=99),
+        dict(type='LinearLR', start_factor=0.5, end_factor=0.1),
+        [dict(type='ConstantLR', factor=0.1), WARM_UP, STEPS],
+        dict(type='MultiStepLR', milestones=[0, 2]),
+    ],
+    ids=str,
+)
+def test_the_held_rate_is_the_config_s_highest(tmp_path, schedule):
+    cfg = toy_config(tmp_path, epochs=3, param_scheduler=schedule)
+    # MMEngine ends a scheduler without an `end` one step before the run.
+    peak, rates = max(rates_of(cfg)[:8]), rates_of(held(cfg))
+    assert max(rates) == pytest.approx(peak) == rates[-1] and peak < 0.1
+
+
+def test_a_fraction_of_the_peak_is_held_and_resumed(tmp_path, capsys):
+    cfg = toy_config(tmp_path / 'run', epochs=2, param_scheduler=[WARM_UP, STEPS])
+    assert rates_of(held(held(cfg, 0.25))) == pytest.approx([rate / 4 for rate in WARM + HELD])
+    config = saved(cfg, tmp_path / 'config.py')
+    mmavg('train', config, '--hold-fraction', 0.5)
+    assert '--hold-fraction 0.5' in error_of(capsys, 'train', config, '--resume', '--hold-lr')
+    assert 'up to 1' in error_of(capsys, 'train', config, '--hold-fraction', 2)
+
+
 def test_an_swa_phase_still_follows(tmp_path):
     cfg = toy_config(tmp_path, epochs=2, param_scheduler=SCHEDULES['poly alone'][0])
     rates = rates_of(held(add_swa_phase(cfg, 1, lr=0.02)))
@@ -83,6 +110,8 @@ def test_a_real_detector_keeps_only_its_warm_up(name):
     [
         (dict(param_scheduler=dict(type='OneCycleLR', eta_max=1)), 'OneCycleLR'),
         (dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min=1)), 'CosineAnnealingLR'),
+        (dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min_ratio=10)), 'Cosine'),
+        (dict(param_scheduler=dict(type='ExponentialLR', gamma=1.1)), 'ExponentialLR'),
         (dict(default_hooks__param_scheduler=dict(type='YOLOv5ParamSchedulerHook')), 'YOLOv5'),
     ],
 )

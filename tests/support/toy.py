@@ -35,7 +35,7 @@ class Toy(BaseModel):
 
     def forward(self, x, y, mode='tensor'):
         errors = (self.predict(x) - y).square().mean(1)
-        return {'loss': errors.mean()} if mode == 'loss' else errors.tolist()
+        return {'loss': errors.mean()} if mode == 'loss' else errors.cpu().tolist()
 
 
 @DATASETS.register_module()

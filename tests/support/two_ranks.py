@@ -1,5 +1,6 @@
 """Checks that run inside each of two ranks. They share one launch, which takes longer than they."""
 
+import itertools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import FlexibleRunner
 from torch.distributed.device_mesh import init_device_mesh
@@ -106,6 +108,31 @@ def a_pass_that_fails_on_one_rank_is_given_up_on_all(folder):
     assert dist.get_rank() or 'out of memory' in log_text(runner)
 
 
+def a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all(folder):
+    class Preparing(Hook):
+        calls = itertools.count()
+
+        def before_val(self, runner):
+            if next(self.calls) == 1 and dist.get_rank() == 1:
+                raise RuntimeError('no gallery')
+
+    class FailingRefresh(Toy):
+        def forward(self, x, y, mode='tensor'):
+            if mode == 'loss' and not torch.is_grad_enabled() and dist.get_rank() == 1:
+                raise RuntimeError('CUDA out of memory')
+            return super().forward(x, y, mode)
+
+    runner = ddp_runner(Case('swa', 'epoch', folder / 'hook'), Toy(), epochs=2)
+    runner.register_hook(Preparing())
+    runner.train()
+    assert ['toy/swa_mAP' in seen for seen in runner.recorder.metrics] == [False, True]
+    case = Case('swa', 'epoch', folder / 'refresh')
+    runner = ddp_runner(case, FailingRefresh(), epochs=2, hook=dict(update_bn=2))
+    runner.train()
+    assert len(runner.recorder.metrics) == 2
+    assert dist.get_rank() or 'out of memory' in log_text(runner)
+
+
 def a_checkpoint_that_only_rank_zero_has_stops_all(folder):
     case = Case('swa', 'epoch', folder / str(dist.get_rank()))
     ddp_runner(case, Toy(), epochs=1).train()
@@ -123,6 +150,7 @@ if __name__ == '__main__':
         fsdp_only_watches_and_holds_a_share,
         fsdp_resumes_its_average,
         a_pass_that_fails_on_one_rank_is_given_up_on_all,
+        a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all,
         a_checkpoint_that_only_rank_zero_has_stops_all,
     ):
         with independent_runners():

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 
-import numpy as np
-from mmavg.scoring import coco_matches
-from mmavg.tables import format_table
+import torch
 
 from benchmarks.growth import Meter, in_a_new_process
 from benchmarks.workloads import seconds
-from mmavg.offline.report import Report
+from mmavg import report
+from mmavg.offline.coco_matches import ClassMatches, Matches
+from mmavg.offline.compare import paired_interval
+from mmavg.text import format_table
 
 _LOSSES = ('loss', 'loss_cls', 'loss_bbox', 'loss_rpn_cls', 'loss_rpn_bbox', 'time', 'data_time')
 
@@ -33,7 +33,7 @@ def _report(epochs: int) -> list[str]:
                 if step % 300 == 0:
                     print(json.dumps({'coco/bbox_mAP': 0.3, 'time': 1, 'step': epoch}), file=stream)
         meter = Meter('cpu')
-        duration = seconds(lambda: Report.of(Path(name)).as_text(), 'cpu')
+        duration = seconds(lambda: report(name), 'cpu')
         return [f'{log.stat().st_size / 1e6:.0f}', f'{duration:.1f}', f'{meter.peak() / 1e6:.0f}']
 
 
@@ -43,25 +43,22 @@ def measure_report(device: str) -> str:
 
 
 def measure_compare(device: str) -> str:
-    """7 objects and 100 detections in each of 5,000 images, with 80 classes, for two models."""
-    random, images, truths, found = np.random.default_rng(0), 5000, [], []
-    for image in range(images):
-        boxes, kinds = random.uniform(20, 300, (7, 4)), random.integers(0, 80, 7)
-        truths += [
-            dict(image_id=image, category_id=kind, bbox=box, iscrowd=0)
-            for box, kind in zip(boxes.tolist(), kinds.tolist())
+    """Two models' matches on 5,000 images, each with 7 objects and 100 detections of 80 classes."""
+    torch.manual_seed(0)
+    images, classes = 5000, 80
+    count = 100 * images // classes
+
+    def matches() -> Matches:
+        of_classes = [
+            ClassMatches(
+                torch.randint(images, (count,)),
+                (torch.rand(10, count) < 0.04).to(torch.int8),
+                (torch.rand(images) < 7 / classes).int(),
+            )
+            for _ in range(classes)
         ]
-        near = random.integers(0, 7, 100)
-        shapes = boxes[near] + random.normal(size=(100, 4)) * random.uniform(2, 60, (100, 1))
-        guesses = np.where(random.random(100) < 0.6, kinds[near], random.integers(0, 80, 100))
-        found.append(coco_matches.Detections(image, guesses, random.random(100), shapes.clip(1)))
-    coco = SimpleNamespace(imgs=range(images), dataset={'annotations': truths})
+        return Matches(list(map(str, range(classes))), of_classes, False)
 
-    def bootstrap() -> None:
-        for _ in 'AB':
-            matches = coco_matches.match(coco, found, range(80), np.linspace(0.5, 0.95, 10), False)
-            coco_matches.class_precisions(matches, coco_matches.bootstrap_counts(images, 1000))
-
-    return (
-        f'Matching two models and 1,000 draws on {images} images: {seconds(bootstrap, "cpu"):.0f} s'
-    )
+    both = matches(), matches()
+    duration = seconds(lambda: paired_interval(*both, 1000), 'cpu')
+    return f'1,000 paired draws on {images} images: {duration:.0f} s'

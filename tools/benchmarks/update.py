@@ -10,8 +10,6 @@ from typing import Any, Callable
 
 import torch
 from ema_pytorch import EMA
-from mmavg.hooks.cadence import ThinningCadence
-from mmavg.tables import format_table
 from mmengine.hooks import EMAHook as StockEMAHook
 from mmengine.hooks import Hook
 from timm.utils import ModelEmaV3
@@ -19,7 +17,9 @@ from torch.optim import swa_utils
 
 from benchmarks.workloads import DETECTORS, detector, float_elements, images, make_runner, seconds
 from mmavg import AutoAverageHook, EMAHook
-from mmavg.hooks.auto import OTHER_WIDTHS
+from mmavg.run.cadence import ThinningCadence
+from mmavg.run.tracks import OTHER_WIDTHS
+from mmavg.text import format_table
 
 MOMENTUM = 0.0002
 ROUNDS, WARM_UP = 60, 5
@@ -116,8 +116,14 @@ def measure_host(device: str) -> str:
             tensor.data = tensor.new_ones([1] * tensor.dim())
         with TemporaryDirectory() as folder:
             medians = _medians(model, 'cpu', folder)
-        rows.append([name, *(f'{1000 * value:.2f}' for value in medians.values())])
-    return format_table(['Host milliseconds per update', *medians], rows)
+        ratios = min(medians[peer] for peer in PEERS), medians['--average']
+        figures = [
+            *(1000 * value for value in medians.values()),
+            *(r / medians['mmavg'] for r in ratios),
+        ]
+        rows.append([name, *(f'{value:.2f}' for value in figures)])
+    header = ['Host milliseconds per update', *medians, 'Fastest peer / ours', '--average / ours']
+    return format_table(header, rows)
 
 
 def measure(device: str) -> str:

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
-from mmavg.tables import format_table
 from mmengine.runner import ValLoop
 
 from benchmarks.workloads import detector, images, make_runner, seconds
 from mmavg import EMAHook, LAWAHook, SWAHook
+from mmavg.text import format_table
 
 
 def _validations(device: str, averages: int, count: int) -> tuple[float, float]:

@@ -70,8 +70,11 @@ def complete(record: RunRecord) -> list[Row]:
     headers = _unknown_files(record, logs)
     starts.import_starts(record, logs, headers, has_logs=bool(folders))
     files = _Files(record, logs, headers)
-    # Of files with equal scores the first is named, so the trainer's own come before copies.
-    for path in sorted(headers, key=lambda path: not files.is_in_series(path)):
+    # Our own first, since they may hold a checkpoint's score. Then the trainer's before their
+    # copies, since of files with equal scores the first is named.
+    for path in sorted(
+        headers, key=lambda p: (not headers[p].is_result, not files.is_in_series(p))
+    ):
         files.add(path, headers[path])
     new = [start for start in record.starts.values() if start.id not in had[0]]
     return [*new, *record.validations[had[1] :], *record.files[had[2] :]]

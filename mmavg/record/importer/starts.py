@@ -51,12 +51,16 @@ def import_starts(
     }
     # A stranger's file describes its start too, so the folder must bear it out.
     named = {row.start for row in _rows(record)} | {log.name for log in logs}
+    savers = {header.log for header in headers.values()}
+    is_unclaimed = not any(log.progress or log.validations or log.name in savers for log in logs)
     for start in described.values():
-        if {start.id, start.log} & named or (is_blank and not has_logs):
+        if {start.id, start.log} & named or (is_blank and is_unclaimed):
             record.add(start)
-    for log in logs:
-        _import_log(record, log, headers)
     pointed = read_header(Path(work_dir.last_checkpoint(record.folder) or ''))
+    # Whatever its clock said, the start that saved last may go on from any other that saved.
+    latest = max(savers, default='') + '+'
+    for log in sorted(logs, key=lambda log: latest if log.name == pointed.log else log.name):
+        _import_log(record, log, headers)
     stamps = {h.log for h in headers.values() if not has_logs and is_blank} | {pointed.log}
     for stamp in sorted(stamps - {''}):  # Of starts whose logs are gone.
         own = [header for header in headers.values() if header.log == stamp]

@@ -1,0 +1,181 @@
+"""What is particular to the Hugging Face Trainer. test_contract.py has the promises."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import reference
+from support.commands import mmavg
+from support.hosts import column
+from support.plain import loss_of, points, snapshot
+from support.reference import assert_close, assert_same
+
+from mmavg import InputError, report
+
+transformers = pytest.importorskip('transformers')
+from support.on_transformers import Config, Model, trainer_in  # noqa: E402
+
+from mmavg.huggingface import auto_average  # noqa: E402
+
+
+def gpt2():
+    """Its head is tied, and is left out of its files."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def vit():
+    """Its files have other keys than it has."""
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.ViTConfig(image_size=4, patch_size=2, **sizes)
+    return transformers.ViTForImageClassification(config)
+
+
+def trainer_of(model, folder, **settings):
+    stream = torch.Generator().manual_seed(0)
+    if 'ViT' in type(model).__name__:
+        images = torch.randn(40, 3, 4, 4, generator=stream)
+        rows = [dict(pixel_values=each, labels=int(each.sum() > 0)) for each in images]
+    else:
+        texts = torch.randint(8, (40, 8), generator=stream)
+        rows = [dict(input_ids=each, labels=each) for each in texts]
+    data = dict(train_dataset=rows[:32], eval_dataset=rows[32:])
+    return trainer_in(folder, model, data, label_names=['labels'], **settings)
+
+
+@pytest.mark.parametrize(
+    'settings',
+    [
+        dict(gradient_accumulation_steps=3, eval_strategy='steps', eval_steps=3),
+        dict(bf16=True, max_steps=10),
+        dict(objects=dict(eval_dataset={name: points(name) for name in ('val', 'other')})),
+    ],
+    ids=['accumulation', 'bf16', 'two sets'],
+)
+def test_other_ways_to_train_keep_the_promises(tmp_path, settings):
+    plain = trainer_in(tmp_path / 'plain', Model(Config(), 0.3), **settings)
+    plain.train()
+    watched = trainer_in(tmp_path / 'run', Model(Config(), 0.3), **settings)
+    averaging = auto_average(watched)
+    watched.train()
+    assert_same(snapshot(watched.model), snapshot(plain.model))
+    keys = {key for row in plain.state.log_history for key in row if key.startswith('eval')}
+    for key in (key for key in keys if key.endswith('loss')):
+        scores, history = column(plain.state.log_history, key), watched.state.log_history
+        assert column(history, key) == scores
+        assert len(column(history, key.replace('eval_', 'eval_swa_'))) == len(scores)
+    opened = Model.from_pretrained(averaging.best.path)
+    checker = trainer_in(tmp_path / 'check', opened, bf16='bf16' in settings)
+    assert checker.evaluate()['eval_loss'] == averaging.best.score
+
+
+@pytest.mark.parametrize('make', [gpt2, vit])
+def test_the_model_ends_as_the_verdict_s_weights(tmp_path, make):
+    trainer = trainer_of(make(), tmp_path, load_best_model_at_end=True)
+    averaging = auto_average(trainer)
+    trainer.train()
+    opened = type(trainer.model).from_pretrained(averaging.best.path)
+    assert_same(snapshot(trainer.model), snapshot(opened))
+    assert trainer.evaluate()['eval_loss'] == averaging.best.score < trainer.state.best_metric
+
+
+def test_a_lora_run_holds_and_writes_its_adapter_alone(tmp_path):
+    peft = pytest.importorskip('peft')
+    lora = peft.LoraConfig(r=2, target_modules=['c_attn'], fan_in_fan_out=True)
+    trainer = trainer_of(peft.get_peft_model(gpt2(), lora), tmp_path / 'run', learning_rate=3)
+    averaging = auto_average(trainer)
+    trainer.train()
+    state = torch.load(tmp_path / 'run/checkpoint-16/mmavg_state.pt')['mmavg']['swa_']
+    assert {'lora' in key for key in state['average'].keys() - {'n_averaged'}} == {True}
+    mmavg('export', tmp_path / 'run', '-o', tmp_path / 'adapter')
+    for folder in (averaging.best.path, tmp_path / 'adapter'):
+        opened = peft.PeftModel.from_pretrained(gpt2(), folder)
+        assert (
+            trainer_of(opened, tmp_path / 'check').evaluate()['eval_loss'] == averaging.best.score
+        )
+    averaging.load_best()
+    assert trainer.evaluate()['eval_loss'] == averaging.best.score
+
+
+@pytest.mark.parametrize('hold_lr', [True, 0.5])
+def test_the_rate_is_held_after_its_warm_up(tmp_path, hold_lr):
+    settings = dict(lr_scheduler_type='cosine', warmup_steps=2, logging_steps=1)
+    trainer = trainer_in(tmp_path, **settings)
+    auto_average(trainer, hold_lr=hold_lr)
+    trainer.train()
+    rates = column(trainer.state.log_history, 'learning_rate')
+    assert rates == pytest.approx([hold_lr * rate for rate in (0, 0.15, *[0.3] * 14)])
+    auto_average(trainer := trainer_in(tmp_path, num_train_epochs=5, **settings))
+    with pytest.raises(InputError, match='was trained with hold_lr'):
+        trainer.train(resume_from_checkpoint=True)
+
+
+def test_the_key_is_the_trainer_s(tmp_path):
+    trainer = trainer_in(tmp_path, metric_for_best_model='loss', greater_is_better=True)
+    averaging = auto_average(trainer)
+    trainer.train()
+    assert report(tmp_path).rule == 'greater' and averaging.best.score >= trainer.state.best_metric
+
+
+def test_nothing_of_ours_is_pushed_to_a_hub(tmp_path):
+    trainer, pushes = trainer_in(tmp_path), []
+    trainer.args.push_to_hub = True  # Only now, so that no repository is made.
+    trainer.push_to_hub = lambda *arguments, **keywords: pushes.append(1)
+    trainer._push_from_checkpoint = lambda folder: None
+    averaging = auto_average(trainer)
+    trainer.train()
+    assert not pushes and Path(averaging.best.path).relative_to(tmp_path).parts[0][0] == '_'
+    assert report(tmp_path).deploy == averaging.best
+
+
+def test_the_verdict_reaches_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    averaging = auto_average(trainer := trainer_in(tmp_path, report_to='tensorboard'))
+    trainer.train()
+    events = EventAccumulator(str(next(tmp_path.rglob('events.*')).parent)).Reload()
+    assert events.Scalars('train/verdict/score')[0].value == pytest.approx(averaging.best.score)
+    assert len(events.Scalars('eval/swa_loss')) == 4
+    (file,) = events.Tensors('verdict/file/text_summary')
+    assert file.tensor_proto.string_val == [averaging.best.path.encode()]
+
+
+def test_what_cannot_work_is_refused_at_once(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match='would keep raw weights for an averaged score'):
+        auto_average(trainer_in(tmp_path, metric_for_best_model='swa_loss'))
+    for name in ('deepspeed', 'fsdp'):
+        setattr((trainer := trainer_in(tmp_path)).args, name, 'on')
+        with pytest.raises(InputError, match='shard the weights'):
+            auto_average(trainer)
+    (trainer := trainer_in(tmp_path)).create_optimizer_and_scheduler(16)
+    with pytest.raises(InputError, match='scheduler of your own'):
+        auto_average(trainer, hold_lr=True)
+    monkeypatch.setattr(transformers.Trainer, 'save_model', lambda self, output_dir: None)
+    with pytest.raises(InputError, match='lacks a part'):
+        auto_average(trainer)
+
+
+def test_a_run_without_mmavg_is_averaged_in_the_order_of_its_steps(tmp_path):
+    trainer_in(tmp_path, save_total_limit=None, num_train_epochs=3).train()
+    mmavg('average', tmp_path, '--last', 2, '-o', tmp_path / 'mean')
+    states = [snapshot(Model.from_pretrained(tmp_path / f'checkpoint-{n}')) for n in (8, 12)]
+    opened = Model.from_pretrained(tmp_path / 'mean')
+    assert_close(snapshot(opened), reference.combine(states, [0.5, 0.5]))
+    assert loss_of(opened.net) > 0 and not (tmp_path / 'mean/optimizer.pt').exists()
+
+
+def test_sharded_folders_are_averaged_into_one(tmp_path):
+    model, states = gpt2(), []
+    for step in (9, 10, 11):
+        for parameter in model.parameters():
+            parameter.data.normal_()
+        model.save_pretrained(tmp_path / f'checkpoint-{step}', max_shard_size=1000)
+        states.append(snapshot(model))
+    mmavg('average', tmp_path, '--last', 2, '-o', tmp_path / 'mean')
+    assert len(list(tmp_path.glob('mean/*.safetensors'))) > 2
+    opened = type(model).from_pretrained(tmp_path / 'mean')
+    assert_close(snapshot(opened), reference.combine(states[1:], [0.5, 0.5]))

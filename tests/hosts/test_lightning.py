@@ -1,0 +1,220 @@
+"""What is particular to Lightning. test_contract.py has the promises."""
+
+import argparse
+import sys
+
+import pytest
+import torch
+from support import commands, reference
+from support.commands import error_of, mmavg
+from support.hosts import column
+from support.plain import STEPS, Killed, Net, batches, loss_of, snapshot
+from support.reference import assert_close, assert_same
+
+from mmavg import InputError, report
+
+pl = pytest.importorskip('lightning.pytorch')
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint  # noqa: E402
+from support.on_lightning import Module, Steps, logged, trainer_in  # noqa: E402
+
+from mmavg.lightning import AutoAverage  # noqa: E402
+
+
+def fit(folder, *callbacks, module=None, splits=('val',), ckpt_path=None, **settings):
+    pl.seed_everything(0)
+    trainer = trainer_in(folder, *callbacks, **settings)
+    loaders = batches('train', shuffle=True), list(map(batches, splits)) or None
+    trainer.fit(module or Module(0.3), *loaders, ckpt_path=ckpt_path)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    'settings',
+    [
+        dict(accumulate_grad_batches=3, val_check_interval=3),
+        dict(precision='bf16-mixed', num_sanity_val_steps=2, enable_progress_bar=True),
+        dict(max_steps=10, max_epochs=-1, reload_dataloaders_every_n_epochs=1),
+        dict(splits=('val', 'other')),
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_other_ways_to_train_keep_the_promises(tmp_path, settings):
+    averaging = AutoAverage(refresh=lambda module: module.net(**next(iter(batches('train')))))
+    plain, watched = fit(tmp_path / 'plain', **settings), fit(tmp_path, averaging, **settings)
+    assert_same(snapshot(watched.model), snapshot(plain.model))
+    for key, value in plain.callback_metrics.items():
+        assert watched.callback_metrics[key] == value
+        assert column(logged(watched), key) == column(logged(plain), key)
+        assert len(column(logged(watched), f'swa_{key}')) == len(column(logged(plain), key))
+    opened = Module.load_from_checkpoint(averaging.best.path)
+    checker = trainer_in(tmp_path / 'check', precision=settings.get('precision', 32))
+    (scores,) = checker.validate(opened, batches('val'), verbose=False)
+    assert scores['val_loss'] == averaging.best.score and opened.hparams.dropout == 0.3
+    assert column(logged(watched), 'verdict/score') == [averaging.best.score]
+
+
+def test_the_other_package_takes_the_same_callback(tmp_path):
+    package = pytest.importorskip('pytorch_lightning')
+
+    class Other(Steps, package.LightningModule):
+        pass
+
+    trainer = fit(tmp_path, averaging := AutoAverage(), module=Other(), package=package)
+    averaging.load_best()
+    assert loss_of(trainer.model.net) == pytest.approx(averaging.best.score)
+    assert report(trainer.log_dir).deploy == averaging.best
+
+
+def test_torchmetrics_score_each_pass_alone(tmp_path):
+    from torchmetrics import MeanMetric
+
+    class Measured(Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = MeanMetric()
+
+        def validation_step(self, batch, batch_idx):
+            self.mean.update(self.net(**batch))
+            self.log('val_error', self.mean, batch_size=8)
+            super().validation_step(batch, batch_idx)
+
+    rows = logged(fit(tmp_path, AutoAverage('val_error'), module=Measured()))
+    for prefix in ('', 'swa_'):
+        assert column(rows, f'{prefix}val_error') == pytest.approx(
+            column(rows, f'{prefix}val_loss')
+        )
+
+
+def test_the_key_is_that_of_the_checkpoints(tmp_path):
+    trainer = fit(
+        tmp_path, ModelCheckpoint(tmp_path, monitor='val_loss', mode='max'), AutoAverage()
+    )
+    found = report(tmp_path)
+    assert (found.key, found.rule) == ('val_loss', 'greater')
+    assert found.deploy.score >= max(column(logged(trainer), 'val_loss'))
+
+
+def test_early_stopping_follows_the_average_and_sits_out_an_unscored_validation(tmp_path):
+    stopping = EarlyStopping('swa_val_loss', patience=1, min_delta=99)
+    trainer = fit(tmp_path, stopping, averaging := AutoAverage(eval_interval=2), max_epochs=9)
+    assert trainer.current_epoch == 4 and averaging.best.score is not None
+
+
+class Decaying(Module):
+    rates = []
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        optimizer.register_step_post_hook(
+            lambda each, *_: self.rates.append(each.param_groups[0]['lr'])
+        )
+        factors = [0.25, 0.5, 1] + [0.9**step for step in range(1, 30)]
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factors[step])
+        return [optimizer], [dict(scheduler=schedule, interval='step')]
+
+
+@pytest.mark.parametrize('hold_lr', [True, 0.5])
+def test_the_rate_is_held_after_its_warm_up_also_across_a_resume(tmp_path, hold_lr):
+    Decaying.rates = []
+    fit(tmp_path, ModelCheckpoint(tmp_path), AutoAverage(hold_lr=hold_lr), module=Decaying())
+    (newest,) = tmp_path.glob('epoch=*')
+    resume = dict(module=Decaying(), ckpt_path=newest, max_epochs=5)
+    with pytest.raises(InputError, match='was trained with hold_lr'):
+        fit(tmp_path, AutoAverage(), **resume)
+    fit(tmp_path, ModelCheckpoint(tmp_path), AutoAverage(hold_lr=hold_lr), **resume)
+    assert Decaying.rates == pytest.approx([hold_lr * r for r in (0.025, 0.05, *[0.1] * 18)])
+
+
+def test_a_resume_into_a_new_version_stays_with_the_files_to_beat(tmp_path):
+    first = fit(tmp_path, earlier := AutoAverage())
+    resume = dict(ckpt_path=first.checkpoint_callback.best_model_path, max_epochs=5)
+    second = fit(tmp_path, later := AutoAverage(), **resume)
+    assert second.log_dir != first.log_dir and later.best.score <= earlier.best.score
+    assert report(first.log_dir).progress == [5, 5]
+
+
+def test_a_stopped_run_says_how_far_it_is_and_how_to_go_on(tmp_path):
+    def kill(trainer, *_):
+        assert report(tmp_path).status == 'running'
+        if trainer.current_epoch == 2:
+            raise Killed
+
+    killer = pl.callbacks.LambdaCallback(on_train_batch_start=kill)
+    with pytest.raises(Killed):
+        fit(tmp_path, AutoAverage(work_dir=tmp_path), killer)
+    found = report(tmp_path)
+    assert (found.status, found.progress) == ('stopped', [2, 4]) and 'ckpt_path' in found.advice
+
+
+def test_without_validation_the_default_width_is_the_guess(tmp_path):
+    fit(tmp_path, averaging := AutoAverage(), splits=())
+    assert (averaging.best.weights, averaging.best.score) == ('swa_', None)
+    Module.load_from_checkpoint(averaging.best.path)
+
+
+def test_the_verdict_reaches_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    trainer = fit(
+        tmp_path, averaging := AutoAverage(), logger=pl.loggers.TensorBoardLogger(tmp_path)
+    )
+    events = EventAccumulator(trainer.log_dir).Reload()
+    assert events.Scalars('verdict/score')[0].value == pytest.approx(averaging.best.score)
+    assert len(events.Scalars('swa_val_loss')) == 4
+    (file,) = events.Tensors('verdict/file/text_summary')
+    assert file.tensor_proto.string_val == [averaging.best.path.encode()]
+
+
+@pytest.mark.parametrize('cause', ['swa_val_loss', 'DeepSpeedStrategy', 'replaces', 'lacks a part'])
+def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, monkeypatch, cause):
+    others, settings = [], {}
+    if cause == 'swa_val_loss':
+        others = [ModelCheckpoint(monitor=cause)]
+    elif cause == 'DeepSpeedStrategy':  # Known by its name, since the real one needs a GPU.
+        settings = dict(strategy=type(cause, (pl.strategies.SingleDeviceStrategy,), {})())
+    elif cause == 'replaces':
+        others = [pl.callbacks.StochasticWeightAveraging(0.1)]
+    else:
+        connectors = sys.modules['lightning.pytorch.trainer.connectors.checkpoint_connector']
+        monkeypatch.delattr(connectors._CheckpointConnector, 'dump_checkpoint')
+    monkeypatch.setattr(Net, 'watch', pytest.fail)
+    with pytest.raises(InputError, match=cause):
+        fit(tmp_path, AutoAverage(), *others, **settings)
+
+
+@pytest.mark.parametrize('given', ['the folder', 'the files'])
+def test_a_run_without_mmavg_is_averaged_in_the_order_of_its_steps(tmp_path, given):
+    trainer = fit(tmp_path, ModelCheckpoint(save_top_k=-1, save_last=True), max_epochs=12)
+    folder = tmp_path / trainer.log_dir / 'checkpoints'
+    sources = [trainer.log_dir] if given == 'the folder' else sorted(folder.glob('epoch=*'))
+    mmavg('average', *sources, '--last', 2, '-o', tmp_path / 'mean.ckpt')
+    last = (folder / f'epoch={epoch}-step={STEPS * (epoch + 1)}.ckpt' for epoch in (10, 11))
+    states = [snapshot(Module.load_from_checkpoint(path)) for path in last]
+    opened = Module.load_from_checkpoint(tmp_path / 'mean.ckpt')
+    assert_close(snapshot(opened), reference.combine(states, [0.5, 0.5]))
+    assert opened.hparams.dropout == 0.3 and 'loops' not in torch.load(tmp_path / 'mean.ckpt')
+
+
+def test_hyperparameters_of_any_class_stop_no_run(tmp_path, capsys):
+    module = Module()
+    module.hparams['options'] = argparse.ArgumentError(None, 'of no allowed class').args, Net
+    fit(tmp_path, averaging := AutoAverage(work_dir=tmp_path), module=module)
+    averaging.load_best()
+    assert report(tmp_path).deploy == averaging.best
+    assert '--trust-checkpoints' in error_of(capsys, 'export', tmp_path, '-o', tmp_path / 'a.ckpt')
+
+
+def test_importing_mmavg_loads_no_trainer_and_a_missing_one_gets_one_line():
+    script = """
+import sys, mmavg
+mmavg.Averager
+print({'lightning', 'pytorch_lightning', 'transformers'} & {*sys.modules})
+sys.modules.update(dict.fromkeys(['lightning', 'pytorch_lightning', 'transformers']))
+for name in ('lightning', 'huggingface'):
+    try:
+        __import__(f'mmavg.{name}')
+    except ImportError as error:
+        print(error)
+"""
+    loaded, first, second = commands.run('python', '-c', script).splitlines()[-3:]
+    assert loaded == 'set()' and '[lightning]' in first and '[huggingface]' in second

@@ -1,0 +1,221 @@
+"""compare on a detector whose detections are known, scored by the real CocoMetric."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from mmengine.model import BaseModel
+from mmengine.registry import DATASETS, MODELS
+from support.commands import error_of, saved
+from support.runs import build, toy_config
+
+from mmavg import compare, report, text
+from mmavg.offline.coco_matches import ClassMatches, Matches
+from mmavg.offline.compare import paired_interval
+
+IMAGES, CLASSES = 40, ('cat', 'dog')
+
+
+@DATASETS.register_module()
+class Numbers:
+    metainfo = dict(classes=CLASSES)
+
+    def __init__(self, cumulative_sizes=None):
+        if cumulative_sizes:  # As a ConcatDataset of two.
+            self.metainfo = [dict(self.metainfo, cumulative_sizes=cumulative_sizes)] * 2
+
+    def __len__(self):
+        return IMAGES
+
+    def __getitem__(self, index):
+        return dict(number=index)
+
+
+@MODELS.register_module()
+class Finder(BaseModel):
+    """Image n has one object of the class n % 2. Of each class it finds the first `found`."""
+
+    def __init__(self, found=(0, 0)):
+        super().__init__()
+        self.found = torch.nn.Parameter(torch.tensor(found, dtype=torch.float32))
+
+    def forward(self, number, mode='predict'):
+        if mode == 'loss':
+            return dict(loss=0 * self.found.sum())
+        return [self._sample(int(each)) for each in number]
+
+    def _sample(self, number):
+        count = int(number // 2 < self.found[number % 2])
+        found = dict(
+            bboxes=torch.tensor([[0.0, 0, 10, 10]])[:count],
+            scores=torch.ones(count),
+            labels=torch.full((count,), number % 2),
+        )
+        return dict(img_id=number, ori_shape=(20, 20), pred_instances=found)
+
+
+def recall_as_ap(found):
+    """Precision is 1 up to the recall, at 101 levels of it."""
+    return np.mean(np.linspace(0, 1, 101) <= found / (IMAGES / 2))
+
+
+class Setup:
+    def __init__(self, folder):
+        self.folder, self.labels = folder, folder / 'val.json'
+        self.write_labels(first_id=1)
+
+    def write_labels(self, first_id):
+        box = dict(bbox=[0, 0, 10, 10], area=100, iscrowd=0)
+        content = dict(
+            info={},
+            images=[dict(id=n) for n in range(IMAGES)],
+            categories=[dict(id=n, name=name) for n, name in enumerate(CLASSES)],
+            annotations=[
+                dict(box, id=first_id + n, image_id=n, category_id=n % 2) for n in range(IMAGES)
+            ],
+        )
+        self.labels.write_text(json.dumps(content))
+
+    def config(self, **metric):
+        data = dict(
+            dataset=dict(type='Numbers'),
+            batch_size=IMAGES,
+            sampler=dict(type='DefaultSampler', shuffle=False),
+        )
+        evaluator = dict(type='mmdet.CocoMetric', ann_file=str(self.labels), **metric)
+        loaders = {f'{split}_dataloader': data for split in ('train', 'val', 'test')}
+        return toy_config(
+            self.folder / 'run',
+            epochs=1,
+            model=dict(type='Finder'),
+            val_evaluator=evaluator,
+            **loaders,
+        )
+
+    def file(self, *found):
+        path = self.folder / f'{found}.pth'
+        torch.save(dict(state_dict=Finder(found).state_dict()), path)
+        return path
+
+
+@pytest.fixture
+def setup(tmp_path):
+    return Setup(tmp_path)
+
+
+@pytest.mark.det
+def test_the_better_file_is_named_with_unrounded_scores_and_signed_classes(setup):
+    worse, better = setup.file(5, 13), setup.file(19, 12)
+    forward, backward = (
+        compare(setup.config(), worse, better),
+        compare(setup.config(), better, worse),
+    )
+    cat, dog = recall_as_ap(19) - recall_as_ap(5), recall_as_ap(12) - recall_as_ap(13)
+    assert forward.scores[0] == pytest.approx((recall_as_ap(5) + recall_as_ap(13)) / 2, abs=1e-9)
+    assert forward.classes == pytest.approx(dict(cat=cat, dog=dog)) and cat > 0 > dog
+    assert forward.difference == pytest.approx((cat + dog) / 2) == -backward.difference
+    assert 0 < forward.interval[0] < forward.difference < forward.interval[1]
+    assert backward.interval == pytest.approx([-end for end in forward.interval[::-1]])
+    assert str(forward).endswith('B is better.') and str(backward).endswith('A is better.')
+    assert f'{cat:+.4f}' in str(forward)
+
+
+@pytest.mark.det
+def test_draws_are_paired_so_one_image_is_no_evidence(setup):
+    same = compare(setup.config(), setup.file(10, 10), setup.file(10, 10))
+    assert same.interval == [0, 0] and 'may be noise' in str(same)
+    close = compare(setup.config(), setup.file(10, 10), setup.file(11, 10))
+    assert close.interval[0] == 0 < close.interval[1] < 0.1 and 'may be noise' in str(close)
+
+
+@pytest.mark.det
+@pytest.mark.parametrize(
+    'metric', [{}, dict(classwise=True), dict(proposal_nums=(1, 10, 100))], ids=str
+)
+def test_scores_are_the_log_s_also_where_pycocotools_miscounts(setup, capsys, metric):
+    setup.write_labels(first_id=0)
+    logged = build(setup.config(**metric), model=Finder((9, 9))).val()['coco/bbox_mAP']
+    file = setup.file(9, 9)
+    with text.printing_notices():
+        result = compare(setup.config(**metric), file, file)
+    assert round(result.scores[0], 3) == logged < recall_as_ap(9) - 0.01
+    assert 'has the id 0' in capsys.readouterr().err
+
+
+@pytest.mark.det
+def test_an_interval_is_recorded_from_the_run_s_own_side(setup):
+    cfg = setup.config()
+    cfg.default_hooks.swa = dict(type='mmavg.SWAHook')
+    build(cfg, model=Finder((5, 5))).train()
+    result = compare(cfg, cfg.work_dir, setup.file(19, 19))
+    (row,) = report(cfg.work_dir).tests
+    assert row['interval'] == [-end for end in result.interval[::-1]] and row['difference'] < 0
+
+
+@pytest.mark.det
+@pytest.mark.parametrize('content', [b'\xff\xfe{}', b'{"images": [', None])
+def test_a_bad_annotation_file_gives_one_line(setup, tmp_path, capsys, content):
+    unlabelled = setup.labels.read_bytes().replace(b'"annotations"', b'"notes"')
+    setup.labels.write_bytes(content or unlabelled)
+    config, file = saved(setup.config(), tmp_path / 'config.py'), setup.file(9, 9)
+    assert str(setup.labels) in error_of(capsys, 'compare', config, file, file)
+
+
+def finding(hits):
+    """One object in each image, of which `hits` are found: the AP is nearly their share."""
+    (images,) = torch.where(torch.from_numpy(hits))
+    outcomes, objects = torch.ones(1, len(images)), torch.ones(len(hits), dtype=torch.int32)
+    return Matches(['thing'], [ClassMatches(images, outcomes, objects)], False)
+
+
+def test_the_interval_covers_a_known_difference_95_times_in_100():
+    random, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        difficulty = random.random(100)
+        first, second = difficulty < 0.5, (difficulty > 0.1) & (difficulty < 0.7)
+        low, high = paired_interval(finding(first), finding(second), 200)
+        covered.append(low <= 0.1 <= high)
+    assert 0.915 < np.mean(covered) < 0.98
+    # That of a paired difference of shares: each image gives -1, 0 or 1.
+    spread = np.std(second.astype(int) - first) / 10
+    low, high = paired_interval(finding(first), finding(second), 4000)
+    assert high - low == pytest.approx(2 * 1.96 * spread, rel=0.08)
+
+
+@pytest.mark.det
+def test_of_several_data_sets_the_verdict_s_key_is_compared(setup):
+    cfg, halves = setup.config(), [IMAGES // 2, IMAGES]
+    metrics = [cfg.val_evaluator, cfg.val_evaluator]
+    cfg.val_evaluator = dict(
+        type='mmdet.MultiDatasetsEvaluator', metrics=metrics, dataset_prefixes=['first', 'second']
+    )
+    cfg.val_dataloader.dataset = dict(type='Numbers', cumulative_sizes=halves)
+    logged = build(cfg, model=Finder((12, 12))).val()
+    result = compare(cfg, setup.file(12, 12), setup.file(20, 20))
+    assert result.key == 'first/coco/bbox_mAP' and result.interval == [0, 0]
+    assert round(result.scores[0], 3) == logged[result.key] != logged['second/coco/bbox_mAP']
+
+
+@MODELS.register_module()
+class TeacherAndStudent(BaseModel):
+    def __init__(self, teacher=(0, 0), student=(0, 0), semi_test_cfg=None):
+        super().__init__()
+        self.teacher, self.student = Finder(teacher), Finder(student)
+        self.semi_test_cfg = semi_test_cfg
+
+    def forward(self, number, mode='predict'):
+        return getattr(self, self.semi_test_cfg['predict_on'])(number)
+
+
+@pytest.mark.det
+@pytest.mark.parametrize('half, sign', [('teacher', 1), ('student', -1)])
+def test_of_a_teacher_and_its_student_the_one_that_ships_is_compared(setup, tmp_path, half, sign):
+    cfg = setup.config()
+    cfg.model = dict(type='TeacherAndStudent', semi_test_cfg=dict(predict_on=half))
+    cfg.val_cfg = dict(type='mmdet.TeacherStudentValLoop')
+    for name, found in (('a', [(2, 2), (19, 19)]), ('b', [(18, 18), (3, 3)])):
+        torch.save(TeacherAndStudent(*found).state_dict(), tmp_path / f'{name}.pth')
+    result = compare(cfg, tmp_path / 'a.pth', tmp_path / 'b.pth')
+    assert result.key == f'{half}/coco/bbox_mAP'
+    assert all(sign * value > 0.5 for value in (result.difference, *result.interval))
