@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 from mmavg.huggingface import auto_average
@@ -49,6 +49,6 @@ trainer.train(resume_from_checkpoint=any(work_dir.glob('checkpoint-*')))
 
 best = averaging.best
 assert best is not None
-opened = AutoPeftModelForCausalLM.from_pretrained(best.path)
+opened = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(BASE), best.path)
 loss = Trainer(opened, settings, eval_dataset=val).evaluate()['eval_loss']
 print(f'{best.path} was logged with {best.score:.4f}, and gives {loss:.4f}.')

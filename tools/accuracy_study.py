@@ -16,21 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
-from study.runs import (
-    DATA,
-    DETECTORS,
-    SCHEDULES,
-    TUNING_SEED,
-    Result,
-    Run,
-    fetch_backbone,
-    train_and_score,
-)
+from study import presenting, results
+from study.results import DATA, DETECTORS, SCHEDULES, TUNING_SEED, Result, Run
+from study.runs import fetch_backbone, train_and_score
 
 from mmavg.files import atomic_write
 
 DOCS = Path(__file__).resolve().parents[1] / 'docs'
-SEEDS = (1, 2, 3)
 # Where the search for each schedule's rate begins.
 FIRST_RATES = {
     'RTMDet': {'decay': 0.032, 'held': 0.008, 'cooled': 0.016},
@@ -83,6 +75,7 @@ def main() -> None:
     parser.add_argument('data', type=Path, help=f'the folder that has {" and ".join(DATA)}')
     parser.add_argument('--work-dir', type=Path, default=Path('work_dirs/accuracy_study'))
     parser.add_argument('--jobs', type=int, default=2, help='runs at a time (default: 2)')
+    parser.add_argument('--seeds', type=int, default=3, help='after the tuning (default: 3)')
     parser.add_argument('--run', help=argparse.SUPPRESS)
     args = parser.parse_args()
     for name in (name for name in DATA if not (args.data / name / 'train.json').is_file()):
@@ -95,7 +88,10 @@ def main() -> None:
         return
     with ThreadPoolExecutor(args.jobs) as pool:
         tuned = list(pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, SCHEDULES)))
-        list(pool.map(study.result, (run._replace(seed=seed) for seed in SEEDS for run in tuned)))
+        seeds = range(1, args.seeds + 1)
+        list(pool.map(study.result, (run._replace(seed=seed) for seed in seeds for run in tuned)))
+    results.save(study.results, DOCS / 'accuracy.jsonl')
+    presenting.write(results.load(DOCS / 'accuracy.jsonl'), DOCS)
 
 
 if __name__ == '__main__':

@@ -47,7 +47,7 @@ def check_setup(runner: Runner, plans: Sequence[Plan]) -> None:
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
-                    f'score. Use the plain key: {plan.name} writes {prefix}best.pth by itself.'
+                    f'score. Use the unprefixed key: {plan.name} writes {prefix}best.pth by itself.'
                 )
         if plan.preference.key != 'auto' and has_prefix(plan.preference.key, prefix):
             raise InputError(
@@ -66,8 +66,8 @@ def _check_file_names(runner: Runner, prefix: str) -> None:
             rf'({re.escape(prefix)}(model_\d+|best)|raw_best)\.pth', name, re.IGNORECASE
         ):
             raise InputError(
-                f'CheckpointHook(filename_tmpl={saver.filename_tmpl!r}) gives checkpoints the names '
-                f'of raw_best.pth or of the {prefix} files. Change the template or the prefix.'
+                f'CheckpointHook(filename_tmpl={saver.filename_tmpl!r}) gives checkpoints the '
+                f'name of raw_best.pth or of a {prefix} file. Change the template or the prefix.'
             )
 
 
@@ -157,7 +157,7 @@ def _check_monitored_in_time(runner: Runner, plan: Plan, who: str, active: range
         raise InputError(
             f'{who} would fail at {facts.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "
-            'val_begin, or monitor the plain key.'
+            'val_begin, or monitor the unprefixed key.'
         )
 
 

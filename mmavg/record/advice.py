@@ -26,9 +26,17 @@ def trend(curve: Mapping[int, float]) -> Trend | None:
     if len(curve) < FEWEST_VALIDATIONS:
         return None
     steps, best = sorted(curve), max(curve.values())
-    earlier = steps[: -math.ceil(len(steps) / 4)]
     good = next(step for step in steps if curve[step] >= best - ALIKE * abs(best))
-    return Trend(False, good) if good in earlier else Trend(True, earlier[-1])
+    earlier = steps[: -math.ceil(len(steps) / 4)]
+    if good not in earlier:
+        return Trend(True, earlier[-1])
+    # A loss gains little at each validation, but three like gains in a row add up.
+    last = [curve[step] for step in steps[-4:]]
+    if len(last) == 4 and last[-1] == best and good > steps[-4]:
+        gains = [after - before for before, after in zip(last, last[1:])]
+        if min(gains) > sum(gains) / 10:
+            return Trend(True, steps[-4])
+    return Trend(False, good)
 
 
 def advice(result: Verdict, state: RunState) -> str | None:

@@ -114,7 +114,7 @@ def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validati
 
 def name_of(row: Validation | File) -> str:
     if row.tag in UNPREFIXED:
-        return f'plain ({UNPREFIXED_NAMES[row.tag]})'
+        return UNPREFIXED_NAMES[row.tag]
     return f'{row.tag} {row.label}'.strip()
 
 

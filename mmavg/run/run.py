@@ -35,10 +35,11 @@ from mmavg.run.folder import Position, RunFolder, continuing, open_record, yards
 from mmavg.run.host import REFRESH_BATCHES, Host, refreshed_statistics
 from mmavg.run.picking import Contest, Width
 from mmavg.run.tracks import Track
+from mmavg.text import format_score
 
 LIVE = Overlay({})
 # Closing passes: the other two widths and a refresh. Widths between them then differ by noise.
-_AFTER_A_DECAY = 3
+PASSES_AFTER_A_DECAY = 3
 
 
 @dataclass(frozen=True)
@@ -398,9 +399,8 @@ class Run:
                     metrics = self._agreed(given)
                     self._folder.note_validation(at, prefix, metrics, label, True)
                     if criterion := self._criterion(metrics, plan.preference):
-                        self._host.logger.info(
-                            plan.about(f'{label}: {criterion.key} {criterion.score(metrics)}')
-                        )
+                        shown = format_score(criterion.score(metrics))
+                        self._host.logger.info(plan.about(f'{label}: {criterion.key} {shown}'))
             return metrics or {}
 
         def write(width: Width, metrics: Metrics) -> None:
@@ -409,10 +409,13 @@ class Run:
                     plan, weights_of(width), info_of(width, metrics), at, [best_stem(prefix)]
                 )
 
+        budget = track.budget
+        if self._folder.has_decayed():
+            budget = min(budget, PASSES_AFTER_A_DECAY)
         contest = Contest(
             self._folder,
             prefix,
-            1 + min(track.budget, _AFTER_A_DECAY if self._folder.has_decayed() else track.budget),
+            1 + budget,
             score,
             lambda m: self._criterion(m, plan.preference),
             write,

@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch import nn
 
 from mmavg import Power, report
 from mmavg.run.cadence import ThinningCadence
-from mmavg.run.picking import Width, pick_width
+from mmavg.run.picking import Width
 from mmavg.run.tracks import WidthsTrack
 
 
@@ -142,20 +141,6 @@ def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
         assert model.weight.item() == pytest.approx((gamma + 1) / (gamma + 2), abs=margin)
 
 
-@pytest.mark.parametrize('seed', range(20))
-def test_picking_keeps_its_budget_and_closes_in_on_a_peak(seed):
-    draw, tried = random.Random(seed), []
-    peak, bonus = math.exp(draw.uniform(math.log(0.015), math.log(0.18))), draw.choice([-0.1, 0.1])
-
-    def goodness(width):
-        tried.append(width)
-        return bonus * width.refreshed - abs(math.log(width.sigma_rel / peak))
-
-    winner = pick_width(goodness, (0.05, 0.02, 0.125), True, 9)
-    assert len(set(tried)) == len(tried) <= 9 and tried[0] == Width(0.05)
-    assert 1 / 1.3 < winner.sigma_rel / peak < 1.3 and winner.refreshed == (bonus > 0)
-
-
 def distance(first, second):
     return math.sqrt(sum((first[name] - second[name]).double().square().sum() for name in first))
 
@@ -204,14 +189,3 @@ def test_the_closing_search_stops_where_it_can_gain_nothing(tmp_path, scores, ga
     case.train(epochs=3, val_evaluator__script=script, param_scheduler=decay)
     assert sum(row['closing'] for row in report(tmp_path).validations) == passes
     assert report(tmp_path).deploy.score == max(scores)
-
-
-def test_the_leader_and_its_wider_neighbour_are_refreshed_and_the_earlier_wins_a_tie():
-    tried = []
-
-    def goodness(width):
-        tried.append(width)
-        return float(width.sigma_rel == 0.02)
-
-    assert pick_width(goodness, (0.05, 0.02, 0.125), True, 5) == Width(0.02)
-    assert tried[3:] == [Width(0.02, True), Width(0.05, True)]

@@ -75,3 +75,9 @@ def test_a_trend_is_that_of_the_last_quarter():
     assert trend(rising) == (True, 6) and trend({**rising, 8: 0}) == (True, 6)
     assert trend({**rising, 6: 9}) == (False, 6) and trend({1: 1, 2: 2}) is None
     assert trend({1: -5, 2: -1.001, 3: -1}) == (False, 2)
+
+
+def test_small_steady_gains_are_a_rise_and_a_plateau_is_none():
+    assert trend({20: -3.802, 40: -3.781, 60: -3.754, 80: -3.729}) == (True, 20)
+    assert trend({1: 0.3, 2: 0.5, 3: 0.501, 4: 0.502}) == (False, 2)
+    assert trend({1: 0.5, 2: 0.501, 3: 0.502, 4: 0.503}) == (False, 1)

@@ -2,117 +2,168 @@
 
 from __future__ import annotations
 
+import re
+from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Dict, Iterable, List
-
-from mmavg.tables import format_table
+from typing import Iterable
 
 from mmavg.offline.plots import COLOURS, GREY, picture
-from study.runs import RUNS, Scores
+from mmavg.text import format_table
+from study.replaying import advice_calls, shortened_search
+from study.results import DATA, DETECTORS, SCHEDULES, TUNING_SEED, Result, Results, Run
 
-Results = Dict[str, List[Scores]]
-_SCHEDULES = {
-    'constant': 'Held constant (`--hold-lr`)',
-    'partial': 'Cosine down to 30%',
-    'cooldown': 'Cool-down in the last sixth',
-    'cyclic': 'Cyclic phase (`--swa 8`)',
-}
+SETTINGS = list(product(DATA, DETECTORS))
+VAL, TEST = 0, 1
+_NAMES = {'bccd': 'BCCD', 'cards': 'Cards'}
 
 
-def _spread(values: Iterable[float], sign: str = '') -> str:
-    values = list(values)
+def _title(data: str, detector: str) -> str:
+    return f'{_NAMES[data]}, {detector}'
+
+
+def _seeds(results: Results, *arm: str) -> dict[Run, Result]:
+    return {
+        run: results[run] for run in sorted(results) if run[:3] == arm and run.seed != TUNING_SEED
+    }
+
+
+def _test(results: Results, arm: tuple[str, ...], file: str) -> list[float]:
+    return [each.files[file][TEST] for each in _seeds(results, *arm).values()]
+
+
+def _minus(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
+    return [a - b for a, b in zip(ours, theirs)]
+
+
+def _spread(values: list[float], sign: str = '+') -> str:
     return f'{mean(values):{sign}.1f} ± {stdev(values):.1f}'
 
 
-def _regimes(results: Results) -> Results:
-    return {RUNS[name].regime: seeds for name, seeds in results.items() if RUNS[name].regime}
-
-
-def _gains(results: Results) -> str:
-    rows = []
-    for regime, seeds in _regimes(results).items():
-        best = max(seeds[0].fixed, key=lambda title: mean(s.fixed[title] for s in seeds))
-        rows.append(
-            (
-                regime,
-                _spread(s.raw for s in seeds),
-                _spread(s.verdict for s in seeds),
-                _spread((s.verdict - s.raw for s in seeds), '+'),
-                ', '.join(f'{s.verdict - s.raw:+.1f}' for s in seeds),
-                best,
-                _spread((s.verdict - s.fixed[best] for s in seeds), '+'),
-            )
-        )
-    header = ['Regime', 'Last raw', "Verdict's file", 'Gain', 'Gain by seed']
-    return format_table([*header, 'Best fixed setting', 'Verdict against it'], rows)
-
-
-def _fixed(results: Results) -> str:
-    regimes = _regimes(results)
-    titles = list(next(iter(regimes.values()))[0].fixed)
+def _with_means(header: list[str], columns: list[list[list[float]]], first_sign: str = '+') -> str:
+    """A row for each setting, from the seeds' values. A column may lack a setting."""
+    signs = [first_sign, *'+' * len(columns)]
     rows = [
-        [
-            regime,
-            *(
-                f'{mean(s.fixed[t] - s.raw for s in seeds):+.1f}' if t in seeds[0].fixed else None
-                for t in titles
-            ),
-        ]
-        for regime, seeds in regimes.items()
+        [_title(*setting), *(_spread(c[n], s) if c[n] else None for c, s in zip(columns, signs))]
+        for n, setting in enumerate(SETTINGS)
     ]
-    return format_table(['Regime', *titles], rows)
+    means = (f'{mean(map(mean, filter(None, c))):{s}.2f}' for c, s in zip(columns, signs))
+    return format_table(header, [*rows, ['Mean', *means]])
 
 
-def _recipes(results: Results) -> str:
+def schedules(results: Results) -> str:
+    control = [_test(results, (*each, 'decay'), 'last raw') for each in SETTINGS]
+    arms = {
+        'Decay, averaged': ('decay', 'verdict'),
+        'Held, raw': ('held', 'last raw'),
+        'Held, averaged': ('held', 'verdict'),
+        'Cooled, averaged': ('cooled', 'verdict'),
+    }
+    gains = [
+        [_minus(_test(results, (*s, schedule), file), base) for s, base in zip(SETTINGS, control)]
+        for schedule, file in arms.values()
+    ]
+    return _with_means(['Test AP', 'Tuned decay, raw', *arms], [control, *gains], '')
+
+
+def _mean_curve(results: Results, arm: tuple[str, ...], kind: str) -> dict[float, float]:
+    curves = [dict(map(tuple, getattr(each, kind))) for each in _seeds(results, *arm).values()]  # type: ignore[arg-type]
+    return {epoch: mean(curve[epoch] for curve in curves) for epoch in curves[0]}
+
+
+def rates(results: Results) -> str:
     rows = []
-    for name, seeds in results.items():
-        run = RUNS[name]
-        if run.schedule in _SCHEDULES:
-            pairs = list(zip(seeds, results[f'{run.detector.lower()}_stock']))
-            rows.append(
-                (
-                    run.detector,
-                    _SCHEDULES[run.schedule],
-                    _spread((ours.verdict - stock.raw for ours, stock in pairs), '+'),
-                    ', '.join(f'{ours.verdict - stock.raw:+.1f}' for ours, stock in pairs),
-                    _spread((ours.verdict_val - stock.verdict_val for ours, stock in pairs), '+'),
-                )
+    for setting in SETTINGS:
+        tuned = [next(iter(_seeds(results, *setting, each))).rate for each in SCHEDULES]
+        last, goal = max(_mean_curve(results, (*setting, 'decay'), 'raw').items())
+        held = _mean_curve(results, (*setting, 'held'), 'averaged')
+        reached = next((f'{e:g} of {last:g}' for e in held if held[e] >= goal), 'Never')
+        worst = min(
+            mean(_minus(*(_test(results, (*setting, each), f) for f in ('verdict', 'last raw'))))
+            for each in SCHEDULES
+        )
+        rows.append([_title(*setting), *(f'{rate:g}' for rate in tuned), reached, f'{worst:+.1f}'])
+    header = ['Tuned peak rate', 'Decay', 'Held', 'Cooled', 'Epochs to match the decay']
+    return format_table([*header, 'Verdict against its own raw, worst'], rows)
+
+
+def candidates(results: Results) -> str:
+    """What the verdict's file would gain if it could be the candidate, where that wins on val."""
+
+    def gains(setting: tuple[str, str], name: str) -> list[float]:
+        by_seed = zip(*(_seeds(results, *setting, each).values() for each in SCHEDULES))
+        return [
+            mean(
+                max(run.files['verdict'], run.files[name], key=lambda pair: pair[VAL])[TEST]
+                - run.files['verdict'][TEST]
+                for run in runs
             )
-    header = ['Detector', 'Schedule, with `--average`', 'Test, over the stock schedule', 'By seed']
+            for runs in by_seed
+            if name in runs[0].files
+        ]
+
+    names = ('half and half', 'step beyond', 'raw, refreshed')
+    cooling = [
+        _minus(*(_test(results, (*setting, each), 'verdict') for each in ('cooled', 'held')))
+        for setting in SETTINGS
+    ]
+    columns = [cooling, *([gains(setting, name) for setting in SETTINGS] for name in names)]
+    return _with_means(['Gain in test AP', 'Cooling', *map(str.capitalize, names)], columns)
+
+
+def search(results: Results) -> str:
+    rows = []
+    for schedule in SCHEDULES:
+        runs = [each for s in SETTINGS for each in _seeds(results, *s, schedule).values()]
+        passes, costs = zip(*(shortened_search(run, schedule == 'decay') for run in runs))
+        whole = mean(len(run.closing) for run in runs)
+        cells = f'{whole:.1f}', f'{mean(passes):.1f}', max(passes), f'{mean(costs):.2f}'
+        rows.append([schedule.title(), *cells])
     return format_table(
-        [*header, 'Val, over the stock schedule with `--average`'], sorted(rows, reverse=True)
+        ['Schedule', 'Passes, whole', 'Stopped early', 'At most', 'Val AP lost'], rows
     )
 
 
-def tables(results: Results) -> str:
-    return (
-        f'## `--average`\n\n{_gains(results)}\n\n'
-        f'## Fixed settings, over the last raw model\n\n{_fixed(results)}\n\n'
-        f'## Other schedules at equal compute\n\n{_recipes(results)}\n'
-    )
+def advice(results: Results) -> str:
+    runs = (each for setting in SETTINGS for each in _seeds(results, *setting, 'held').values())
+    calls = [call for run in runs for call in advice_calls(run)]
+    rows = [
+        [name, sum(said == kind for said, _ in calls), calls.count((kind, kind))]
+        for name, kind in (('Still rising', True), ('Flat or falling', False))
+    ]
+    right = sum(said == happened for said, happened in calls)
+    rows.append(['All', len(calls), f'{right} ({right / len(calls):.0%})'])
+    return format_table(['Advice', 'Given', 'Right'], rows)
+
+
+def with_tables(page: str, results: Results) -> str:
+    """Each table follows a comment with its name."""
+    for table in (schedules, rates, candidates, search, advice):
+        mark = f'<!-- {table.__name__} -->\n'
+        page = re.sub(rf'{mark}(\|.*\n)*', f'{mark}{table(results)}\n', page)
+    return page
 
 
 def plot(results: Results, path: Path) -> None:
-    regimes = _regimes(results)
-    with picture(path, height=4) as figure:
-        axes = figure.subplots()
-        for y, seeds in enumerate(regimes.values()):
-            for offset, label, colour, gains in (
-                (-0.15, '--average', COLOURS[0], [s.verdict - s.raw for s in seeds]),
-                (0.15, 'SWA', GREY, [s.fixed['SWA'] - s.raw for s in seeds]),
-            ):
-                axes.plot(
-                    gains,
-                    [y + offset] * len(gains),
-                    'o',
-                    color=colour,
-                    fillstyle='none',
-                    label=None if y else label,
-                )
-                axes.plot(mean(gains), y + offset, '|', color=colour, markersize=14, mew=2.5)
-        axes.axvline(0, color='black', linewidth=0.8)
-        axes.set_yticks(range(len(regimes)), list(regimes))
-        axes.invert_yaxis()
-        axes.set_xlabel('Test AP over the last raw model (circles: seeds; bar: mean)')
-        figure.legend(loc='outside upper center', ncols=2, frameon=False)
+    curves = (
+        ('Tuned decay, raw', 'decay', 'raw', GREY, '.--'),
+        ('Held, raw', 'held', 'raw', COLOURS[1], 'x:'),
+        ('Held, averaged', 'held', 'averaged', COLOURS[0], 'o-'),
+    )
+    with picture(path, height=6) as figure:
+        for axes, setting in zip(figure.subplots(2, 2).flat, SETTINGS):
+            for label, schedule, kind, colour, style in curves:
+                curve = _mean_curve(results, (*setting, schedule), kind)
+                axes.plot(list(curve), list(curve.values()), style, color=colour, label=label)
+            axes.set(title=_title(*setting), xticks=list(curve))
+        figure.supxlabel('Epoch', size=11)
+        figure.supylabel('Validation AP, mean over seeds', size=11)
+        figure.legend(
+            *axes.get_legend_handles_labels(), loc='outside upper center', ncols=3, frameon=False
+        )
+
+
+def write(results: Results, docs: Path) -> None:
+    page = docs / 'accuracy.md'
+    page.write_text(with_tables(page.read_text(encoding='utf-8'), results), encoding='utf-8')
+    plot(results, docs / 'accuracy.png')

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Dict, List, NamedTuple
+from typing import Dict
+from unittest import mock
 
 import torch
 from mmengine.config import Config
@@ -16,49 +17,11 @@ from mmavg.averaging.batchnorm import refresh_batchnorm, training_batchnorms
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.cli import main
 from mmavg.files import atomic_write
+from study.results import DATA, DETECTORS, TUNING_SEED, Result, Run
 
 CONFIGS = Path(__file__).resolve().parents[2] / 'configs/bccd'
-DETECTORS = {'RTMDet': ('rtmdet_micro.py', 20), 'FCOS': ('fcos_r18.py', 10)}
-DATA = {
-    'bccd': (('RBC', 'WBC', 'Platelets'), (192, 128)),
-    'cards': (('nine', 'ten', 'jack', 'queen', 'king', 'ace'), (128, 160)),
-}
-SCHEDULES = ('decay', 'held', 'cooled')
-TUNING_SEED = 0
 METRIC = 'coco/bbox_mAP'
 Tensors = Dict[str, torch.Tensor]
-Curve = List[List[float]]
-
-
-class Run(NamedTuple):
-    data: str
-    detector: str
-    schedule: str
-    rate: float
-    seed: int
-
-    @property
-    def name(self) -> str:
-        return '_'.join(map(str, self))
-
-    @property
-    def epochs(self) -> int:
-        return DETECTORS[self.detector][1]
-
-
-@dataclass(frozen=True)
-class Result:
-    """Box AP, from 0 to 100. The curves and the closing passes are on the validation split."""
-
-    raw: Curve  # Pairs of epoch and score.
-    averaged: Curve
-    closing: dict[str, float]  # By method, in the order of the passes.
-    # On val and on test: the last raw weights, the verdict's file and the cheap candidates.
-    files: dict[str, list[float]] = field(default_factory=dict)
-
-    @property
-    def best(self) -> float:
-        return max([*(score for _, score in self.raw + self.averaged), *self.closing.values()])
 
 
 def fetch_backbone(path: Path) -> None:
@@ -105,11 +68,13 @@ def train_and_score(run: Run, data: Path, folder: Path) -> Result:
     cfg, config = _config(run, data), folder / 'config.py'
     cfg.dump(str(config))
     flags = ['--average' if run.schedule == 'decay' else '--hold-lr']
-    # All passes are kept, so that a shorter search can be checked on them.
     budget = 0 if run.seed == TUNING_SEED else 8
     flags += ['--cfg-options', f'default_hooks.swa.budget={budget}']
-    if main(['train', str(config), '--work-dir', str(folder), *flags]):
-        raise SystemExit(1)
+    with ExitStack() as stack:  # The search never stops early, so that its rules can be checked.
+        stack.enter_context(mock.patch('mmavg.run.tracks.ALIKE', 0))
+        stack.enter_context(mock.patch('mmavg.run.run.PASSES_AFTER_A_DECAY', budget))
+        if main(['train', str(config), '--work-dir', str(folder), *flags]):
+            raise SystemExit(1)
     rows = list(map(json.loads, (folder / 'mmavg_record.jsonl').read_text().splitlines()))
     scores = [
         (row, 100 * row['metrics'].get(METRIC, 0)) for row in rows if row['row'] == 'validation'

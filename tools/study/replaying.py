@@ -1,0 +1,39 @@
+"""The product's own rules for stopping, replayed on a run's recorded scores."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from mmavg.record.advice import FEWEST_VALIDATIONS, trend
+from mmavg.record.metrics import ALIKE
+from mmavg.run.picking import Width, pick_width
+from mmavg.run.run import PASSES_AFTER_A_DECAY
+from mmavg.run.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
+from study.results import Result
+
+
+def shortened_search(result: Result, has_decayed: bool) -> tuple[int, float]:
+    """The closing passes that are spent, and the validation AP that the verdict loses by that."""
+    scores = {Width(DEFAULT_WIDTH): result.averaged[-1][1]}
+    for label, score in result.closing.items():
+        scores[Width(float(re.findall(r'\d\.\d+', label)[0]), 'refreshed' in label)] = score
+    tried = []
+
+    def goodness(width: Width) -> float:
+        tried.append(scores[width])
+        return scores[width]
+
+    budget = 1 + (PASSES_AFTER_A_DECAY if has_decayed else 8)
+    can_refresh = any(width.refreshed for width in scores)
+    pick_width(goodness, (DEFAULT_WIDTH, *OTHER_WIDTHS), can_refresh, budget, ALIKE)
+    return len(tried) - 1, result.best - max(*tried, *(y for _, y in result.raw + result.averaged))
+
+
+def advice_calls(result: Result) -> Iterator[tuple[bool, bool]]:
+    """For each place to cut the run: whether it is said to rise, and whether it then did."""
+    scores = [score for _, score in result.averaged]
+    for cut in range(FEWEST_VALIDATIONS, len(scores)):
+        found = trend(dict(enumerate(scores[:cut])))
+        assert found is not None
+        yield found.is_rising, max(scores[cut:]) > (1 + ALIKE) * max(scores[:cut])
