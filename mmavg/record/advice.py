@@ -28,7 +28,7 @@ def trend(curve: Mapping[int, float]) -> Trend | None:
     steps, best = sorted(curve), max(curve.values())
     good = next(step for step in steps if curve[step] >= best - ALIKE * abs(best))
     earlier = steps[: -math.ceil(len(steps) / 4)]
-    if good not in earlier:
+    if good not in earlier and curve[steps[-1]] > max(curve[step] for step in earlier):
         return Trend(True, earlier[-1])
     # A loss gains little at each validation, but three like gains in a row add up.
     last = [curve[step] for step in steps[-4:]]

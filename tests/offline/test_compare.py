@@ -1,6 +1,7 @@
 """compare on a detector whose detections are known, scored by the real CocoMetric."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import torch
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, MODELS
 from support.commands import error_of, saved
-from support.runs import build, toy_config
+from support.runs import Case, build, load, toy_config
+from support.toy import Toy
 
-from mmavg import compare, report, text
+from mmavg import InputError, compare, report, text
 from mmavg.offline.coco_matches import ClassMatches, Matches
 from mmavg.offline.compare import paired_interval
 
@@ -118,13 +120,20 @@ def test_the_better_file_is_named_with_unrounded_scores_and_signed_classes(setup
     assert 0 < forward.interval[0] < forward.difference < forward.interval[1]
     assert backward.interval == pytest.approx([-end for end in forward.interval[::-1]])
     assert str(forward).endswith('B is better.') and str(backward).endswith('A is better.')
-    assert f'{cat:+.4f}' in str(forward)
+    assert (
+        f'| cat           | {recall_as_ap(5):.4f} | {recall_as_ap(19):.4f} | {cat:+.4f} |'
+        in str(forward)
+    )
+    low, high = forward.interval
+    assert f'is {forward.difference:+.4f}, with the 95% interval {low:+.4f} to {high:+.4f}' in str(
+        forward
+    )
 
 
 @pytest.mark.det
 def test_draws_are_paired_so_one_image_is_no_evidence(setup):
     same = compare(setup.config(), setup.file(10, 10), setup.file(10, 10))
-    assert same.interval == [0, 0] and 'may be noise' in str(same)
+    assert same.interval == [0, 0] and str(same).endswith(': it may be noise.')
     close = compare(setup.config(), setup.file(10, 10), setup.file(11, 10))
     assert close.interval[0] == 0 < close.interval[1] < 0.1 and 'may be noise' in str(close)
 
@@ -150,7 +159,10 @@ def test_an_interval_is_recorded_from_the_run_s_own_side(setup):
     build(cfg, model=Finder((5, 5))).train()
     result = compare(cfg, cfg.work_dir, setup.file(19, 19))
     (row,) = report(cfg.work_dir).tests
-    assert row['interval'] == [-end for end in result.interval[::-1]] and row['difference'] < 0
+    assert row['interval'] == [-end for end in result.interval[::-1]]
+    assert (row['score'], row['difference']) == (result.scores[0], -result.difference)
+    result = compare(cfg, setup.file(19, 19), cfg.work_dir)
+    assert report(cfg.work_dir).tests[0]['interval'] == result.interval
 
 
 @pytest.mark.det
@@ -219,3 +231,87 @@ def test_of_a_teacher_and_its_student_the_one_that_ships_is_compared(setup, tmp_
     result = compare(cfg, tmp_path / 'a.pth', tmp_path / 'b.pth')
     assert result.key == f'{half}/coco/bbox_mAP'
     assert all(sign * value > 0.5 for value in (result.difference, *result.interval))
+
+
+@pytest.mark.parametrize('rule, lower', [('less', ' Lower is better.'), ('greater', '')])
+def test_another_metric_is_compared_on_the_asked_split_and_noted_in_both_runs(
+    tmp_path, rule, lower
+):
+    runs = [Case('swa', 'epoch', tmp_path / name) for name in 'ab']
+    for run in runs:
+        run.train(epochs=1, val_evaluator__script=[{'mAP': 1, 'size': 1}] * 2)
+    a, b = (str(run.checkpoint(1)) for run in runs)
+    options = {'test_evaluator.script': [{'mAP': 0, 'size': size} for size in (3, 5)]}
+    settings = dict(split='test', metric='size', rule=rule, cfg_options=options, draws=100_000)
+    result = compare(runs[0].config(), a, b, **settings)
+    assert (result.key, result.scores, result.interval, result.classes) == (
+        'toy/size',
+        [3, 5],
+        None,
+        {},
+    )
+    assert str(result).splitlines() == [
+        f'A: {a}',
+        f'B: {b}',
+        '|          | A      | B      | B - A   |',
+        '| -------- | ------ | ------ | ------- |',
+        '| toy/size | 3.0000 | 5.0000 | +2.0000 |',
+        f'B - A is +2.0000.{lower} That is the plain difference: only COCO box and mask AP get an '
+        'interval.',
+    ]
+    for run, expected in zip(runs, ([3, b, -2], [5, a, 2])):
+        (row,) = report(run.folder).tests
+        assert [row[name] for name in ('split', 'key', 'score', 'against', 'difference')] == [
+            'test',
+            'toy/size',
+            *expected,
+        ]
+
+
+def test_without_a_flag_the_key_is_the_config_s_and_then_the_run_s(swa, tmp_path, capsys):
+    script = dict(val_evaluator__script=[{'mAP': 1, 'recall': 1, 'f1': 1}] * 2)
+    swa.train(epochs=1, hook=dict(eval_hook=dict(save_best='recall')), **script)
+    stranger = shutil.copy(swa.checkpoint(1), tmp_path / 'stranger.pth')
+    for files in ((swa.folder, stranger), (stranger, swa.folder)):
+        assert compare(swa.config(**script), *files).key == 'toy/recall'
+    for key, found in (('f1', 'toy/f1'), ('AP50', 'toy/mAP')):
+        cfg = swa.config(default_hooks__checkpoint__save_best=key, **script)
+        with text.printing_notices():
+            assert compare(cfg, *files).key == found
+    output = capsys.readouterr()
+    assert "Cannot follow 'AP50'" in output.err and '[1 of at most 2' in output.out
+
+
+@pytest.mark.parametrize(
+    'settings, words',
+    [
+        (dict(draws=39), '--draws must be an integer of at least 40'),
+        (dict(draws=100_001), '--draws takes up to 100000'),
+        (dict(split='train'), "--split must be 'val' or 'test'"),
+        (dict(cfg_options={'val_evaluator.script': [{}]}), 'no score for .*a.pth.* the val split'),
+        (dict(cfg_options={'val_evaluator.script': [1, -1]}), 'no score for .*b.pth'),
+        (dict(cfg_options={'model.outputs': 2}), 'a.pth does not fit'),
+    ],
+)
+def test_what_cannot_be_compared_is_named(swa, tmp_path, settings, words):
+    for name in 'ab':
+        torch.save(Toy().state_dict(), tmp_path / f'{name}.pth')
+    with pytest.raises(InputError, match=words):
+        compare(swa.config(), tmp_path / 'a.pth', tmp_path / 'b.pth', **{'draws': 40, **settings})
+
+
+def test_a_stock_ema_s_file_is_scored_as_its_average_and_trust_is_asked_for(swa):
+    logged = swa.train(hook=None, epochs=1, custom_hooks=[dict(type='EMAHook')]).recorder.metrics
+    torch.save({**load(path := swa.checkpoint(1)), 'note': shutil.copy}, path)
+    with pytest.raises(InputError, match='trust'):
+        compare(swa.config(), path, path)
+    assert (
+        compare(swa.config(), path, path, trust_checkpoints=True).scores[0] == logged[0]['toy/mAP']
+    )
+
+
+@pytest.mark.det
+def test_a_split_that_is_only_formatted_is_refused(setup):
+    cfg = setup.config(format_only=True, outfile_prefix=str(setup.folder / 'dump'))
+    with pytest.raises(InputError, match='The val evaluator has format_only=True'):
+        compare(cfg, setup.file(1, 1), setup.file(1, 1))

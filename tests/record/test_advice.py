@@ -72,7 +72,7 @@ def test_a_stopped_run_is_told_to_finish(swa):
 
 def test_a_trend_is_that_of_the_last_quarter():
     rising = dict(enumerate(range(1, 9), 1))
-    assert trend(rising) == (True, 6) and trend({**rising, 8: 0}) == (True, 6)
+    assert trend(rising) == (True, 6) and trend({**rising, 8: 6}) == (False, 7)
     assert trend({**rising, 6: 9}) == (False, 6) and trend({1: 1, 2: 2}) is None
     assert trend({1: -5, 2: -1.001, 3: -1}) == (False, 2)
 

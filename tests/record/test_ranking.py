@@ -121,12 +121,12 @@ def test_the_table_has_each_kind_at_its_best_and_the_gain():
 
 
 def test_a_lost_best_and_a_key_that_gave_way_are_pointed_out():
-    rows = start('a', key='AP50'), scored(1, 0.9), scored(2, 0.3)
+    rows = start('a', key='AP50'), scored(1, 0.9), scored(2, 0.3), scored(2, 0.5, 'swa_')
     lost = 'The best score, 0.9000, is that of raw weights at epoch 1, whose file was not kept.'
-    warning, *rest = lines(verdict_of(*rows))[3:]
+    warning, *rest = lines(verdict_of(*rows))[4:]
     assert warning.startswith("Warning: Cannot follow 'AP50'")
     assert rest == [lost, 'No scored file was kept.']
-    assert lines(verdict_of(*rows, file('2.pth', 0.3, 2)))[4:6] == [
+    assert lines(verdict_of(*rows, file('2.pth', 0.3, 2)))[5:7] == [
         lost,
         'Best: the raw weights, at epoch 2.',
     ]
@@ -166,3 +166,11 @@ def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
         file('unscored', None),
     )
     assert f'Left out, since they were scored with {words}.' in lines(result)
+
+
+def test_the_history_is_of_the_ruling_yardstick_and_a_guess_stays_without_a_scored_file():
+    rows = [start('a'), replace(scored(1, 0.9), yardstick='x'), scored(2, 0.5), file('2.pth', None)]
+    result = verdict_of(*rows)
+    assert (result.history, result.best.path, summary(result)) == (rows[2:3], 'run/2.pth', ({}, {}))
+    blank = verdict_of(start('a'), file('1', None), file('0', None, None, 'swa_'))
+    assert (blank.yardstick, blank.ranking, blank.history, blank.best.step) == ('y', [], [], 1)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import datetime
+from unittest import mock
 
 import pytest
 
@@ -51,7 +52,7 @@ def test_rows_come_back_as_they_were_written_also_after_a_cut_one(tmp_path):
     assert path.read_text() == format_rows(ROWS[:3])
     path.write_text(path.read_text() + '\n')
     assert read_record(tmp_path) == record_of(tmp_path, *ROWS[:3])
-    path.write_text(path.read_text() + '{')
+    path.write_bytes(path.read_bytes() + b'{\xff')
     append_rows(tmp_path, ROWS[3:])
     assert read_record(tmp_path) == replace(record_of(tmp_path, *ROWS), is_damaged=True)
     assert json.loads(format_rows([FILE]))['weights'] == 'raw'
@@ -107,10 +108,11 @@ def test_starts_are_in_the_order_of_their_times_which_never_go_back(tmp_path):
 
 
 def test_starts_of_an_earlier_release_share_a_yardstick_by_set_up_or_by_the_last_run(tmp_path):
-    old = [('a', 'a', 's'), ('b', 'b', None), ('c', 'c', 't'), ('d', 'c', 's')]
+    old = [('a', 'a', 's'), ('b', 'b', None), ('f', 'a', 'u'), ('d', 'c', 's')]
+    old.insert(1, ('c', 'c', 't'))
     starts = [Start(name, run, 'epoch', setup=setup) for name, run, setup in old]
     record = record_of(tmp_path, *starts, Start('e', 'c', 'epoch', yardstick='y'))
-    assert record.yardsticks() == dict(a='s', b='b', c='s', d='s', e='y')
+    assert record.yardsticks() == dict(a='s', b='b', c='s', d='s', e='y', f='u')
 
 
 def test_a_history_follows_its_lineage_up_to_each_resume(tmp_path):
@@ -150,6 +152,8 @@ def test_of_a_remote_file_only_the_latest_row_counts(tmp_path):
     first, second = (replace(FILE, path='s3://x', fingerprint=each) for each in 'ab')
     record = record_of(tmp_path, START, first, second)
     assert record.scored_files() == [second] and not record.exists(second)
+    with mock.patch('mmengine.fileio.exists', 's3://x'.__eq__):
+        assert record.exists(second)
     assert record.locate(second) == record.stored_path('s3://x') == 's3://x'
 
 
@@ -163,3 +167,8 @@ def test_a_file_counts_while_it_is_as_it_was_written(tmp_path):
     stems = [best_stem(tag) for tag in ('raw', 'stock EMA', 'v1.2_')]
     assert stems == ['raw_best', 'stock_ema_best', 'v1.2_best']
     assert replace(FILE, tag='v1.2_', path='v1.2_best').is_best_file and not FILE.is_best_file
+
+
+def test_an_endless_line_is_read_in_parts(monkeypatch):
+    monkeypatch.setattr('mmavg.record.rows._LONGEST_LINE', 99)
+    assert parse_rows(format_rows([START, ROWS[3]]), '') == [ROWS[3]]

@@ -73,8 +73,8 @@ def test_without_a_budget_the_first_anchor_is_the_answer():
 
 
 def test_a_soup_keeps_only_what_raises_its_score():
-    scores = {'a': 1, 'ab': 1, 'ac': 2, 'acd': 1.5, 'ace': 3}
-    assert greedy_soup('abcde', lambda soup: scores[''.join(soup)]) == tuple('ace')
+    scores = {'a': 1, 'ab': 2, 'abc': 2, 'abd': 1.5, 'abe': 3}
+    assert greedy_soup('abcde', lambda soup: scores[''.join(soup)]) == tuple('abe')
 
 
 def test_a_contest_scores_once_writes_each_new_best_and_keeps_its_budget():
@@ -95,3 +95,7 @@ def test_a_contest_scores_once_writes_each_new_best_and_keeps_its_budget():
     assert list(map(contest, 'abacde')) == [-3, -4, -3, -1, -1, -math.inf]
     assert (scored, contest.ranking()) == (list('abcd'), list('cdab'))
     assert written == {'a': {'loss': 3}, 'c': {'loss': 1}}
+
+
+def test_a_candidate_without_scores_is_the_worst():
+    assert Contest(None, '', 1, lambda _: {}, lambda _: None, None)('a') == -math.inf
