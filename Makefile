@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CLASSIC ?= .venv-classic
 HOSTS ?= .venv-hosts
+BENCH ?= .venv-bench
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint test-hosts test-onedl test-classic test-gpu benchmark
@@ -23,9 +24,11 @@ test-gpu: $(VENV)/.installed
 	$(BIN)/pytest -m cuda
 	$(MAKE) benchmark
 
-benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python tools/benchmark.py
+# An environment of its own, so that the peers stay out of the tests' one.
+benchmark:
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/pip install --quiet --editable '.[det,bench]'
+	$(BENCH)/bin/python tools/benchmark.py
 
 # The core, the commands, Lightning and the Trainer, where MMEngine is not installed.
 test-hosts: $(HOSTS)/.installed

@@ -12,7 +12,7 @@ from mmavg.run.folder import RunFolder
 T = TypeVar('T', bound=Hashable)
 # How far to go beyond the anchors. Further out, a mix is mostly magnified noise.
 _NARROWEST, _WIDEST = 0.5, 1.28
-_STEP_OUTWARD = 1.6
+_STEP_NARROWER = 1.6
 _FINEST_RATIO = 1.15  # Widths closer than this differ by less than a validation set can show.
 
 
@@ -89,8 +89,8 @@ def pick_width(
     count = 0
     while count < len(tried) < budget:
         count, (best, refreshed) = len(tried), leader()
-        wider = min((each for each, _ in tried if each > best), default=best * _STEP_OUTWARD**2)
-        narrower = max((each for each, _ in tried if each < best), default=best / _STEP_OUTWARD**2)
+        wider = min((each for each, _ in tried if each > best), default=math.inf)
+        narrower = max((each for each, _ in tried if each < best), default=best / _STEP_NARROWER**2)
         for neighbour in (wider, narrower):
             between = float(f'{min(math.sqrt(best * neighbour), widest):.2g}')
             if max(between / best, best / between) > _FINEST_RATIO and between >= narrowest:

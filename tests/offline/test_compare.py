@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -279,7 +280,7 @@ def test_without_a_flag_the_key_is_the_config_s_and_then_the_run_s(swa, tmp_path
         with text.printing_notices():
             assert compare(cfg, *files).key == found
     output = capsys.readouterr()
-    assert "Cannot follow 'AP50'" in output.err and '[1 of at most 2' in output.out
+    assert "Cannot follow 'AP50'" in output.err and f'Scored {stranger}' in output.out
 
 
 @pytest.mark.parametrize(
@@ -315,3 +316,11 @@ def test_a_split_that_is_only_formatted_is_refused(setup):
     cfg = setup.config(format_only=True, outfile_prefix=str(setup.folder / 'dump'))
     with pytest.raises(InputError, match='The val evaluator has format_only=True'):
         compare(cfg, setup.file(1, 1), setup.file(1, 1))
+
+
+@pytest.mark.det
+def test_without_both_files_matches_there_is_no_interval(setup, monkeypatch):
+    module = sys.modules['mmavg.offline.compare']
+    finders = iter([module.matches_behind, lambda *_: None])
+    monkeypatch.setattr(module, 'matches_behind', lambda *found: next(finders)(*found))
+    assert compare(setup.config(), setup.file(1, 1), setup.file(9, 9)).interval is None

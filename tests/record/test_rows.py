@@ -152,7 +152,7 @@ def test_of_a_remote_file_only_the_latest_row_counts(tmp_path):
     first, second = (replace(FILE, path='s3://x', fingerprint=each) for each in 'ab')
     record = record_of(tmp_path, START, first, second)
     assert record.scored_files() == [second] and not record.exists(second)
-    with mock.patch('mmengine.fileio.exists', 's3://x'.__eq__):
+    with mock.patch('mmengine.fileio.exists', lambda path: path == 's3://x'):
         assert record.exists(second)
     assert record.locate(second) == record.stored_path('s3://x') == 's3://x'
 
@@ -172,3 +172,9 @@ def test_a_file_counts_while_it_is_as_it_was_written(tmp_path):
 def test_an_endless_line_is_read_in_parts(monkeypatch):
     monkeypatch.setattr('mmavg.record.rows._LONGEST_LINE', 99)
     assert parse_rows(format_rows([START, ROWS[3]]), '') == [ROWS[3]]
+
+
+def test_a_record_of_one_byte_costs_no_row(tmp_path):
+    (tmp_path / 'mmavg_record.jsonl').write_text('{')
+    append_rows(tmp_path, [START])
+    assert read_record(tmp_path).starts == {'a': START}
