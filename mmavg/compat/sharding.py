@@ -50,7 +50,7 @@ def reshard(model: nn.Module) -> None:
         elif is_a(module, FSDP) and module._is_root is not None:
             handle = module._handle
             if handle is not None and handle.uses_sharded_strategy:
-                if not handle.is_sharded(handle.flat_param):  # Before torch 2.3, twice asserts.
+                if not handle.needs_unshard():  # Before torch 2.3, freeing twice asserts.
                     handle.reshard(True)
                 handle._prefetched = False
 

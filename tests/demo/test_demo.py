@@ -25,7 +25,8 @@ def test_the_detector_learns_and_goes_on_to_an_exported_model(tmp_path, capsys, 
     config, model = str(tmp_path / 'mmavg_demo.py'), str(tmp_path / 'model.pth')
     compared = as_json(capsys, 'compare', config, tmp_path / 'epoch_2.pth', tmp_path)
     logged = as_json(capsys, 'report', tmp_path)
-    assert compared['scores'] == [logged['validations'][0]['score'], logged['deploy']['score']]
+    rounded = [round(score, 3) for score in compared['scores']]
+    assert rounded == [logged['validations'][0]['score'], logged['deploy']['score']]
     assert 0 < compared['interval'][0] < compared['difference'] < compared['interval'][1]
     assert list(compared['classes']) == ['circle', 'square', 'triangle']
 

@@ -87,4 +87,4 @@ def test_shards_are_averaged_and_failures_shared_on_two_ranks(tmp_path):
     output = run(
         'python', *launcher, f'--master_port={free_port()}', '-m', 'support.two_ranks', tmp_path
     )
-    assert output.count('passed: ') == 2 * 5
+    assert output.count('passed: ') == 2 * 6
