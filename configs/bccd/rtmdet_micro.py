@@ -75,12 +75,12 @@ test_dataloader = dict(
 val_evaluator = dict(type='CocoMetric', ann_file=data_root + '/val.json', metric='bbox')
 test_evaluator = dict(type='CocoMetric', ann_file=data_root + '/test.json', metric='bbox')
 
-train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=60, val_interval=12)
+train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=20, val_interval=4)
 val_cfg = dict(type='ValLoop')
 test_cfg = dict(type='TestLoop')
 optim_wrapper = dict(
     type='OptimWrapper',
-    optimizer=dict(type='AdamW', lr=0.004, weight_decay=0.05),
+    optimizer=dict(type='AdamW', lr=0.032, weight_decay=0.05),  # Tuned for this decay and length.
     paramwise_cfg=dict(norm_decay_mult=0, bias_decay_mult=0, bypass_duplicate=True),
 )
 # The cosine has no `end`, so it follows train_cfg.max_epochs.

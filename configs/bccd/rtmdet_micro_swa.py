@@ -1,12 +1,12 @@
 # The published recipe: the base schedule, then 12 cyclic epochs whose ends are averaged.
 _base_ = './rtmdet_micro.py'
 
-train_cfg = dict(max_epochs=72, dynamic_intervals=[(61, 1)])
+train_cfg = dict(max_epochs=32, dynamic_intervals=[(21, 1)])
 param_scheduler = [
     _base_.param_scheduler[0],
-    dict(_base_.param_scheduler[1], end=60),
-    dict(type='mmavg.CyclicSWALR', begin=60, convert_to_iter_based=True),
+    dict(_base_.param_scheduler[1], end=20),
+    dict(type='mmavg.CyclicSWALR', begin=20, convert_to_iter_based=True),
 ]
 default_hooks = dict(
-    swa=dict(type='mmavg.SWAHook', begin=60), swa_phase=dict(type='mmavg.SWAPhaseHook')
+    swa=dict(type='mmavg.SWAHook', begin=20), swa_phase=dict(type='mmavg.SWAPhaseHook')
 )

@@ -47,8 +47,16 @@ def state_of(record: RunRecord) -> RunState:
     status = FINISHED if last.is_end else RUNNING if is_locked(record.folder) else STOPPED
     total = last.total or (last.done if last.is_end else None)
     rated = next((row for row in reversed(course) if row.rate is not None), last)
-    rate_left = (rated.rate or 0) / rated.peak_rate if rated.peak_rate else None
+    # The log has to tell where no optimizer did: in torch 2.1, compiling switches their hooks off.
+    rate_left = (
+        (rated.rate or 0) / rated.peak_rate if rated.peak_rate else _rate_left(record, start)
+    )
     return RunState(status, last.done, total, last.unit, rate_left)
+
+
+def _rate_left(record: RunRecord, start: Start) -> float | None:
+    rates = [rate for _, rate in learning_rates(record, start)]
+    return rates[-1] / max(rates) if any(rates) else None
 
 
 def _log_of(record: RunRecord, start: Start) -> Log:
@@ -66,8 +74,7 @@ def _logged_state(record: RunRecord, start: Start) -> RunState:
     for row in log.progress[-1:]:
         steps.append((row.epoch or 1) - 1 if start.unit == 'epoch' else row.iteration)
     done = max([start.step, *steps])
-    rates = [rate for _, rate in learning_rates(record, start)]
-    rate_left = rates[-1] / max(rates) if any(rates) else None
+    rate_left = _rate_left(record, start)
     if not isinstance(total, int):
         return RunState(STOPPED, done, None, start.unit, rate_left)
     status = FINISHED if done >= total else RUNNING if is_locked(record.folder) else STOPPED

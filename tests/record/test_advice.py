@@ -81,3 +81,9 @@ def test_small_steady_gains_are_a_rise_and_a_plateau_is_none():
     assert trend({20: -3.802, 40: -3.781, 60: -3.754, 80: -3.729}) == (True, 20)
     assert trend({1: 0.3, 2: 0.5, 3: 0.501, 4: 0.502}) == (False, 2)
     assert trend({1: 0.5, 2: 0.501, 3: 0.502, 4: 0.503}) == (False, 1)
+
+
+def test_without_optimizer_hooks_the_log_tells_of_a_decay(swa, monkeypatch):
+    monkeypatch.setattr('mmavg.run.course.Course.read_rate', lambda *_: None)
+    decay = dict(type='ExponentialLR', gamma=0.1)
+    assert 'decayed to 1.0%' in advice_after(swa, [1] * 3, [1] * 3, param_scheduler=decay)

@@ -54,7 +54,6 @@ def _config(run: Run, data: Path) -> Config:
             cfg[f'{split}_evaluator'].ann_file = str(root / f'{split}.json')
     cfg.update(custom_imports=dict(imports=['study.hooks']), custom_hooks=[])
     if run.detector == 'FCOS':
-        cfg.param_scheduler[1].milestones = [7, 9]
         cfg.custom_hooks.append(dict(type='BFloat16FeaturesHook'))
     if run.schedule == 'cooled':
         cfg.custom_hooks.append(dict(type='CoolingHook'))
@@ -98,7 +97,7 @@ def _score_files(run: Run, cfg: Config, folder: Path) -> dict[str, list[float]]:
 
     def mix(*terms: tuple[float, Tensors]) -> Tensors:
         """Buffers are the first term's, since a negative share could make a variance negative."""
-        mixed = {name: sum(s * each[name] for s, each in terms) for name in raw}
+        mixed = {name: torch.as_tensor(sum(s * each[name] for s, each in terms)) for name in raw}
         trained = dict(runner.model.named_parameters(remove_duplicate=False))
         is_convex = all(share > 0 for share, _ in terms)
         return {
