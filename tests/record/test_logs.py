@@ -10,6 +10,7 @@ from support.toy import At
 
 from mmavg import build_runner
 from mmavg.checkpoint.reading import reading_safely
+from mmavg.record.importer import logs
 
 
 def scores(capsys, folder):
@@ -75,10 +76,12 @@ def test_a_long_log_is_streamed_and_a_huge_one_refused(tmp_path, capsys, monkeyp
     first, *others = log_of(tmp_path).read_bytes().splitlines(keepends=True)
     log_of(tmp_path).write_bytes(first * 30_000 + b''.join(others) + b'\xff\xfe\x00[1]\n3\n')
     scores(capsys, tmp_path)  # Imports count for nothing below.
+    logs._read_log.cache_clear()
     tracemalloc.start()
     assert scores(capsys, tmp_path) == {1: 1, 2: 9}
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < log_of(tmp_path).stat().st_size / 3
+    logs._read_log.cache_clear()
     monkeypatch.setattr('mmavg.record.importer.logs.MAX_LOG_BYTES', 10**6)
     assert 'reads logs up to 1.0 MB' in error_of(capsys, 'report', tmp_path)

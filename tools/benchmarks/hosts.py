@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any, Callable
 
@@ -16,26 +18,27 @@ from benchmarks.growth import Meter, in_a_new_process
 from mmavg.text import format_table
 
 STEPS = 10_000
+_PEER_STEPS = 500  # It does the same work at every step, so its time is scaled up.
 _LANGUAGE_MODEL = 'distilbert/distilgpt2'
 
 
-def _timing(callback: Any) -> list[float]:
+def _timing(callback: Any) -> dict[str, list[float]]:
     """The seconds that each of the callback's hooks for a training takes, as they are called."""
-    seconds: list[float] = []
+    seconds: dict[str, list[float]] = defaultdict(list)
 
-    def timed(hook: Callable[..., object]) -> Callable[..., object]:
+    def timed(name: str, hook: Callable[..., object]) -> Callable[..., object]:
         def call(*arguments: object, **keywords: object) -> None:
             start = time.perf_counter()
             hook(*arguments, **keywords)
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
+            seconds[name].append(time.perf_counter() - start)
 
         return call
 
     for name in dir(callback):
         if name == 'setup' or name.startswith(('on_fit_', 'on_train_')):
-            setattr(callback, name, timed(getattr(callback, name)))
+            setattr(callback, name, timed(name, getattr(callback, name)))
     return seconds
 
 
@@ -59,8 +62,12 @@ def measure_lightning(device: str) -> str:
 
     logging.getLogger('mmavg.training').setLevel(logging.WARNING)
     totals = {}
-    for callback in (pl.callbacks.EMAWeightAveraging(), AutoAverage()):
+    for callback, steps in (
+        (pl.callbacks.EMAWeightAveraging(), _PEER_STEPS),
+        (AutoAverage(), STEPS),
+    ):
         seconds = _timing(callback)
+        batches = seconds['on_train_batch_end']
         with TemporaryDirectory() as folder:
             trainer = pl.Trainer(
                 default_root_dir=folder,
@@ -73,8 +80,10 @@ def measure_lightning(device: str) -> str:
                 enable_progress_bar=False,
                 enable_model_summary=False,
             )
-            trainer.fit(Ballast(), range(STEPS))
-        totals[type(callback).__name__] = sum(seconds)
+            trainer.fit(Ballast(), range(steps))
+        totals[type(callback).__name__] = (
+            sum(map(sum, seconds.values())) if steps == STEPS else STEPS * mean(batches)
+        )
     rows = [(name, f'{t:.1f}', f'{t / max(totals.values()):.2f}') for name, t in totals.items()]
     return format_table(['Callback', f'Seconds added to {STEPS} steps', 'Share'], rows)
 

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
@@ -19,7 +19,7 @@ from mmavg.checkpoint.config_text import (
 )
 from mmavg.checkpoint.work_dir import STOCK_SERIES
 from mmavg.errors import InputError
-from mmavg.files import is_remote
+from mmavg.files import fingerprint, is_remote
 from mmavg.record.metrics import Metrics, Preference, infer_rule
 from mmavg.record.rows import json_rows
 from mmavg.record.yardstick import Measure, measure_of
@@ -140,6 +140,14 @@ def logged_measure(work_dir: Path, stamp: str) -> Measure:
 
 
 def read_log(folder: Path, stamp: str) -> Log:
+    """A report asks for one log several times, so it is kept while its files stay as they are."""
+    files = (*folder.glob('*.log'), *folder.glob('vis_data/*'), *folder.parent.glob('*.py'))
+    state = tuple((path, fingerprint(path)) for path in files)
+    return _read_log(folder, stamp, state)
+
+
+@lru_cache(maxsize=8)
+def _read_log(folder: Path, stamp: str, state: object) -> Log:
     log = Log(stamp, folder)
     # Only the local backend dumps a config for each start.
     for path in (folder / 'vis_data' / 'config.py', *sorted(folder.parent.glob('*.py'))):
