@@ -32,6 +32,7 @@ benchmark:
 
 # The core, the commands, Lightning and the Trainer, where MMEngine is not installed.
 test-hosts: $(HOSTS)/.installed
+	$(HOSTS)/bin/python -c 'import mmavg.huggingface, mmavg.lightning, peft'  # Or tests would skip.
 	$(HOSTS)/bin/pytest -n 2
 
 # OneDL's fork in front of the current stack's mmengine, on the tests of what the two do differently.

@@ -211,3 +211,11 @@ def test_checkpoints_named_like_our_files_are_refused(swa, tmp_path, capsys, tem
     cfg = swa.config(default_hooks__checkpoint__filename_tmpl=template)
     assert 'filename_tmpl' in error_of(capsys, 'train', saved(cfg, tmp_path / 'config.py'))
     assert not list(swa.folder.glob('*.pth'))
+
+
+def test_a_longer_resume_keeps_the_best_weights_of_the_checkpoint_that_it_prunes(swa):
+    saver = dict(default_hooks__checkpoint__max_keep_ckpts=1)
+    first = swa.train(epochs=2, val_evaluator=scripted([1, 9], [0, 0]), **saver)
+    assert deployed(first) == swa.checkpoint(2) and not (swa.folder / 'raw_best.pth').exists()
+    runner = swa.train(epochs=3, resume=True, val_evaluator=scripted([2], [0]), **saver)
+    assert_same(load(deployed(runner))['state_dict'], first.recorder.states[8])

@@ -56,7 +56,7 @@ def logged(trainer):
 
 class Lightning:
     def train(self, folder, averaged=True, epochs=4, resume=False, noisy=False, **settings):
-        pl.seed_everything(0, verbose=False)
+        pl.seed_everything(0)
         averaging, module = AutoAverage(**settings), Module(0.3 * noisy)
         ranks = dict(devices=2, strategy='ddp') if dist.is_initialized() else {}
         trainer = trainer_in(
