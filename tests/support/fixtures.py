@@ -9,7 +9,8 @@ from support.runs import Case, independent_runners
 @pytest.fixture(autouse=True)
 def independent(request, monkeypatch):
     if not request.node.get_closest_marker('slow'):  # Laying a config out takes longer than a run.
-        monkeypatch.setattr('mmengine.config.config.FormatCode', lambda text, **_: (text, False))
+        formatter = 'mmengine.config.config.FormatCode'  # OneDL's fork has none.
+        monkeypatch.setattr(formatter, lambda text, **_: (text, False), raising=False)
     with independent_runners():
         yield
 
