@@ -36,6 +36,8 @@ class Study:
         self.results: dict[Run, Result] = {}
 
     def result(self, run: Run) -> Result:
+        if run in self.results:
+            return self.results[run]
         saved = self.work_dir / f'{run.name}.json'
         if not saved.is_file():
             command = [sys.executable, __file__, str(self.data), '--work-dir', str(self.work_dir)]
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument('--work-dir', type=Path, default=Path('work_dirs/accuracy_study'))
     parser.add_argument('--jobs', type=int, default=2, help='runs at a time (default: 2)')
     parser.add_argument('--seeds', type=int, default=3, help='after the tuning (default: 3)')
+    parser.add_argument('--extend', action='store_true', help='keep the runs of accuracy.jsonl')
     parser.add_argument('--run', help=argparse.SUPPRESS)
     args = parser.parse_args()
     for name in (name for name in DATA if not (args.data / name / 'train.json').is_file()):
@@ -86,6 +89,8 @@ def main() -> None:
     if args.run:
         study.train(Run(*json.loads(args.run)))
         return
+    if args.extend:
+        study.results = results.load(DOCS / 'accuracy.jsonl')
     with ThreadPoolExecutor(args.jobs) as pool:
         tuned = list(pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, SCHEDULES)))
         seeds = range(1, args.seeds + 1)
