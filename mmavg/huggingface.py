@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import builtin, save_torch
@@ -47,6 +48,7 @@ from transformers.trainer_utils import get_last_checkpoint
 __all__ = ['auto_average']
 
 _STATE_NAME = 'mmavg_state.pt'
+_OWN_SCHEDULER = 'hold_lr cannot change a scheduler of your own. Leave out one of the two.'
 _NO_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
 
 
@@ -120,13 +122,22 @@ def _check(trainer: Any, settings: AutoSettings) -> None:
 
 def _hold(trainer: Any, fraction: float) -> None:
     if trainer.lr_scheduler is not None:
-        raise InputError('hold_lr cannot change a scheduler of your own. Leave out one of the two.')
+        raise InputError(_OWN_SCHEDULER)
     args = trainer.args
     if args.lr_scheduler_type != SchedulerType.CONSTANT:
         args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT_WITH_WARMUP, {}
     args.learning_rate *= fraction
     for group in trainer.optimizer.param_groups if trainer.optimizer else ():
         group['lr'] *= fraction
+
+
+def _check_held(scheduler: object, args: Any, steps: int) -> None:
+    """A subclass that builds its own scheduler pays no heed to what `_hold` has set."""
+    if args.optim.endswith('layerwise'):  # Its schedulers, one a layer, are out of reach.
+        return
+    end = max(steps, args.get_warmup_steps(steps))
+    if not isinstance(scheduler, LambdaLR) or any(each(end) != 1 for each in scheduler.lr_lambdas):
+        raise InputError(_OWN_SCHEDULER)
 
 
 @dataclass(frozen=True)
@@ -241,6 +252,8 @@ class AutoAverage(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if self._run is not None:  # auto_find_batch_size starts over.
             self._run.close()
+        if self._held is not None:
+            _check_held(self._trainer.lr_scheduler, args, state.max_steps)
         settings, extent = self._settings, _extent(args, state)
         if settings.metric is None and args.metric_for_best_model:
             rule = settings.rule or ('greater' if args.greater_is_better else 'less')

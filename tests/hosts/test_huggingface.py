@@ -114,6 +114,25 @@ def test_the_rate_is_held_after_its_warm_up(tmp_path, hold_lr):
         trainer.train(resume_from_checkpoint=True)
 
 
+@pytest.mark.parametrize(
+    'make',
+    [
+        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        lambda optimizer: transformers.get_cosine_schedule_with_warmup(optimizer, 2, 16),
+    ],
+    ids=['steps', 'cosine'],
+)
+def test_a_subclass_s_decay_is_not_taken_for_a_held_rate(tmp_path, make):
+    def create_scheduler(*arguments, **keywords):
+        trainer.lr_scheduler = make(trainer.optimizer)
+
+    (trainer := trainer_in(tmp_path)).create_scheduler = create_scheduler
+    auto_average(trainer, hold_lr=True)
+    with pytest.raises(InputError, match='scheduler of your own'):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_the_key_is_the_trainer_s(tmp_path):
     trainer = trainer_in(tmp_path, metric_for_best_model='loss', greater_is_better=True)
     averaging = auto_average(trainer)
