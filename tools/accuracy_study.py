@@ -13,21 +13,16 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 
 from study import presenting, results
-from study.results import DATA, DETECTORS, SCHEDULES, TUNING_SEED, Result, Run
+from study.results import DATA, DETECTORS, FRACTIONS, SCHEDULES, SNOO, TUNING_SEED, Result, Run
 from study.runs import fetch_backbone, train_and_score
 
 from mmavg.files import atomic_write
 
 DOCS = Path(__file__).resolve().parents[1] / 'docs'
-# Where the search for each schedule's rate begins.
-FIRST_RATES = {
-    'RTMDet': {'decay': 0.032, 'held': 0.008, 'cooled': 0.016},
-    'FCOS': {'decay': 0.002, 'held': 0.001, 'cooled': 0.001},
-}
 
 
 class Study:
@@ -60,12 +55,23 @@ class Study:
         shutil.rmtree(folder)
 
     def tuned(self, data: str, detector: str, schedule: str) -> Run:
-        """Double or halve the rate until the best one has a worse one on both sides."""
-        best = Run(data, detector, schedule, FIRST_RATES[detector][schedule], TUNING_SEED)
+        """The decay must be tuned first: a search that stopped short of its rate tries that too."""
+        run = Run(data, detector, schedule, results.FIRST_RATES[detector][schedule], TUNING_SEED)
+
+        def at_the_best_rate_of(schedule: str) -> Run:
+            return run._replace(rate=results.tuned_rate(self.results, data, detector, schedule))
+
+        self._climb(run)
+        self.result(at_the_best_rate_of('decay'))
+        self._climb(at_the_best_rate_of(schedule))
+        return at_the_best_rate_of(schedule)
+
+    def _climb(self, run: Run) -> None:
+        """Halve and double the rate until the best one has a worse one on both sides."""
         for factor in (0.5, 2):
-            while self.result(best).best < self.result(next_ := scaled(best, factor)).best:
-                best = next_
-        return best
+            # Two scores of 0 tie as well, and would do so at every further rate.
+            while self.result(run).best <= self.result(next_ := scaled(run, factor)).best > 0:
+                run = next_
 
 
 def scaled(run: Run, factor: float) -> Run:
@@ -92,9 +98,13 @@ def main() -> None:
     if args.extend:
         study.results = results.load(DOCS / 'accuracy.jsonl')
     with ThreadPoolExecutor(args.jobs) as pool:
-        tuned = list(pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, SCHEDULES)))
+        tuned: list[Run] = []
+        for schedules in (SCHEDULES[:1], (*SCHEDULES[1:], SNOO)):
+            tuned += pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, schedules))
+        at_the_peak = (run._replace(schedule='held') for run in tuned if run.schedule == 'decay')
+        arms = sorted({*tuned, *starmap(scaled, product(at_the_peak, FRACTIONS))})
         seeds = range(1, args.seeds + 1)
-        list(pool.map(study.result, (run._replace(seed=seed) for seed in seeds for run in tuned)))
+        list(pool.map(study.result, (run._replace(seed=seed) for run in arms for seed in seeds)))
     results.save(study.results, DOCS / 'accuracy.jsonl')
     presenting.write(results.load(DOCS / 'accuracy.jsonl'), DOCS)
 

@@ -24,6 +24,28 @@ class CoolingHook(Hook):
 
 
 @HOOKS.register_module()
+class SNOOHook(Hook):
+    """Takes a Nesterov step on the weights' change over each ten iterations (arXiv 2510.15830)."""
+
+    priority = 'HIGH'  # Before the averages take their sample.
+
+    def before_train(self, runner: Runner) -> None:
+        self._fast = [each for each in runner.model.parameters() if each.requires_grad]
+        self._slow = [each.detach().clone() for each in self._fast]
+        self._outer = torch.optim.SGD(self._slow, lr=0.8, momentum=0.5, nesterov=True)
+
+    @torch.no_grad()
+    def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
+        if not self.every_n_train_iters(runner, 10):
+            return
+        for slow, fast in zip(self._slow, self._fast):
+            slow.grad = slow - fast
+        self._outer.step()
+        for slow, fast in zip(self._slow, self._fast):
+            fast.copy_(slow)
+
+
+@HOOKS.register_module()
 class BFloat16FeaturesHook(Hook):
     """Trains the backbone and the neck in mixed precision, which nearly halves FCOS's time."""
 

@@ -11,7 +11,18 @@ from typing import Iterable
 from mmavg.offline.plots import COLOURS, GREY, picture
 from mmavg.text import format_table
 from study.replaying import advice_calls, shortened_search
-from study.results import DATA, DETECTORS, SCHEDULES, TUNING_SEED, Result, Results, Run
+from study.results import (
+    DATA,
+    DETECTORS,
+    FRACTIONS,
+    SCHEDULES,
+    SNOO,
+    TUNING_SEED,
+    Result,
+    Results,
+    Run,
+    tuned_rate,
+)
 
 SETTINGS = list(product(DATA, DETECTORS))
 VAL, TEST = 0, 1
@@ -22,14 +33,17 @@ def _title(data: str, detector: str) -> str:
     return f'{_NAMES[data]}, {detector}'
 
 
-def _seeds(results: Results, *arm: str) -> dict[Run, Result]:
-    return {
-        run: results[run] for run in sorted(results) if run[:3] == arm and run.seed != TUNING_SEED
-    }
+def _seeds(results: Results, *arm: str, rate: float | None = None) -> dict[Run, Result]:
+    """The fresh seeds of a data set, a detector and a schedule, by default at its tuned rate."""
+    wanted = (*arm, rate or tuned_rate(results, *arm))
+    runs = (run for run in sorted(results) if run[:4] == wanted and run.seed != TUNING_SEED)
+    return {run: results[run] for run in runs}
 
 
-def _test(results: Results, arm: tuple[str, ...], file: str) -> list[float]:
-    return [each.files[file][TEST] for each in _seeds(results, *arm).values()]
+def _test(
+    results: Results, arm: tuple[str, ...], file: str, rate: float | None = None
+) -> list[float]:
+    return [each.files[file][TEST] for each in _seeds(results, *arm, rate=rate).values()]
 
 
 def _minus(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
@@ -66,6 +80,16 @@ def schedules(results: Results) -> str:
     return _with_means(['Test AP', 'Tuned decay, raw', *arms], [control, *gains], '')
 
 
+def fractions(results: Results) -> str:
+    def gains(setting: tuple[str, str], fraction: float) -> list[float]:
+        rate = fraction * tuned_rate(results, *setting, 'decay')
+        control = _test(results, (*setting, 'decay'), 'last raw')
+        return _minus(_test(results, (*setting, 'held'), 'verdict', rate), control)
+
+    header = ['Gain over the tuned decay', *(f'{each:.0%} of its peak' for each in FRACTIONS)]
+    return _with_means(header, [[gains(s, each) for s in SETTINGS] for each in FRACTIONS])
+
+
 def _mean_curve(results: Results, arm: tuple[str, ...], kind: str) -> dict[float, float]:
     curves = [dict(map(tuple, getattr(each, kind))) for each in _seeds(results, *arm).values()]  # type: ignore[arg-type]
     return {epoch: mean(curve[epoch] for curve in curves) for epoch in curves[0]}
@@ -74,7 +98,7 @@ def _mean_curve(results: Results, arm: tuple[str, ...], kind: str) -> dict[float
 def rates(results: Results) -> str:
     rows = []
     for setting in SETTINGS:
-        tuned = [next(iter(_seeds(results, *setting, each))).rate for each in SCHEDULES]
+        tuned = [tuned_rate(results, *setting, each) for each in SCHEDULES]
         last, goal = max(_mean_curve(results, (*setting, 'decay'), 'raw').items())
         held = _mean_curve(results, (*setting, 'held'), 'averaged')
         reached = next((f'{e:g} of {last:g}' for e in held if held[e] >= goal), 'Never')
@@ -102,13 +126,16 @@ def candidates(results: Results) -> str:
             if name in runs[0].files
         ]
 
-    names = ('half and half', 'step beyond', 'raw, refreshed')
-    cooling = [
-        _minus(*(_test(results, (*setting, each), 'verdict') for each in ('cooled', 'held')))
-        for setting in SETTINGS
-    ]
-    columns = [cooling, *([gains(setting, name) for setting in SETTINGS] for name in names)]
-    return _with_means(['Gain in test AP', 'Cooling', *map(str.capitalize, names)], columns)
+    def over_held(schedule: str) -> list[list[float]]:
+        return [
+            _minus(*(_test(results, (*setting, each), 'verdict') for each in (schedule, 'held')))
+            for setting in SETTINGS
+        ]
+
+    columns = {'Cooling': over_held('cooled'), 'Cooling with SNOO': over_held(SNOO)}
+    for name in ('half and half', 'step beyond', 'raw, refreshed'):
+        columns[name.capitalize()] = [gains(setting, name) for setting in SETTINGS]
+    return _with_means(['Gain in test AP', *columns], list(columns.values()))
 
 
 def search(results: Results) -> str:
@@ -138,7 +165,7 @@ def advice(results: Results) -> str:
 
 def with_tables(page: str, results: Results) -> str:
     """Each table follows a comment with its name."""
-    for table in (schedules, rates, candidates, search, advice):
+    for table in (schedules, fractions, rates, candidates, search, advice):
         mark = f'<!-- {table.__name__} -->\n'
         page = re.sub(rf'{mark}(\|.*\n)*', f'{mark}{table(results)}\n', page)
     return page

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Dict, List, NamedTuple
@@ -13,6 +14,13 @@ DATA = {
     'cards': (('nine', 'ten', 'jack', 'queen', 'king', 'ace'), (128, 160)),
 }
 SCHEDULES = ('decay', 'held', 'cooled')
+SNOO = 'snoo'  # On top of the cooled schedule.
+# Where the search for each schedule's rate begins.
+FIRST_RATES = {
+    'RTMDet': {'decay': 0.032, 'held': 0.008, 'cooled': 0.016, SNOO: 0.016},
+    'FCOS': {'decay': 0.002, 'held': 0.001, 'cooled': 0.001, SNOO: 0.001},
+}
+FRACTIONS = (1, 0.5)  # Of the decay's tuned peak, to hold without tuning again.
 TUNING_SEED = 0
 Curve = List[List[float]]
 
@@ -49,6 +57,13 @@ class Result:
 
 
 Results = Dict[Run, Result]
+
+
+def tuned_rate(results: Results, data: str, detector: str, schedule: str) -> float:
+    """The best of those that the tuning seed tried. A tie goes to the one nearer the first."""
+    arm, first = (data, detector, schedule), FIRST_RATES[detector][schedule]
+    tried = [run for run in sorted(results) if run[:3] == arm and run.seed == TUNING_SEED]
+    return max(tried, key=lambda run: (results[run].best, -abs(math.log(run.rate / first)))).rate
 
 
 def save(results: Results, path: Path) -> None:

@@ -17,7 +17,7 @@ from mmavg.averaging.batchnorm import refresh_batchnorm, training_batchnorms
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.cli import main
 from mmavg.files import atomic_write
-from study.results import DATA, DETECTORS, TUNING_SEED, Result, Run
+from study.results import DATA, DETECTORS, SNOO, TUNING_SEED, Result, Run
 
 CONFIGS = Path(__file__).resolve().parents[2] / 'configs/bccd'
 METRIC = 'coco/bbox_mAP'
@@ -55,8 +55,10 @@ def _config(run: Run, data: Path) -> Config:
     cfg.update(custom_imports=dict(imports=['study.hooks']), custom_hooks=[])
     if run.detector == 'FCOS':
         cfg.custom_hooks.append(dict(type='BFloat16FeaturesHook'))
-    if run.schedule == 'cooled':
+    if run.schedule in ('cooled', SNOO):
         cfg.custom_hooks.append(dict(type='CoolingHook'))
+    if run.schedule == SNOO:
+        cfg.custom_hooks.append(dict(type='SNOOHook'))
     return cfg
 
 
