@@ -23,6 +23,21 @@ def test_the_page_has_the_figures_that_today_s_rules_give(recorded):
     assert with_tables(page, recorded) == page
 
 
+def test_each_tuned_rate_has_three_fresh_seeds_and_a_worse_rate_on_both_sides(recorded):
+    from study.results import TUNING_SEED, Run, tuned_rate
+
+    for arm in {run[:3] for run in recorded}:
+        rate = tuned_rate(recorded, *arm)
+        tried = {
+            run.rate: recorded[run].best
+            for run in recorded
+            if run[:3] == arm and run.seed == TUNING_SEED
+        }
+        worse = [each for each in tried if tried[each] < tried[rate]]
+        assert min(worse) < rate < max(worse), arm
+        assert all(Run(*arm, rate, seed) in recorded for seed in (1, 2, 3)), arm
+
+
 def test_the_shorter_search_costs_less_than_a_tenth_of_a_point(recorded):
     from study.replaying import shortened_search
 
