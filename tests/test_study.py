@@ -1,5 +1,6 @@
 """The rules for stopping, on the accuracy study's recorded runs."""
 
+from itertools import product
 from statistics import mean
 
 import pytest
@@ -36,6 +37,14 @@ def test_each_tuned_rate_has_three_fresh_seeds_and_a_worse_rate_on_both_sides(re
         worse = [each for each in tried if tried[each] < tried[rate]]
         assert min(worse) < rate < max(worse), arm
         assert all(Run(*arm, rate, seed) in recorded for seed in (1, 2, 3)), arm
+
+
+def test_no_schedule_was_denied_a_rate_that_another_chose(recorded):
+    from study.results import TUNING_SEED, Run, tuned_rate
+
+    for ours, theirs in product({run[:3] for run in recorded}, repeat=2):
+        if ours[:2] == theirs[:2]:
+            assert Run(*ours, tuned_rate(recorded, *theirs), TUNING_SEED) in recorded
 
 
 def test_the_shorter_search_costs_less_than_a_tenth_of_a_point(recorded):

@@ -12,7 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import product, starmap
 from pathlib import Path
 
@@ -54,17 +54,22 @@ class Study:
             stream.write(json.dumps(vars(result)).encode())
         shutil.rmtree(folder)
 
-    def tuned(self, data: str, detector: str, schedule: str) -> Run:
-        """The decay must be tuned first: a search that stopped short of its rate tries that too."""
-        run = Run(data, detector, schedule, results.FIRST_RATES[detector][schedule], TUNING_SEED)
+    def tuned(self, pool: Executor) -> list[Run]:
+        """One seed's scores have local optima, so each schedule tries the others' rates too."""
+        arms = list(product(DATA, DETECTORS, (*SCHEDULES, SNOO)))
 
-        def at_the_best_rate_of(schedule: str) -> Run:
-            return run._replace(rate=results.tuned_rate(self.results, data, detector, schedule))
+        def best_so_far() -> list[Run]:
+            return [Run(*arm, results.tuned_rate(self.results, *arm), TUNING_SEED) for arm in arms]
 
-        self._climb(run)
-        self.result(at_the_best_rate_of('decay'))
-        self._climb(at_the_best_rate_of(schedule))
-        return at_the_best_rate_of(schedule)
+        starts = [Run(*arm, results.FIRST_RATES[arm[1]][arm[2]], TUNING_SEED) for arm in arms]
+        while True:
+            list(pool.map(self._climb, starts))
+            pairs = product(best_so_far(), repeat=2)
+            swapped = {a._replace(rate=b.rate) for a, b in pairs if a[:2] == b[:2]}
+            list(pool.map(self.result, sorted(swapped)))
+            if best_so_far() == starts:
+                return starts
+            starts = best_so_far()
 
     def _climb(self, run: Run) -> None:
         """Halve and double the rate until the best one has a worse one on both sides."""
@@ -98,9 +103,7 @@ def main() -> None:
     if args.extend:
         study.results = results.load(DOCS / 'accuracy.jsonl')
     with ThreadPoolExecutor(args.jobs) as pool:
-        tuned: list[Run] = []
-        for schedules in (SCHEDULES[:1], (*SCHEDULES[1:], SNOO)):
-            tuned += pool.map(lambda arm: study.tuned(*arm), product(DATA, DETECTORS, schedules))
+        tuned = study.tuned(pool)
         at_the_peak = (run._replace(schedule='held') for run in tuned if run.schedule == 'decay')
         arms = sorted({*tuned, *starmap(scaled, product(at_the_peak, FRACTIONS))})
         seeds = range(1, args.seeds + 1)
