@@ -66,7 +66,10 @@ class Study:
             list(pool.map(self._climb, starts))
             pairs = product(best_so_far(), repeat=2)
             swapped = {a._replace(rate=b.rate) for a, b in pairs if a[:2] == b[:2]}
-            list(pool.map(self.result, sorted(swapped)))
+            # A weak control would flatter every gain, so it gets a wider search still.
+            controls = (run for run in best_so_far() if run.schedule == 'decay')
+            higher = starmap(scaled, product(controls, (4, 8)))
+            list(pool.map(self.result, sorted({*swapped, *higher})))
             if best_so_far() == starts:
                 return starts
             starts = best_so_far()
