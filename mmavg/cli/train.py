@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--hold-fraction',
         type=float,
         metavar='F',
-        help="--hold-lr at this share of the config's highest rate, such as 0.25",
+        help="--hold-lr at this share of the config's highest rate, such as 0.5",
     )
     parser.add_argument(
         '--eval-interval',
