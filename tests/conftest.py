@@ -34,3 +34,11 @@ def pytest_runtest_setup(item):
         folders = find_spec('mmcv').submodule_search_locations
         if PathFinder.find_spec('_ext', folders) is None:
             pytest.skip('needs compiled mmcv')
+
+
+@pytest.fixture(autouse=True)
+def keep_step_hooks(monkeypatch):
+    """torch 2.1 takes the step hooks off the optimizers' classes when it first compiles."""
+    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        kind([torch.zeros(1)], lr=1)  # The first instance puts them on.
+        monkeypatch.setattr(kind, 'step', kind.step)
