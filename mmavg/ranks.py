@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any, Callable, ContextManager, Generic, Iterator, TypeVar, cast
 
 import torch.distributed as dist
@@ -22,6 +24,22 @@ def rank() -> int:
 
 def is_rank_zero() -> bool:
     return rank() == 0
+
+
+@contextmanager
+def ending_the_process_group() -> Iterator[None]:
+    """End a process group that the block starts, together with its threads.
+
+    A gloo thread takes the GIL to free a collective's tensors. If Python is exiting by then, the
+    process aborts. The threads end only when nothing refers to the group any more.
+    """
+    is_ours = dist.is_available() and not dist.is_initialized()
+    if is_ours:  # Imported later, its default arguments would refer to the group for good.
+        import_module('torch.distributed.nn')
+    yield
+    if is_ours and dist.is_initialized():
+        dist.destroy_process_group()
+        gc.collect()
 
 
 def on_rank_zero(action: Callable[[], T]) -> T:

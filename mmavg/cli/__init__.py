@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import sys
 import warnings
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Sequence
 
@@ -40,13 +41,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
     name = parser.parse_args(argv[:1]).command
     _silence_upstream_deprecations()
+    with ExitStack() as stack:  # It ends after an error's traceback has let go of the runner.
+        return _run(name, argv[1:], stack)
+
+
+def _run(name: str, argv: Sequence[str], stack: ExitStack) -> int:
     try:
         if name not in _TORCH_ONLY:
             require('mmengine', f'mmavg {name}')
         command = import_module(f'mmavg.cli.{name}')
-        command_parser = argparse.ArgumentParser(f'mmavg {name}', description=_COMMANDS[name])
-        command.add_arguments(command_parser)
-        args = command_parser.parse_args(argv[1:])
+        parser = argparse.ArgumentParser(f'mmavg {name}', description=_COMMANDS[name])
+        command.add_arguments(parser)
+        args = parser.parse_args(argv)
+        from mmavg.ranks import ending_the_process_group
+
+        stack.enter_context(ending_the_process_group())
         with printing_notices(use_stdout=not getattr(args, 'json', False)):
             command.run(args)
     except (InputError, WriteError, FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -49,7 +49,7 @@ def test_ddp_goes_on_from_a_checkpoint(swa, tmp_path, capsys):
     settings = dict(train_dataloader__dataset__size=32, hook=dict(max_keep_ckpts=1), **NOISY)
     mmavg('train', flexible(swa, tmp_path, epochs=2, train_dataloader__batch_size=8, **settings))
     config = flexible(swa, tmp_path, **settings)
-    run(ROOT / 'tools/dist_train.sh', config, 2, '--resume', PYTHONPATH=str(ROOT / 'tests'))
+    run(ROOT / 'tools/dist_train.sh', config, 2, '--resume')
     assert_close(averaged(swa.file(6))['state_dict'], swa.expected(states_in(swa.folder)))
     assert_commands_work(swa, config, capsys)
     assert_checkpoints_average(swa, config, capsys)

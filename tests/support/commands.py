@@ -52,7 +52,8 @@ def free_port():
 
 def start(*command, **variables):
     """A process on the CPU and on loopback, in which `python` is this interpreter."""
-    paths = [ROOT, ROOT / 'tests', *filter(None, [os.environ.get('PYTHONPATH')])]
+    paths = [ROOT, ROOT / 'tests', ROOT / 'tests/support/at_exit']
+    paths += filter(None, [os.environ.get('PYTHONPATH')])
     environment = {
         **os.environ,
         'PATH': f'{Path(sys.executable).parent}{os.pathsep}{os.environ["PATH"]}',
@@ -81,6 +82,7 @@ def finish(process, succeeds=True):
         os.killpg(process.pid, signal.SIGTERM)
         raise
     assert (process.returncode == 0) == succeeds, output[-4000:]
+    assert 'Still running at the exit' not in output, output[-1000:]
     return output
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from mmavg.ranks import ending_the_process_group
 from support.hosts import INSTALLED, host_named
 
-if __name__ == '__main__':
+
+def main():
     dist.init_process_group('gloo')
     for name in INSTALLED:
         folder, host, context = Path(sys.argv[1], name), host_named(name), nullcontext
@@ -19,3 +21,8 @@ if __name__ == '__main__':
             plain = host.train(folder / 'plain', averaged=False, noisy=True)
             watched = host.train(folder / 'run', noisy=True)
         torch.save((plain, watched), folder / f'rank_{dist.get_rank()}.outcome')
+
+
+if __name__ == '__main__':
+    with ending_the_process_group():
+        main()

@@ -1,6 +1,7 @@
 """Checks that run inside each of two ranks. They share one launch, which takes longer than they."""
 
 import itertools
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -156,3 +157,6 @@ if __name__ == '__main__':
         with independent_runners():
             check(Path(sys.argv[1]) / check.__name__)
         print(f'passed: {check.__name__}', flush=True)
+    dist.barrier()
+    # DTensor's caches keep the group for good, and its threads could abort Python's own exit.
+    os._exit(0)
