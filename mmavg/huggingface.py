@@ -31,11 +31,11 @@ from mmavg.run.auto import (
     AutoSettings,
     Device,
     checked_state,
-    held_fraction,
     load_into,
 )
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position
+from mmavg.run.held_rate import held_fraction
 from mmavg.run.host import REFRESH_BATCHES, Writer
 from mmavg.run.run import LIVE
 
@@ -70,7 +70,7 @@ def auto_average(
 
     Args:
         work_dir: For the record and the folders. The default is the trainer's `output_dir`.
-        hold_lr: True keeps the learning rate after its warm-up, and a number that share of it.
+        hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
         metric, rule: They default to `metric_for_best_model`, and else to the loss.
 
     The other arguments are those of `mmavg.Averager`.
@@ -86,7 +86,7 @@ def auto_average(
     _check(trainer, settings)
     if fraction is not None:
         _hold(trainer, fraction)
-    averaging = AutoAverage(trainer, settings, work_dir, fraction)
+    averaging = AutoAverage(trainer, settings, work_dir, hold_lr)
     # First, so that the trackers are still open when it ends.
     trainer.callback_handler.callbacks.insert(0, averaging)
     return averaging
@@ -126,9 +126,13 @@ def _hold(trainer: Any, fraction: float) -> None:
     args = trainer.args
     if args.lr_scheduler_type != SchedulerType.CONSTANT:
         args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT_WITH_WARMUP, {}
-    args.learning_rate *= fraction
+    _scale_learning_rate(trainer, fraction)
+
+
+def _scale_learning_rate(trainer: Any, factor: float) -> None:
+    trainer.args.learning_rate *= factor
     for group in trainer.optimizer.param_groups if trainer.optimizer else ():
-        group['lr'] *= fraction
+        group['lr'] *= factor
 
 
 def _check_held(scheduler: object, args: Any, steps: int) -> None:
@@ -202,13 +206,13 @@ class AutoAverage(TrainerCallback):
     """What `auto_average` returns. `best` is the verdict's folder, once `train` has ended."""
 
     def __init__(
-        self, trainer: Any, settings: AutoSettings, work_dir: PathLike | None, held: float | None
+        self, trainer: Any, settings: AutoSettings, work_dir: PathLike | None, hold_lr: bool | float
     ) -> None:
         self.best: Best | None = None
         self._trainer = trainer
         self._settings = settings
         self._work_dir = work_dir
-        self._held = held
+        self._hold_lr, self._held = hold_lr, held_fraction(hold_lr)
         self._run: AutoRun | None = None
         self._state: Mapping[str, Any] | None = None
         self._is_evaluating = False
@@ -243,10 +247,10 @@ class AutoAverage(TrainerCallback):
         if not source or not (path := Path(source, _STATE_NAME)).is_file():
             return None
         state = checked_state(read_checkpoint(path))
-        if state['held'] != self._held:
-            raise InputError(
-                f'The run was trained with hold_lr={state["held"] or False}, so resume it so.'
-            )
+        held = held_fraction(self._hold_lr, state)
+        if held and self._held:
+            _scale_learning_rate(self._trainer, held / self._held)
+        self._held = held
         return state
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

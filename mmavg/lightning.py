@@ -32,12 +32,11 @@ from mmavg.run.auto import (
     AutoSettings,
     Device,
     best_in,
-    held_fraction,
     load_into,
 )
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position
-from mmavg.run.held_rate import HeldRate
+from mmavg.run.held_rate import HeldRate, held_fraction
 from mmavg.run.host import Writer
 
 __all__ = ['AutoAverage']
@@ -83,7 +82,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         monitor, mode: The key that ranks files, and `'min'` or `'max'`. They default to those of a
             `ModelCheckpoint`, and else are inferred.
         work_dir: For the record and the files. The default is the folder of the checkpoints.
-        hold_lr: True keeps the learning rate at its peak, and a number at that share of it.
+        hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
 
     The other arguments are those of `mmavg.Averager`.
     """
@@ -113,7 +112,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         )
         if self._is_averaged(self._settings.metric):
             raise InputError(f'monitor={monitor or metric!r} must be given without {prefix}.')
-        self._fraction = held_fraction(hold_lr)
+        self._hold_lr, self._fraction = hold_lr, held_fraction(hold_lr)
         self._work_dir = work_dir
         self._held: HeldRate | None = None
         self._run: AutoRun | None = None
@@ -176,10 +175,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     @contextmanager
     def _fitting(self, trainer: Any) -> Iterator[None]:
         state = self._state if self._state.get('step') == trainer.global_step > 0 else {}
-        if state and state.get('held') != self._fraction:
-            raise InputError(
-                f'The run was trained with hold_lr={state.get("held") or False}, so resume it so.'
-            )
+        self._fraction = held_fraction(self._hold_lr, state)
         self._state, self._step = state, trainer.global_step
         with ExitStack() as stack:
             stack.callback(self._close)

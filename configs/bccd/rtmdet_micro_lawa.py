@@ -1,3 +1,3 @@
 _base_ = './rtmdet_micro.py'
 
-default_hooks = dict(swa=dict(type='mmavg.LAWAHook', k=5))
+default_hooks = dict(swa=dict(type='mmavg.LAWAHook'))

@@ -8,6 +8,4 @@ param_scheduler = [
     # The best rate to hold. Cycles up to the decay's peak halve the average's AP.
     dict(type='mmavg.CyclicSWALR', lr=0.016, begin=20, convert_to_iter_based=True),
 ]
-default_hooks = dict(
-    swa=dict(type='mmavg.SWAHook', begin=20), swa_phase=dict(type='mmavg.SWAPhaseHook')
-)
+default_hooks = dict(swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook'))

@@ -7,6 +7,4 @@ param_scheduler = [
     dict(_base_.param_scheduler[1], end=24, milestones=[16, 22]),
     dict(type='mmavg.CyclicSWALR', begin=24, convert_to_iter_based=True),
 ]
-default_hooks = dict(
-    swa=dict(type='mmavg.SWAHook', begin=24), swa_phase=dict(type='mmavg.SWAPhaseHook')
-)
+default_hooks = dict(swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook'))

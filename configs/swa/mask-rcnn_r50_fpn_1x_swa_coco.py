@@ -5,6 +5,4 @@ param_scheduler = [
     *_base_.param_scheduler,
     dict(type='mmavg.CyclicSWALR', begin=12, convert_to_iter_based=True),
 ]
-default_hooks = dict(
-    swa=dict(type='mmavg.SWAHook', begin=12), swa_phase=dict(type='mmavg.SWAPhaseHook')
-)
+default_hooks = dict(swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook'))

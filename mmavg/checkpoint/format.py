@@ -99,6 +99,7 @@ class TrackState:
     published: list[str] = field(default_factory=list)
     # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
     other_widths: dict[float, StateDict] | None = None
+    is_fitted: bool = False  # Whether the hook chose its timing or method to fit the run.
 
     def stored(self) -> dict[str, object]:
         return _stored(self)

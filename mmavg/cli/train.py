@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from mmengine.config import Config
@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--hold-lr',
         action='store_true',
-        help='--average, with the learning rate held after its warm-up instead of decayed',
+        help='--average, with the learning rate held at half its peak instead of decayed',
     )
     parser.add_argument(
         '--hold-fraction',
         type=float,
         metavar='F',
-        help="--hold-lr at this share of the config's highest rate, such as 0.5",
+        help="--hold-lr at this share of the config's highest learning rate, not at 0.5",
     )
     parser.add_argument(
         '--eval-interval',
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
     with options.running(args):
         cfg = _config(args)
-        source = args.resume or (cfg.get('resume') and _configured_source(cfg))
+        source = _source(cfg, args)
         if source and source != 'auto':
             _check_resumable(source, args.trust_checkpoints)
             cfg.load_from = source
@@ -113,7 +113,7 @@ def _config(args: argparse.Namespace) -> Config:
             )
         cfg.auto_scale_lr.enable = True
     if args.hold_lr or args.hold_fraction is not None:
-        cfg = hold_lr(cfg, args.hold_fraction)
+        cfg = hold_lr(cfg, _fraction_to_hold(cfg, args))
     if args.average:
         add_auto_average(cfg)
     cfg = _apply_phase(cfg, args)
@@ -135,8 +135,27 @@ def _score_less_often(cfg: Config, interval: int) -> None:
             hook['eval_hook'] = None
 
 
-def _configured_source(cfg: Config) -> str:
+def _source(cfg: Config, args: argparse.Namespace) -> str | None:
+    """What to resume: a checkpoint, 'auto' for the newest one, or None."""
+    if args.resume or not cfg.get('resume'):
+        return args.resume
     return cfg.resume if isinstance(cfg.resume, str) else cfg.get('load_from') or 'auto'
+
+
+def _fraction_to_hold(cfg: Config, args: argparse.Namespace) -> float | None:
+    """Without --hold-fraction, a resumed run keeps its own."""
+    from mmavg.checkpoint.reading import read_checkpoint
+    from mmavg.hooks.finding import find_resumable
+    from mmavg.schedules.holding import fraction_saved_in
+
+    source = None if args.hold_fraction is not None or args.swa_from else _source(cfg, args)
+    with suppress(InputError):  # The resume itself says what is wrong with its checkpoint.
+        if source == 'auto':
+            source = find_resumable(Path(cfg.work_dir))
+        if source:
+            path = Path(source).expanduser()
+            return fraction_saved_in(read_checkpoint(path, trust=args.trust_checkpoints, lazy=True))
+    return args.hold_fraction
 
 
 def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:

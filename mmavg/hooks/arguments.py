@@ -12,6 +12,14 @@ from mmavg.averaging.methods import Method
 from mmavg.errors import InputError
 from mmavg.registry import METHODS
 
+# With any of these, a hook samples as they and their fixed defaults say. A write-back counts, since
+# its timing changes the training itself.
+_TIMING = ('by_epoch', 'begin', 'interval')
+
+
+def leaves_timing_open(given: Mapping[str, object]) -> bool:
+    return given.keys().isdisjoint(_TIMING) and not given.get('write_back')
+
 
 def refuse_unknown(hook_class: type, unknown: Iterable[str]) -> None:
     for name in unknown:

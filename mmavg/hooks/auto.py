@@ -7,6 +7,7 @@ from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Power
 from mmavg.averaging.model import resolve_device
+from mmavg.checkpoint.format import TrackState
 from mmavg.errors import InputError, check_int
 from mmavg.hooks import facts
 from mmavg.hooks.base import AveragingHook
@@ -49,7 +50,7 @@ class AutoAverageHook(AveragingHook):
         )
         self.budget = check_int('budget', budget, 0)
 
-    def _make_track(self, runner: Runner) -> Track:
+    def _make_track(self, runner: Runner, saved: TrackState | None) -> Track:
         accumulation = facts.accumulation(runner)
         return WidthsTrack(
             runner.model,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from mmengine.runner import Runner
 from mmavg.averaging.methods import Method, Uniform
 from mmavg.averaging.model import MODES, AveragedModel, resolve_device
 from mmavg.averaging.tensors import check_patterns
+from mmavg.checkpoint.format import TrackState
 from mmavg.errors import InputError, check_bool, check_choice, check_int, check_prefix
 from mmavg.hooks import arguments, facts
 from mmavg.hooks.driver import RecordHook
@@ -21,11 +23,23 @@ from mmavg.run.run import Plan
 from mmavg.run.tracks import Track
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How and when a hook averages in one run."""
+
+    method: Method
+    mode: str
+    by_epoch: bool
+    begin: int
+    cadence: Cadence
+
+
 @HOOKS.register_module()
 class AveragingHook(RecordHook):
     """Averages with `method`, a `Method` or its config. docs/reference.md has the rest."""
 
     min_samples = 1
+    fits_the_run = False  # Whether the arguments leave the timing or the method to the hook.
 
     def __init__(
         self,
@@ -72,18 +86,13 @@ class AveragingHook(RecordHook):
     def n_averaged(self) -> int:
         return self.plan.track.n_averaged if self.plan else 0
 
-    def make_plan(self, runner: Runner) -> Plan:
-        if self.by_epoch and not facts.counts_epochs(runner):
-            raise InputError(
-                f'{type(self).__name__} has by_epoch=True, but the training loop counts '
-                'iterations. Set by_epoch=False, and give begin and interval in iterations.'
-            )
+    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan:
         scoring = self.eval_hook
         own = Preference(scoring.save_best or 'auto', scoring.rule) if scoring else AUTO
         return Plan(
             type(self).__name__,
             self.prefix,
-            self._make_track(runner),
+            self._make_track(runner, resumed.get(self.prefix)),
             facts.preference(runner, [own]),
             scores=scoring is not None,
             keeps_best=scoring is not None and scoring.save_best is not None,
@@ -91,17 +100,50 @@ class AveragingHook(RecordHook):
             interval=scoring.interval if scoring else 1,
         )
 
-    def _make_track(self, runner: Runner) -> Track:
-        begin = self._resolve_begin(runner)
-        cadence = Cadence(
-            self._first_due(begin),
-            self.interval,
-            last=runner.max_epochs if self.by_epoch else runner.max_iters,
-            accumulation=1 if self.by_epoch else facts.accumulation(runner),
+    def _make_track(self, runner: Runner, saved: TrackState | None) -> Track:
+        # An average that began with fixed settings keeps them, whichever release began it.
+        fixed = saved if saved and saved.sampled and not saved.is_fitted else None
+        if not self.fits_the_run:
+            sampling = self._as_given(runner)
+        else:
+            sampling = self._as_saved(runner, fixed) if fixed else self._fitted(runner)
+        if sampling.by_epoch and not facts.counts_epochs(runner):
+            raise InputError(
+                f'{type(self).__name__} has by_epoch=True, but the training loop counts '
+                'iterations. Set by_epoch=False, and give begin and interval in iterations.'
+            )
+        return Track(
+            runner.model,
+            **vars(sampling),
+            device=resolve_device(self.device),
+            copy=self.copy,
+            min_samples=self.min_samples,
+            update_bn=self.update_bn,
+            is_fitted=self.fits_the_run and not fixed,
         )
-        method, device = self._make_method(runner, cadence), resolve_device(self.device)
-        settings = (self.by_epoch, self.mode, device, self.copy, begin, self.min_samples)
-        return Track(runner.model, method, cadence, *settings, self.update_bn)
+
+    def _as_given(self, runner: Runner) -> Sampling:
+        begin = self._resolve_begin(runner)
+        cadence = facts.cadence(runner, self.by_epoch, self._first_due(begin), self.interval)
+        method = self._make_method(runner, cadence)
+        return Sampling(method, self.mode, self.by_epoch, begin, cadence)
+
+    def _fitted(self, runner: Runner) -> Sampling:
+        """The hook's own choice for this run."""
+        return self._as_given(runner)
+
+    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
+        first, latest = saved.sampled
+        interval = max(1, (latest - first) // max(1, saved.n_averaged - 1))
+        cadence = facts.cadence(runner, saved.by_epoch, first, interval)
+        return Sampling(self.method, self.mode, saved.by_epoch, first - 1, cadence)
+
+    def _spread(self, runner: Runner, begin: int, samples: int) -> Sampling:
+        """About so many samples, from the iteration `begin` to the end of the run."""
+        last = facts.last_iteration(runner)
+        interval = max(1, round((last - begin) / samples))
+        cadence = Cadence.ending_at(last, begin, interval, facts.accumulation(runner))
+        return Sampling(self.method, self.mode, False, begin, cadence)
 
     def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
         return self.method
@@ -115,11 +157,11 @@ class AveragingHook(RecordHook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: object = None
     ) -> None:
-        if not self.by_epoch:
+        if self.plan and not self.plan.track.by_epoch:
             self._sample(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if self.by_epoch:
+        if self.plan and self.plan.track.by_epoch:
             self._sample(runner, runner.epoch + 1)
 
     def _sample(self, runner: Runner, step: int) -> None:

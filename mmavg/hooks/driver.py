@@ -15,7 +15,7 @@ from mmengine.runner import Runner, get_priority
 
 from mmavg.averaging.weights import Overlay, Weights
 from mmavg.building import UNSUPPORTED_STRATEGIES
-from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint
+from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState
 from mmavg.checkpoint.headers import Header
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import let_mmengine_load_its_checkpoints
@@ -42,7 +42,7 @@ class RecordHook(Hook):
         self.adoption: resuming.StockAdoption | None = None
         let_mmengine_load_its_checkpoints()
 
-    def make_plan(self, runner: Runner) -> Plan | None:
+    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan | None:
         return None
 
     def before_run(self, runner: Runner) -> None:
@@ -159,7 +159,7 @@ class Driver(Hook):
 
     def _plans(self, runner: Runner, loaded: resuming.Loaded | None) -> list[Plan]:
         for member in self._members:
-            member.plan = member.make_plan(runner)
+            member.plan = member.make_plan(runner, loaded.states if loaded else {})
         plans = [member.plan for member in self._members if member.plan]
         checks.check_setup(runner, plans)
         if loaded is not None:

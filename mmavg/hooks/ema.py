@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Mapping
 
 from mmengine.runner import Runner
 
@@ -13,28 +14,34 @@ from mmavg.averaging.methods import (
     Power,
     Uniform,
 )
+from mmavg.checkpoint.format import TrackState
 from mmavg.errors import InputError, check_between, check_bool, check_choice, check_int
 from mmavg.hooks import facts
 from mmavg.hooks.arguments import refuse_method, refuse_together
-from mmavg.hooks.base import AveragingHook
+from mmavg.hooks.base import AveragingHook, Sampling
 from mmavg.hooks.resuming import StockAdoption
 from mmavg.registry import HOOKS
 from mmavg.run.cadence import Cadence
 from mmavg.run.run import Plan
+from mmavg.run.tracks import DEFAULT_WIDTH
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
 _WARM_UPS = {
     'MomentumAnnealingEMA': (MomentumAnnealing, 100),
     'ExpMomentumEMA': (ExpMomentum, 2000),
 }
+_METHOD_ARGUMENTS = ('momentum', 'half_life', 'sigma_rel', 'ema_type')
+_MOST_OF_THE_FIRST_SAMPLE = 0.05
 
 
 @HOOKS.register_module()
 class EMAHook(AveragingHook):
     """An exponential moving average that leaves the unprefixed keys and the checkpoints raw.
 
+    With no argument about the method, it is a power EMA of width 0.05, buffers included.
+
     Args:
-        momentum: The weight of the new sample; 0.0002 unless one of the next two is given.
+        momentum: The weight of the new sample. Beside an `ema_type` it defaults to 0.0002.
         half_life: The iterations after which a sample's weight has halved.
         sigma_rel: The width of a power-function EMA, as a share of the run so far.
 
@@ -48,7 +55,7 @@ class EMAHook(AveragingHook):
         momentum: float | None = None,
         half_life: float | None = None,
         sigma_rel: float | None = None,
-        ema_type: str | type = _PLAIN,
+        ema_type: str | type | None = None,
         gamma: float | None = None,
         update_buffers: bool | None = None,
         strict_load: bool = False,
@@ -60,6 +67,7 @@ class EMAHook(AveragingHook):
             momentum=momentum,
             half_life=half_life,
             sigma_rel=sigma_rel,
+            ema_type=ema_type,
             gamma=gamma,
             update_buffers=update_buffers,
             begin_iter=check_int('begin_iter', begin_iter, 0) or None,
@@ -72,6 +80,7 @@ class EMAHook(AveragingHook):
         averages_buffers = update_buffers is not None and check_bool(
             'update_buffers', update_buffers
         )
+        self._has_mode = 'mode' in given or 'update_buffers' in given
         shared.setdefault('mode', 'state_dict' if averages_buffers else 'parameters')
         shared.setdefault('by_epoch', False)
         if begin_iter:
@@ -80,13 +89,27 @@ class EMAHook(AveragingHook):
             shared['begin'] = begin_iter - 1
         super().__init__(**refuse_method(shared))
 
-        self.ema_type = _check_ema_type(ema_type, given)
+        self.ema_type = _check_ema_type(ema_type or _PLAIN, given)
         self.momentum = Exponential(0.0002 if momentum is None else momentum).momentum
         self.half_life = None if half_life is None else check_between('half_life', half_life, 0)
         self.sigma_rel = None if sigma_rel is None else Power(sigma_rel).sigma_rel
         self.gamma = None if gamma is None else check_between('gamma', gamma, 0)
         self.strict_load = check_bool('strict_load', strict_load)
         self.begin_epoch = begin_epoch
+        self.fits_the_run = set(given).isdisjoint(_METHOD_ARGUMENTS) and not self.write_back
+
+    def _fitted(self, runner: Runner) -> Sampling:
+        return self._with(runner, Power(DEFAULT_WIDTH), 'state_dict')
+
+    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
+        if 'sigma_rel' in saved.method:
+            return self._with(runner, Power(saved.method['sigma_rel']), saved.mode)
+        momentum = saved.method.get('momentum', self.momentum)
+        return self._with(runner, Exponential(momentum), saved.mode)
+
+    def _with(self, runner: Runner, method: Method, mode: str) -> Sampling:
+        given = self._as_given(runner)
+        return replace(given, method=method, mode=given.mode if self._has_mode else mode)
 
     def _resolve_begin(self, runner: Runner) -> int:
         if not self.begin_epoch:
@@ -121,8 +144,8 @@ class EMAHook(AveragingHook):
         """Iterations between samples."""
         return cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
 
-    def make_plan(self, runner: Runner) -> Plan:
-        plan = super().make_plan(runner)
+    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan:
+        plan = super().make_plan(runner, resumed)
         spacing = self._spacing(runner, plan.track.cadence)
         method, samples = plan.track.method, plan.track.cadence.count
         if isinstance(method, Exponential) and (
@@ -134,7 +157,7 @@ class EMAHook(AveragingHook):
 
     def _useless_momentum(self, method: Exponential, samples: int, spacing: int) -> str | None:
         advice = (
-            f'Set sigma_rel=0.05, which fits any run length, or '
+            'Leave out the arguments about the method, so that it fits the run, or set '
             f'half_life={max(1, samples * spacing // 20)}.'
         )
         if method.momentum > 0.5:
@@ -149,7 +172,7 @@ class EMAHook(AveragingHook):
         first_share = 1.0
         for n_averaged in range(1, samples):
             first_share *= 1 - method.weight(n_averaged)
-            if first_share <= 0.5:
+            if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
                 return None
         return (
             f'with momentum={method.momentum:g}, the first of {samples} samples will still make '

@@ -24,6 +24,8 @@ from mmavg.record.importer.logs import shipped_half
 from mmavg.record.metrics import AUTO, Preference
 from mmavg.record.rows import RAW, STOCK_EMA
 from mmavg.record.yardstick import Measure, digest, measure_of, test_settings
+from mmavg.run.cadence import Cadence
+from mmavg.schedules.schedulers import PhaseLR, all_schedulers
 
 
 class OutDir(NamedTuple):
@@ -51,6 +53,16 @@ def iteration_at(runner: Runner, epochs: int) -> int:
     return runner.iter + (epochs - runner.epoch) * len(runner.train_dataloader)
 
 
+def last_iteration(runner: Runner) -> int:
+    return iteration_at(runner, runner.max_epochs) if counts_epochs(runner) else runner.max_iters
+
+
+def phase_begin(runner: Runner) -> int | None:
+    """The epochs before the SWA phase, if the run has one."""
+    phases = (each for each in all_schedulers(runner) if isinstance(each, PhaseLR))
+    return min((phase.begin_epoch for phase in phases), default=None)
+
+
 def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
     if isinstance(begin, int) or begin == 0:
         return int(begin)
@@ -69,6 +81,12 @@ def _optim_wrappers(runner: Runner) -> list[OptimWrapper]:
 
 def accumulation(runner: Runner) -> int:
     return max(map(accumulation_of, _optim_wrappers(runner)))
+
+
+def cadence(runner: Runner, by_epoch: bool, first: int, interval: int) -> Cadence:
+    if by_epoch:
+        return Cadence(first, interval, runner.max_epochs)
+    return Cadence(first, interval, last_iteration(runner), accumulation(runner))
 
 
 def optimizers(runner: Runner) -> Iterator[Optimizer]:

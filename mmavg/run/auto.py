@@ -22,7 +22,7 @@ from mmavg.checkpoint.format import KEY, track_states
 from mmavg.checkpoint.headers import Header
 from mmavg.checkpoint.reading import read_weights
 from mmavg.compat.sharding import first_sharded
-from mmavg.errors import InputError, check_choice, check_fraction, check_int, check_prefix
+from mmavg.errors import InputError, check_choice, check_int, check_prefix
 from mmavg.ranks import rank
 from mmavg.record.advice import closing_text
 from mmavg.record.importer import load_record
@@ -175,12 +175,6 @@ def checked_state(state: object) -> Mapping[str, Any]:
         )
     check_format(state['format'], 'The saved average')
     return state
-
-
-def held_fraction(hold_lr: object) -> float | None:
-    return (
-        None if hold_lr is False else 1.0 if hold_lr is True else check_fraction('hold_lr', hold_lr)
-    )
 
 
 def best_in(work_dir: Path) -> Best | None:

@@ -19,6 +19,11 @@ class Cadence:
     last: int
     accumulation: int = 1
 
+    @classmethod
+    def ending_at(cls, last: int, begin: int, interval: int, accumulation: int) -> Cadence:
+        """Evenly spaced samples after `begin`, of which the last is that of the last step."""
+        return cls(begin + 1 + (last - begin - 1) % interval, interval, last, accumulation)
+
     def samples_at(self, step: int, previous_update: int | None = None) -> bool:
         if step < self.first or (step % self.accumulation and step != self.last):
             return False

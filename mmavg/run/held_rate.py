@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 from torch.optim import Optimizer
+
+from mmavg.errors import InputError, check_fraction
+
+# A peak that was tuned for a decay is often too high to hold. docs/accuracy.md has the figures.
+DEFAULT_FRACTION = 0.5
+
+
+def held_fraction(hold_lr: object, resumed: Mapping[str, Any] | None = None) -> float | None:
+    """The share of the peak that `hold_lr` asks for. True leaves a resumed run at its own."""
+    stored = resumed.get('held') if resumed else None
+    if isinstance(hold_lr, bool):
+        fraction = (stored or DEFAULT_FRACTION) if hold_lr else None
+    else:
+        fraction = check_fraction('hold_lr', hold_lr)
+    if resumed and fraction != stored:
+        raise InputError(f'The run was trained with hold_lr={stored or False}, so resume it so.')
+    return fraction
 
 
 class HeldRate:

@@ -48,6 +48,7 @@ class Track:
     min_samples: int = 1
     update_bn: int = 0
     budget: int = 0  # Of passes at the end.
+    is_fitted: bool = False  # Whether its timing or method was chosen to fit the run.
     # Empty until the first sample. The first is that of `method`.
     averages: list[TrackedAverage] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)  # The first and the latest sampled step.
@@ -136,7 +137,8 @@ class Track:
         average = shards.stored(self.averages[0], self.model) if with_average else None
         method = builtin(self.method.describe())
         sampled = list(self.sampled)
-        return TrackState(method, self.mode, self.n_averaged, self.by_epoch, sampled, average)
+        state = TrackState(method, self.mode, self.n_averaged, self.by_epoch, sampled, average)
+        return replace(state, is_fitted=self.is_fitted)
 
     def resume(self, state: TrackState, position: int) -> list[str]:
         """Go on from a saved average, if the settings allow it, and return what to warn of."""

@@ -17,9 +17,10 @@ from mmavg.checkpoint.config_text import Settings, parse_settings, type_name
 from mmavg.checkpoint.format import Checkpoint
 from mmavg.compat import runners
 from mmavg.errors import InputError, check_fraction
+from mmavg.run.held_rate import DEFAULT_FRACTION
 from mmavg.schedules.phase import as_list, is_per_optimizer, phase_settings
 
-# In the config, and so in every checkpoint of the run: True, or the fraction that is held.
+# In the config, and so in every checkpoint of the run: the fraction that is held, or True for 1.
 _MARK = 'lr_is_held'
 _DECAYS = {
     'CosineAnnealing',
@@ -39,11 +40,14 @@ def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
     An SWA phase and the schedules of other values stay.
 
     Args:
-        fraction: The share of the config's highest rate to hold. The default is all of it.
+        fraction: The share of the config's highest rate to hold. The default is half, or what a
+            config that is held already has.
     """
     cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
-    before = float(cfg.get(_MARK) or 1)
-    fraction = before if fraction is None else check_fraction('The fraction to hold', fraction)
+    before = fraction_in(cfg)
+    if fraction is None:
+        fraction = before or DEFAULT_FRACTION
+    fraction = check_fraction('The fraction to hold', fraction)
     stepper = (cfg.get('default_hooks') or {}).get('param_scheduler') or {}
     if 'type' in stepper and type_name(stepper) != 'ParamSchedulerHook':
         raise InputError(
@@ -51,22 +55,39 @@ def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
         )
     old: Any = cfg.get('param_scheduler')
     wrapper = cfg.get('optim_wrapper') or {}
-    scale, loop = fraction / before, cfg.get('train_cfg') or {}
+    scale, loop = fraction / (before or 1), cfg.get('train_cfg') or {}
     if is_per_optimizer(old):
         cfg.param_scheduler = {
             name: _held(each, wrapper.get(name) or {}, scale, loop) for name, each in old.items()
         }
     else:
         cfg.param_scheduler = _held(old, wrapper, scale, loop) or None
-    cfg[_MARK] = True if fraction == 1 else fraction
+    cfg[_MARK] = fraction
     add_auto_average(cfg)
     return cfg
 
 
+def fraction_in(cfg: Config | Settings) -> float | None:
+    """The share of the highest rate that a config holds, if it is held."""
+    held = cfg.get(_MARK)
+    return float(held) if held and isinstance(held, (int, float)) else None
+
+
+def fraction_saved_in(checkpoint: Checkpoint) -> float | None:
+    return fraction_in(_saved_settings(checkpoint))
+
+
+def _saved_settings(checkpoint: Checkpoint) -> Settings:
+    text = (checkpoint.get('meta') or {}).get('cfg')
+    return parse_settings(text) if isinstance(text, str) else {}
+
+
 def hold_flags(cfg: Config | Settings) -> list[str]:
     """Those that the config was made with."""
-    held = cfg.get(_MARK)
-    return [] if not held else ['--hold-lr'] if held == 1 else ['--hold-fraction', f'{held}']
+    held = fraction_in(cfg)
+    if held is None:
+        return []
+    return ['--hold-lr'] if held == DEFAULT_FRACTION else ['--hold-fraction', f'{held}']
 
 
 def _held(schedulers: Any, wrapper: Settings, scale: float, loop: Settings) -> list[Settings]:
@@ -145,8 +166,7 @@ class SameScheduleHook(Hook):
     priority = 'HIGHEST'
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
-        text = (checkpoint.get('meta') or {}).get('cfg') if runners.will_resume(runner) else None
-        saved = parse_settings(text) if isinstance(text, str) else {}
+        saved = _saved_settings(checkpoint) if runners.will_resume(runner) else {}
         flags = hold_flags(saved)
         if saved and flags != hold_flags(runner.cfg):
             how = 'with' if flags else 'without'

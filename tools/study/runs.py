@@ -68,7 +68,7 @@ def train_and_score(run: Run, data: Path, folder: Path) -> Result:
     faster_coco_eval.init_as_pycocotools()  # The same figures, in a third of a pass's time.
     cfg, config = _config(run, data), folder / 'config.py'
     cfg.dump(str(config))
-    flags = ['--average' if run.schedule == 'decay' else '--hold-lr']
+    flags = ['--average'] if run.schedule == 'decay' else ['--hold-fraction', '1']
     budget = 0 if run.seed == TUNING_SEED else 8
     flags += ['--cfg-options', f'default_hooks.swa.budget={budget}']
     with ExitStack() as stack:  # The search never stops early, so that its rules can be checked.
