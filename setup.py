@@ -5,6 +5,9 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r"__version__ = '(.+)'", (HERE / 'mmavg/version.py').read_text())[0]
+# The example configs go inside the package, where `mmavg::NAME` finds them.
+CONFIG_FOLDERS = {path.parent.relative_to(HERE) for path in HERE.glob('configs/**/*.py')}
+CONFIGS = {'.'.join(['mmavg', *each.parts]): each.as_posix() for each in sorted(CONFIG_FOLDERS)}
 TEST = ['pytest', 'pytest-xdist', 'hypothesis', 'tensorboard']
 
 setup(
@@ -15,7 +18,8 @@ setup(
     long_description_content_type='text/markdown',
     license='Apache-2.0',
     python_requires='>=3.8',
-    packages=find_packages(include=['mmavg', 'mmavg.*']),
+    packages=[*find_packages(include=['mmavg', 'mmavg.*']), *CONFIGS],
+    package_dir=CONFIGS,
     package_data={'mmavg': ['py.typed']},
     # Not mmengine: mmengine-lite and onedl-mmengine provide it too, and pip would overwrite them.
     install_requires=['torch>=2.1', 'numpy'],

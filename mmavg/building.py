@@ -15,6 +15,7 @@ from mmengine.runner import Runner
 
 from mmavg.checkpoint.config_text import hook_configs, is_averaging_hook, type_name
 from mmavg.compat import use_torchvision_ops
+from mmavg.compat.config_bases import bases_in
 from mmavg.compat.config_encoding import config_from_file
 from mmavg.compat.cpu_distributed import prepare_cpu_ranks
 from mmavg.errors import InputError, one_line, require
@@ -24,15 +25,27 @@ UNSUPPORTED_STRATEGIES = {
     'DeepSpeedStrategy': 'never tells hooks of a checkpoint, so no average could be resumed',
     'ColossalAIStrategy': 'keeps the weights in chunks of its own',
 }
+# An `ema_type` of the user's own may take any argument.
+_STOCK_EMAS = (
+    'ExponentialMovingAverage',
+    'MomentumAnnealingEMA',
+    'StochasticWeightAverage',
+    'ExpMomentumEMA',
+)
+_NOT_OF_THE_STOCK_EMA = (
+    *('sigma_rel', 'half_life', 'by_epoch', 'begin', 'mode', 'copy', 'update_bn', 'prefix'),
+    *('eval_hook', 'max_keep_ckpts', 'write_back', 'reset_optimizer'),
+)
 
 
 def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -> Config:
-    """A config file, or an installed one such as `mmdet::yolox/yolox_s_8xb8-300e_coco.py`."""
+    """A config file, or an installed one such as `mmdet::...` or `mmavg::bccd/rtmdet_micro.py`."""
     use_torchvision_ops()  # Before a config's custom_imports can import mmdet.models.
     name = str(name)
     path = _config_path(name)
     try:
-        cfg = config_from_file(path)
+        with bases_in('mmavg', _example_configs()):
+            cfg = config_from_file(path)
         cfg.merge_from_dict(dict(overrides or {}))
     except Exception as error:  # A config is a program, so it can raise anything.
         if isinstance(error, ModuleNotFoundError) and 'mmdet' in str(error):
@@ -56,10 +69,18 @@ def as_config(config: Config | PathLike, overrides: Mapping[str, object] | None 
     return config
 
 
+def _example_configs() -> Path:
+    """Inside an installed package, and beside it in a clone."""
+    package = Path(__file__).parent
+    return package / 'configs' if (package / 'configs').is_dir() else package.parent / 'configs'
+
+
 def _config_path(name: str) -> Path:
     package, separator, inner = name.partition('::')
     path = Path(name).expanduser()
-    if separator:
+    if separator and package == 'mmavg':
+        path = _example_configs() / inner
+    elif separator:
         require(package, name)
         spec = find_spec(package)
         assert spec is not None
@@ -121,6 +142,25 @@ def check_strategy(name: str) -> None:
         )
 
 
+def check_safe_loading(cfg: Config, trust: bool) -> None:
+    """These strategies unpickle a checkpoint themselves, where no allow-list reaches."""
+    strategy = type_name(cfg.get('strategy') or {})
+    if strategy in UNSUPPORTED_STRATEGIES and not trust:
+        raise InputError(
+            f'{strategy} runs any code that a checkpoint holds. If you trust its author, pass '
+            '--trust-checkpoints.'
+        )
+
+
+def _check_stock_ema(hook: Mapping[str, object]) -> None:
+    is_known = type_name({'type': hook.get('ema_type', _STOCK_EMAS[0])}) in _STOCK_EMAS
+    if is_known and (ours := [name for name in _NOT_OF_THE_STOCK_EMA if name in hook]):
+        raise InputError(
+            f"type='EMAHook' is MMEngine's hook, which has no {ours[0]}. Write "
+            "type='mmavg.EMAHook'."
+        )
+
+
 def check_hooks(cfg: Config) -> None:
     """Fail here, before the runner prints pages of config and builds the model."""
     for hook in hook_configs(cfg):
@@ -133,6 +173,8 @@ def check_hooks(cfg: Config) -> None:
             raise InputError(
                 f'There is no {kind}. Use mmavg.AutoAverageHook, SWAHook, LAWAHook or EMAHook.'
             )
+        if type_name(hook) == 'EMAHook' and not is_averaging_hook(hook):
+            _check_stock_ema(hook)
         if is_averaging_hook(hook):
             check_strategy(type_name(cfg.get('strategy') or {}))
             HOOKS.build({k: v for k, v in hook.items() if k not in ('priority', '_scope_')})

@@ -13,17 +13,19 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from mmavg.averaging.weights import Weights
-from mmavg.checkpoint.format import builtin, save_torch
+from mmavg.checkpoint.format import FOLDER_META, builtin, save_torch
+from mmavg.checkpoint.headers import read_header
 from mmavg.checkpoint.model_folders import save_folder_meta, shards_in
 from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.checkpoint.work_dir import UNPUSHED
+from mmavg.checkpoint.work_dir import RECORD_NAME, SET_ASIDE, UNPUSHED
 from mmavg.compat import transformers_trainer
 from mmavg.compat.modules import unwrap
 from mmavg.compat.trackers import add_texts
 from mmavg.errors import InputError, install_hint
 from mmavg.files import PathLike, staged
-from mmavg.ranks import failing_together, is_rank_zero
-from mmavg.record.metrics import scalars
+from mmavg.ranks import failing_together, is_rank_zero, on_rank_zero
+from mmavg.record.metrics import Preference, scalars
+from mmavg.record.rows import read_record
 from mmavg.record.verdict import Best
 from mmavg.run.auto import (
     AutoHost,
@@ -31,12 +33,12 @@ from mmavg.run.auto import (
     AutoSettings,
     Device,
     checked_state,
-    load_into,
 )
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position
 from mmavg.run.held_rate import held_fraction
 from mmavg.run.host import REFRESH_BATCHES, Writer
+from mmavg.run.outcome import Outcome, load_into
 from mmavg.run.run import LIVE
 
 if find_spec('transformers') is None:
@@ -69,7 +71,8 @@ def auto_average(
     """Have the trainer track several averages, score them, and name the best folder.
 
     Args:
-        work_dir: For the record and the folders. The default is the trainer's `output_dir`.
+        work_dir: For the record and the folders. The default is `_mmavg` in `output_dir`, which
+            the Trainer never pushes to a hub.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
         metric, rule: They default to `metric_for_best_model`, and else to the loss.
 
@@ -208,7 +211,7 @@ class AutoAverage(TrainerCallback):
     def __init__(
         self, trainer: Any, settings: AutoSettings, work_dir: PathLike | None, hold_lr: bool | float
     ) -> None:
-        self.best: Best | None = None
+        self._outcome: Outcome | None = None
         self._trainer = trainer
         self._settings = settings
         self._work_dir = work_dir
@@ -223,13 +226,18 @@ class AutoAverage(TrainerCallback):
         trainer.train, trainer.evaluate = self._training, self._evaluating
         trainer.save_model = self._saving
 
+    @property
+    def best(self) -> Best | None:
+        return self._outcome.best if self._outcome else None
+
     def load_best(self) -> None:
         """Put that folder's weights into the trainer's model."""
-        load_into(self._trainer.model, self.best, _Folder)
+        load_into(self._trainer.model, self._outcome, _Folder)
 
     def _training(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _check(self._trainer, self._settings)
-        self.best, self._state = None, self._saved_state(resume_from_checkpoint)
+        self._outcome, self._state = None, self._saved_state(resume_from_checkpoint)
+        self._ignored_keys = kwargs.get('ignore_keys_for_eval')
         try:
             output = self._train(resume_from_checkpoint, *args, **kwargs)
             failure = self._run.run.last_write_error if self._run else None
@@ -259,13 +267,8 @@ class AutoAverage(TrainerCallback):
         if self._held is not None:
             _check_held(self._trainer.lr_scheduler, args, state.max_steps)
         settings, extent = self._settings, _extent(args, state)
-        if settings.metric is None and args.metric_for_best_model:
-            rule = settings.rule or ('greater' if args.greater_is_better else 'less')
-            settings = replace(settings, metric=args.metric_for_best_model, rule=rule)
-        sets = self._trainer.eval_dataset
-        loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
-        settings = replace(settings, metric=_key(settings.metric or loss))
-        folder = self._work_dir or Path(args.output_dir, UNPUSHED if args.push_to_hub else '')
+        settings = replace(settings, metric=settings.metric and _key(settings.metric))
+        folder = self._work_dir or on_rank_zero(lambda: _own_folder(Path(args.output_dir)))
         how = 'call trainer.train(resume_from_checkpoint=True)'
         length = 'num_train_epochs' if extent.unit == 'epoch' else 'max_steps'
         self._run = AutoRun(
@@ -278,7 +281,17 @@ class AutoAverage(TrainerCallback):
             self._state,
             resume=how,
             longer=f'set {length}={math.ceil(1.5 * (extent.total or 0))}, and {how}',
+            configured=_configured(self._trainer, settings.metric),
         )
+        if self._run.has_an_unknown_past and self._trainer.eval_dataset is not None:
+            self._score_the_trainer_s_best(args, state)
+
+    def _score_the_trainer_s_best(self, args: Any, state: Any) -> None:
+        stored = Path(state.best_model_checkpoint or '')
+        places = (stored, Path(args.output_dir, stored.name))  # The folder may have moved.
+        best = next((each for each in places if stored.name and each.is_dir()), None)
+        if self._run is not None and best is not None:
+            self._run.run.add_baseline(best, read_header(best).iteration or 0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if self._run is not None:
@@ -326,7 +339,7 @@ class AutoAverage(TrainerCallback):
         at = Position(state.global_step, None, state.global_step)
         validates = self._trainer.eval_dataset is not None
         result = self._run.finish(at, validates, None if is_replaced else LIVE)
-        self.best = result.best if result else None
+        self._outcome = Outcome.of(result)
         if args.load_best_model_at_end and self.best is not None:
             self.load_best()
         with self._run.publishing(result) as (numbers, texts):
@@ -334,6 +347,30 @@ class AutoAverage(TrainerCallback):
                 self._trainer.log(dict(numbers))
             for callback in self._trainer.callback_handler.callbacks if is_rank_zero() else ():
                 add_texts(transformers_trainer.experiment_of(callback), texts, at.step)
+
+
+def _configured(trainer: Any, metric: str | None) -> Preference:
+    """The Trainer's own key, or else its loss. `greater_is_better` alone is about `metric`."""
+    args, sets = trainer.args, trainer.eval_dataset
+    loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
+    rule = {True: 'greater', False: 'less', None: None}[args.greater_is_better]
+    if args.metric_for_best_model or metric:
+        return Preference(_key(args.metric_for_best_model or metric), rule)
+    return Preference(_key(loss))
+
+
+def _own_folder(output_dir: Path) -> Path:
+    """Files that lie in the output folder itself, as format 1 allows, move in with their record."""
+    folder = output_dir / UNPUSHED
+    if (output_dir / RECORD_NAME).is_file() and not (folder / RECORD_NAME).exists():
+        folder.mkdir(exist_ok=True)
+        ours = (each.parent.name for each in output_dir.glob(f'*/{FOLDER_META}'))
+        recorded = {file.path for file in read_record(output_dir).files}
+        # The record last, so that the next start completes a move that a kill has cut short.
+        for name in (*recorded.intersection(ours), SET_ASIDE, RECORD_NAME):
+            if (output_dir / name).exists():
+                (output_dir / name).rename(folder / name)
+    return folder
 
 
 def _extent(args: Any, state: Any) -> Extent:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from functools import reduce
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import save_torch, weights_file
+from mmavg.checkpoint.headers import read_header
 from mmavg.compat import lightning_trainer
 from mmavg.compat.patching import replaced
 from mmavg.compat.sharding import is_a
@@ -23,21 +25,30 @@ from mmavg.compat.trackers import add_texts
 from mmavg.errors import InputError, check_choice, install_hint
 from mmavg.files import PathLike, is_remote
 from mmavg.ranks import failing_together
-from mmavg.record.metrics import has_prefix, prefixed, scalars
+from mmavg.record.importer import load_record
+from mmavg.record.metrics import (
+    AUTO,
+    Preference,
+    has_prefix,
+    is_of_training,
+    prefixed,
+    scalars,
+    unprefixed,
+)
 from mmavg.record.rows import read_record
-from mmavg.record.verdict import Best
+from mmavg.record.verdict import Best, verdict
 from mmavg.run.auto import (
     AutoHost,
     AutoRun,
     AutoSettings,
     Device,
-    best_in,
-    load_into,
+    read_saved,
 )
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position
 from mmavg.run.held_rate import HeldRate, held_fraction
 from mmavg.run.host import Writer
+from mmavg.run.outcome import Outcome, load_into
 
 __all__ = ['AutoAverage']
 
@@ -47,6 +58,7 @@ _BASES: Any = [import_module(name).Callback for top, name in _PACKAGES.items() i
 if not _BASES:
     raise ImportError(install_hint('lightning', 'mmavg.lightning', 'lightning'))
 _SHARDING = ('DeepSpeedStrategy', 'FSDPStrategy', 'ModelParallelStrategy', 'XLAFSDPStrategy')
+_RULES = {'min': 'less', 'max': 'greater'}
 _LOADER_INDEX = re.compile(r'/dataloader_idx_\d+$')
 
 
@@ -80,7 +92,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
 
     Args:
         monitor, mode: The key that ranks files, and `'min'` or `'max'`. They default to those of a
-            `ModelCheckpoint`, and else are inferred.
+            `ModelCheckpoint` or of `EarlyStopping`, and else are inferred.
         work_dir: For the record and the files. The default is the folder of the checkpoints.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
 
@@ -106,7 +118,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         check_choice('mode', mode, ('min', 'max', None))
         if (monitor and metric) or (mode and rule):
             raise InputError('monitor and mode mean the same as metric and rule. Give one pair.')
-        rule = {'min': 'less', 'max': 'greater'}.get(mode or '', rule)
+        rule = _RULES.get(mode or '', rule)
         self._settings = AutoSettings(
             monitor or metric, rule, budget, device, prefix, copy, eval_interval, refresh
         )
@@ -118,21 +130,26 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._run: AutoRun | None = None
         self._state: Mapping[str, Any] = {}
         self._module: nn.Module | None = None
-        self._best: Best | None = None
+        self._outcome: Outcome | None = None
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
         self._step = 0
 
     @property
     def best(self) -> Best | None:
-        """The verdict's file, once `fit` has ended."""
-        if self._best is None and self._module is None and self._work_dir is not None:
-            return best_in(Path(self._work_dir))  # A spawned process has done the training.
-        return self._best
+        """The best file of the run, once `fit` has ended."""
+        outcome = self._result()
+        return outcome.best if outcome else None
+
+    def _result(self) -> Outcome | None:
+        if self._module is None and self._work_dir and Path(self._work_dir).is_dir():
+            # A spawned process has done the training.
+            return Outcome.of(verdict(load_record(Path(self._work_dir))))
+        return self._outcome
 
     def load_best(self, module: nn.Module | None = None) -> None:
         """Put that file's weights into the trained module, or into the given one."""
-        load_into(self._module if module is None else module, self.best)
+        load_into(self._module if module is None else module, self._result(), read_saved)
 
     def _is_averaged(self, key: object) -> bool:
         prefix = self._settings.prefix
@@ -141,6 +158,12 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     def _averaged(self, key: str) -> str:
         name = _LOADER_INDEX.sub('', key)
         return prefixed(name, self._settings.prefix) + key[len(name) :]
+
+    def _raw(self, key: str) -> str:
+        name = _LOADER_INDEX.sub('', key)
+        if not self._is_averaged(key):
+            return key
+        return unprefixed(name, self._settings.prefix) + key[len(name) :]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != 'fit':
@@ -169,7 +192,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._module, self._best = pl_module, None
+        self._module, self._outcome = pl_module, None
         lightning_trainer.around_fitting(trainer, lambda: self._fitting(trainer))
 
     @contextmanager
@@ -187,7 +210,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
                 self.on_train_start(trainer, trainer.lightning_module)
                 self.on_train_end(trainer, trainer.lightning_module)
             failure = self._run.run.last_write_error if self._run else None
-        if failure is not None and self._best is None:
+        if failure is not None and self._outcome is None:
             raise failure
 
     def _close(self) -> None:
@@ -197,12 +220,9 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._run = self._held = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        settings, saver = self._settings, trainer.checkpoint_callback
-        if settings.metric is None and getattr(saver, 'monitor', None):
-            # It may follow the step or a training loss, which no validation gives.
-            rule = settings.rule or ('less' if saver.mode == 'min' else 'greater')
-            is_usable = not re.match('step$|epoch$|train', saver.monitor)
-            settings = replace(settings, metric=saver.monitor, rule=rule) if is_usable else settings
+        if trainer.fast_dev_run:  # It writes no file, and its one step must displace none.
+            return
+        settings = self._settings
         extent = _extent(trainer, trainer.current_epoch)
         how = 'call fit with ckpt_path set to the newest checkpoint'
         length = 'max_epochs' if extent.unit == 'epoch' else 'max_steps'
@@ -217,8 +237,33 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
             ('monitor', 'mode'),
             resume=how,
             longer=f'set {length}={math.ceil(1.5 * (extent.total or 0))}, and {how}',
+            configured=self._configured(trainer),
         )
         self._state = {}
+        if self._run.has_an_unknown_past and trainer.enable_validation:
+            savers = (
+                each for each in trainer.checkpoint_callbacks if getattr(each, 'monitor', None)
+            )
+            for path in filter(os.path.isfile, dict.fromkeys(s.best_model_path for s in savers)):
+                self._run.run.add_baseline(path, read_header(Path(path)).iteration or 0)
+
+    def _configured(self, trainer: Any) -> Preference:
+        """What the trainer's own parts follow: the given key's direction, or else the first key."""
+        plateaus = [
+            (each.monitor, each.scheduler.mode)
+            for each in trainer.lr_scheduler_configs
+            if hasattr(each.scheduler, 'mode') and each.reduce_on_plateau
+        ]
+        callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
+        monitors = [
+            (getattr(each, 'monitor', None), getattr(each, 'mode', '')) for each in callbacks
+        ]
+        wishes = [
+            Preference(self._raw(key), _RULES.get(mode))
+            for key, mode in (*monitors, *plateaus)
+            if key and key not in ('step', 'global_step', 'epoch') and not is_of_training(key)
+        ]
+        return reduce(Preference.over, [self._settings.preference, *wishes], AUTO)
 
     def _folder(self, trainer: Any) -> Path:
         folder = self._work_dir or getattr(trainer.checkpoint_callback, 'dirpath', None)
@@ -260,11 +305,11 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._before_validation = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is None or trainer.sanity_checking:
+        if trainer.sanity_checking or not (self._run or trainer.fast_dev_run):
             return
         before, metrics = self._before_validation, trainer.callback_metrics
         raw = {key: value for key, value in metrics.items() if value is not before.get(key)}
-        scores = scalars(self._run.validate(_position(trainer), raw))
+        scores = scalars(self._run.validate(_position(trainer), raw)) if self._run else {}
         named = {self._averaged(key): value for key, value in scores.items()}
         for key in map(self._averaged, raw):
             metrics.pop(key, None)
@@ -280,7 +325,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if self._run is None:
             return
         result = self._run.finish(_position(trainer), trainer.enable_validation)
-        self._best = result.best if result else None
+        self._outcome = Outcome.of(result)
         with self._run.publishing(result) as (numbers, texts):
             _log(trainer, numbers)
             for logger in trainer.loggers:

@@ -79,7 +79,14 @@ def format_size(size: float) -> str:
 
 
 def format_score(score: float | None) -> str:
-    return 'no score' if score is None else f'{score:.4f}'
+    """With at least four significant digits."""
+    if score is None:
+        return 'no score'
+    return f'{score:#.4g}' if 0 < abs(score) < 0.1 else f'{score:.4f}'
+
+
+def format_difference(difference: float) -> str:
+    return f'{difference:+.3g}' if 0 < abs(difference) < 0.001 else f'{difference:+.4f}'
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -93,4 +100,4 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str
 def _cell(value: object) -> str:
     if value is None:
         return '-'
-    return f'{value:.4f}' if isinstance(value, float) else str(value)
+    return format_score(value) if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-# The stock EMA settings, with raw and averaged scores side by side. Deploy swa_best.pth.
+# The stock EMA settings, with raw and averaged scores side by side.
 _base_ = 'mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py'
 
 custom_hooks = _base_.custom_hooks[1:]  # All but the stock EMAHook.

@@ -1,4 +1,4 @@
-# The stock EMA settings, with raw and averaged scores side by side. Deploy swa_best.pth.
+# The stock EMA settings, with raw and averaged scores side by side.
 _base_ = 'mmdet::yolox/yolox_s_8xb8-300e_coco.py'
 
 custom_hooks = _base_.custom_hooks[:2]  # All but the stock EMAHook.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mmavg.compat.modules import versions_of, with_versions
+from mmavg.compat.safe_loading import load_restricted
 from mmavg.errors import InputError, check_choice, check_int
 from mmavg.files import PathLike, atomic_write
 from mmavg.version import FORMAT, check_format
@@ -103,7 +104,7 @@ class WeightMemory:
         if not path.is_file():
             return False
         try:
-            saved = torch.load(str(path), map_location='cpu', weights_only=True, mmap=True)
+            saved = load_restricted(str(path), map_location='cpu', mmap=True)
         except (RuntimeError, OSError, pickle.UnpicklingError) as error:
             raise InputError(
                 f'{path} is damaged, or holds more than tensors and plain values: {error}'

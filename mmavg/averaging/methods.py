@@ -64,6 +64,25 @@ def format_method(description: Mapping[str, Any]) -> str:
     return f'{description["name"]}({", ".join(settings)})'
 
 
+def method_in_words(description: Mapping[str, Any], samples: int | None = None) -> str:
+    """Such as `mean of 3 samples`. Without a count, it says what the method will do."""
+    name = description['name']
+    if name == 'Power':
+        return f'power EMA of width {description["sigma_rel"]:g}'
+    if name == 'Window':
+        return f'mean of the latest {min(description["k"], samples or math.inf)} samples'
+    if name in ('Uniform', 'Weighted'):
+        mean = 'mean' if name == 'Uniform' else 'weighted mean'
+        return f'{mean} of {samples or "all"} sample{"" if samples == 1 else "s"}'
+    if name == 'StockEMA':
+        return "stock EMAHook's average"
+    if name in ('Exponential', 'MomentumAnnealing', 'ExpMomentum'):
+        warm_up = ' and a warm-up' if 'gamma' in description else ''
+        return f'EMA with momentum {description["momentum"]:g}{warm_up}'
+    settings = [f'{key} {value}' for key, value in description.items() if key != 'name']
+    return f'{name} average' + (f' with {", ".join(settings)}' if settings else '')
+
+
 class Uniform(Method):
     """The equal mean of all samples (SWA, arXiv 1803.05407)."""
 

@@ -200,9 +200,13 @@ class AveragedModel(nn.Module):
         devices = {block.kind.device for block in self._store.blocks}
         targets = {fn(torch.empty(0, device=device)).device for device in devices}
         if targets != devices:
-            self._store.device = targets.pop()
-            self._bind(LiveTensors(self._live.model))
+            self.move(targets.pop())
         return self
+
+    def move(self, device: torch.device | None) -> None:
+        """Keep the average there from now on. None keeps each tensor beside its source."""
+        self._store.device = device
+        self._bind(LiveTensors(self._live.model))
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached views and addresses mean nothing in a copy, so a copy is built anew.

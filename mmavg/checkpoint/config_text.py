@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any, Collection, Dict, Iterator, Mapping
+from typing import Any, Collection, Dict, Iterable, Iterator, Mapping
 
 Settings = Dict[str, Any]
+_TRACKER = re.compile(r'(?i)VisBackend|wandb|mlflow|clearml|neptune|comet|dvclive|pavi|segmind')
+_PRIVATE = re.compile(
+    r'(?i)vis_backends|log_config|(\w*_)?(passw(or)?d|secret\w*|(api|access)_?key\w*'
+    r'|(api|access|auth|hf)_token)'
+)
+# A tracker may have been given these too, but a model cannot do without them.
+_NEEDED = re.compile(r'default_scope|model|metainfo|\w+_(dataloader|pipeline|cfg|evaluator)')
 
 
 def parse_settings(text: str) -> Settings:
@@ -58,9 +65,48 @@ def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
 def without_mmavg(text: str) -> str:
     """The config without the hooks, schedulers and imports that need mmavg."""
     text = re.sub(r"""(\bimports['"]?\s*[=:]\s*)(['"]mmavg[\w.]*['"])""", r'\1[\2]', text)
+    return _without_nodes(text, _our_nodes(ast.parse(text)))
+
+
+def without_trackers(text: str) -> str:
+    """The config without experiment trackers, the variables that fed them, and passwords."""
+    parts = (each for node in _private_nodes(ast.parse(text)) for each in ast.walk(node))
+    values = map(_value, (each for each in parts if isinstance(each, ast.expr)))
+    private = [value for value in values if value and isinstance(value, (str, dict, list))]
+    names = [
+        name
+        for name, value in parse_settings(text).items()
+        if _PRIVATE.fullmatch(name) or (value in private and not _NEEDED.fullmatch(name))
+    ]
+    text = without_settings(text, names)
+    text = _without_nodes(text, _private_nodes(ast.parse(text)))
+    return re.sub(r"""://[^/\s'"]*@""", '://', text)
+
+
+def _is_a_tracker(value: object) -> bool:
+    return isinstance(value, dict) and bool(_TRACKER.search(type_name(value)))
+
+
+def _private_nodes(parent: ast.AST) -> Iterator[ast.expr]:
+    named: dict[ast.AST, object] = {}
+    if isinstance(parent, ast.Dict):
+        named = {value: _value(key) for key, value in zip(parent.keys, parent.values) if key}
+    elif isinstance(parent, ast.keyword):
+        named = {parent.value: parent.arg}
+    elif isinstance(parent, ast.Assign):
+        named = {parent.value: getattr(parent.targets[0], 'id', '')}
+    for node in ast.iter_child_nodes(parent):
+        is_tracker = isinstance(node, (ast.Call, ast.Dict)) and _is_a_tracker(_value(node))
+        if isinstance(node, ast.expr) and (is_tracker or _PRIVATE.fullmatch(str(named.get(node)))):
+            yield node
+        else:
+            yield from _private_nodes(node)
+
+
+def _without_nodes(text: str, nodes: Iterable[ast.expr]) -> str:
     source = text.encode()  # The parser counts bytes.
     starts = [0, *(match.end() for match in re.finditer(b'\n', source))]
-    for node in sorted(_our_nodes(ast.parse(text)), key=lambda n: (-n.lineno, -n.col_offset)):
+    for node in sorted(nodes, key=lambda n: (-n.lineno, -n.col_offset)):
         before = source[: starts[node.lineno - 1] + node.col_offset]
         after = source[starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0) :]
         label = re.search(rb"""(\w+=|['"][^'"]*['"]:)?\s*\Z""", before[-200:])

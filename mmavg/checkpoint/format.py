@@ -12,7 +12,7 @@ from typing import Any, Dict, Mapping, TypeVar
 
 import torch
 
-from mmavg.averaging.methods import format_method
+from mmavg.averaging.methods import method_in_words
 from mmavg.compat.modules import versions_of, with_versions
 from mmavg.errors import InputError
 from mmavg.files import PathLike
@@ -64,17 +64,7 @@ class AveragedInfo:
 
     @property
     def label(self) -> str:
-        name, count = self.method['name'], self.n_averaged
-        if name == 'Power':
-            words = f'power EMA of width {self.method["sigma_rel"]:g}'
-        elif name == 'Uniform':
-            words = 'mean of 1 sample' if count == 1 else f'mean of {count} samples'
-        elif name == 'StockEMA':
-            words = "stock EMAHook's average"
-        elif name == 'Window':
-            words = f'mean of the latest {min(self.method["k"], count)} samples'
-        else:
-            words = format_method(self.method)
+        words = method_in_words(self.method, self.n_averaged)
         return f'{words}, BatchNorm refreshed' if self.update_bn else words
 
     def stored(self) -> dict[str, object]:

@@ -6,7 +6,6 @@ from typing import Mapping
 
 from torch import Tensor
 
-from mmavg.averaging.methods import format_method
 from mmavg.checkpoint.format import (
     ROWS_KEY,
     Checkpoint,
@@ -103,7 +102,7 @@ def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
 def describe_weights(checkpoint: Checkpoint) -> str:
     info = averaged_info(checkpoint)
     if info is not None:
-        return f'averaged weights ({format_method(info.method)}, {info.n_averaged} samples)'
+        return f'averaged weights ({info.label})'
     rows = str((checkpoint.get('meta') or {}).get(ROWS_KEY))
     is_stock = has_stock_ema(checkpoint) or '"weights": "stock EMA"' in rows
     text = "a stock EMAHook's average" if is_stock else 'raw weights'

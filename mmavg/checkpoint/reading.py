@@ -21,6 +21,7 @@ from mmavg.checkpoint.layouts import stored_weights
 from mmavg.checkpoint.model_folders import read_folder
 from mmavg.compat.safe_loading import (
     ForbiddenObjectsError,
+    TorchScriptError,
     load_restricted,
     load_unrestricted,
     load_without_objects,
@@ -46,8 +47,12 @@ def read_checkpoint(
     lazy: bool = False,
     map_location: Any = 'cpu',
     name: str | None = None,
+    skip_objects: bool = False,
 ) -> Checkpoint:
-    """Load a path or a stream. With `lazy`, a tensor is read from disk only when it is used."""
+    """Load a path or a stream. With `lazy`, a tensor is read from disk only when it is used.
+
+    With `skip_objects`, an object that is not allowed is left out, and does not refuse the file.
+    """
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
     name = name or str(source)
@@ -59,12 +64,17 @@ def read_checkpoint(
         if is_safetensors(name):
             checkpoint = _read_safetensors(str(source))
         else:
-            load = load_unrestricted if trust else load_restricted
+            safely = load_without_objects if skip_objects else load_restricted
+            load = load_unrestricted if trust else safely
             mmap = lazy and zipfile.is_zipfile(source)
             checkpoint = load(source, map_location=map_location, mmap=mmap)
     except ForbiddenObjectsError as error:
         raise UntrustedFileError(
             f'{name} holds objects whose loading could run code: {error}. {_TRUST}'
+        ) from None
+    except TorchScriptError:
+        raise DamagedFileError(
+            f'{name} is a TorchScript program, and not a checkpoint. Give a file of weights.'
         ) from None
     except ImportError as error:
         raise InputError(f'{name} needs a package that cannot be imported: {error}.') from None
@@ -80,7 +90,7 @@ def read_checkpoint(
 
 def read_weights(path: Path) -> StateDict:
     """Of a file that a run has written. Objects among its hyperparameters are skipped."""
-    return stored_weights(load_without_objects(str(path), map_location='cpu', mmap=True), path)
+    return stored_weights(read_checkpoint(path, lazy=True, skip_objects=True), path)
 
 
 def reading_safely(trust: bool = False) -> ContextManager[None]:

@@ -101,7 +101,8 @@ def is_checkpoint(path: Path) -> bool:
     """Whether it is a file or a model's folder, and no work dir."""
     if not path.is_dir():
         return path.is_file()
-    is_work_dir = (path / RECORD_NAME).is_file() or any(path.glob('checkpoint-[0-9]*'))
+    has_a_record = (record_folder(path) / RECORD_NAME).is_file()
+    is_work_dir = has_a_record or any(path.glob('checkpoint-[0-9]*'))
     return not is_work_dir and (bool(shards_in(path)) or any(path.glob('rank0.pth')))
 
 

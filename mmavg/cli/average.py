@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--config', help=f'for --update-bn: {options.CONFIG_HELP}')
     options.add_refresh_option(parser)
+    options.add_mismatch_option(parser)
     options.add_config_options(parser)
     options.add_json_option(parser)
 

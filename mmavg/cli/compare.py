@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_json_option(parser)
     options.add_metric_options(parser)
+    options.add_mismatch_option(parser)
     options.add_config_options(parser)
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mmavg.offline.result import Result
 
 OUT_HELP = 'a .pth, .ckpt or .safetensors file, or a folder for from_pretrained'
-CONFIG_HELP = 'config file, or an installed one such as mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py'
+CONFIG_HELP = 'config file, or an installed one: mmdet::FOLDER/NAME.py or mmavg::FOLDER/NAME.py'
 
 
 class _ConfigOptions(argparse.Action):
@@ -47,6 +47,14 @@ def add_trust_option(parser: argparse.ArgumentParser) -> None:
         '--trust-checkpoints',
         action='store_true',
         help='load checkpoints with weights_only off, which runs any code that they hold',
+    )
+
+
+def add_mismatch_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--allow-mismatch',
+        action='store_true',
+        help='go on although the files differ in their classes or settings, or look unrelated',
     )
 
 

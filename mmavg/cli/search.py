@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_metric_options(parser)
     options.add_refresh_option(parser)
+    options.add_mismatch_option(parser)
     options.add_config_options(parser)
     options.add_launcher_options(parser)
     options.add_json_option(parser)

@@ -34,8 +34,9 @@ def run(args: argparse.Namespace) -> None:
 def _test(args: argparse.Namespace) -> None:
     from mmengine.runner import Runner
 
-    from mmavg.building import build_runner, without_strategy
+    from mmavg.building import build_runner, check_safe_loading, without_strategy
     from mmavg.checkpoint.work_dir import RECORD_NAME
+    from mmavg.coco_checks import Annotations
     from mmavg.compat.patching import replaced
     from mmavg.hooks.driver import keep_record
     from mmavg.offline.targets import resolve
@@ -52,6 +53,7 @@ def _test(args: argparse.Namespace) -> None:
     cfg.load_from, cfg.resume = target.path, False
     if not os.path.isdir(cfg.load_from):  # Only a folder of shards needs its strategy.
         cfg = without_strategy(cfg)
+    check_safe_loading(cfg, args.trust_checkpoints)
     if args.out or args.show or args.show_dir or args.tta:
         require('mmdet', 'Each of --out, --show, --show-dir and --tta')
     if args.show or args.show_dir:
@@ -60,6 +62,7 @@ def _test(args: argparse.Namespace) -> None:
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _enable_tta(cfg)
+    annotations = Annotations(cfg, 'test')
     # The config that a training has dumped is the one to resume it from.
     is_a_run = os.path.isfile(os.path.join(cfg.work_dir, RECORD_NAME))
     with replaced(Runner, 'dump_config', lambda _: None) if is_a_run else nullcontext():
@@ -69,7 +72,8 @@ def _test(args: argparse.Namespace) -> None:
         from mmdet.evaluation import DumpDetResults
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-    metrics = scalars(runner.test() or {})
+    with annotations.checked_against(runner):
+        metrics = scalars(runner.test() or {})
     if metrics and is_rank_zero():
         target.note_test('test with TTA' if args.tta else 'test', metrics)
 

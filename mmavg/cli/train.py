@@ -65,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmavg.building import build_runner, check_hooks
+    from mmavg.building import build_runner, check_hooks, check_safe_loading
+    from mmavg.coco_checks import Annotations
     from mmavg.hooks.driver import keep_record
     from mmavg.hooks.resuming import resume_newest
     from mmavg.schedules.holding import SameScheduleHook
@@ -80,14 +81,20 @@ def run(args: argparse.Namespace) -> None:
         if source != 'auto':
             options.check_exists(cfg.get('load_from'))
         check_hooks(cfg)
+        if source or cfg.get('load_from'):
+            check_safe_loading(cfg, args.trust_checkpoints)
         # Before the runner is built, since that writes into the folder.
-        with locked(Path(cfg.work_dir)) if _is_first_rank(args) else nullcontext():
+        lock = locked(Path(cfg.work_dir)) if _is_first_rank(args) else nullcontext()
+        annotations = Annotations(cfg, 'val')
+        with lock:
             runner = build_runner(cfg)
             keep_record(runner)
             runner.register_hook(SameScheduleHook())
             if source == 'auto':
                 resume_newest(runner)
-            runner.train()
+            runner.train_loop  # noqa: B018 - MMEngine builds it before the validation's data set.
+            with annotations.checked_against(runner):
+                runner.train()
 
 
 def _is_first_rank(args: argparse.Namespace) -> bool:

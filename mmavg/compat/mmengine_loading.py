@@ -28,9 +28,15 @@ def let_mmengine_load_its_checkpoints() -> None:
 
 @contextmanager
 def loading_through(read: Callable[..., object]) -> Iterator[None]:
-    """Have `read(source, map_location=, name=)` unpickle whatever MMEngine loads."""
+    """Have `read(source, map_location=, name=)` unpickle whatever MMEngine loads.
+
+    Of nested calls, the outer one decides.
+    """
     let_mmengine_load_its_checkpoints()
     load_by_scheme = CheckpointLoader.load_checkpoint
+    if load_by_scheme.__module__ == __name__:
+        yield
+        return
 
     def load(name: str, source: object, map_location: object = None, **ignored: object) -> object:
         return read(source, map_location=map_location, name=name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import re
+import warnings
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,15 +19,29 @@ from mmavg.compat.patching import replaced
 
 _COCO = 'pycocotools: '
 _ROUTINE = re.compile(
-    r'\n-+\nSystem environment|Config:\n|Hooks will be executed|Distributed training is not used'
-    r'|paramwise_options|Exp name:|Evaluating \w+\.\.\.|Loads checkpoint by|Load checkpoint from'
-    r'|load model from|Using env variable|Can not find env variable|Validating the '
-    rf'|Name of parameter|\n\S+ - torch\.Size|{_COCO}'
+    r'(\[\S+\] )?(\n-+\nSystem environment|Config:\n|Hooks will be executed'
+    r'|Distributed training is not used|paramwise_options|Exp name:|Evaluating \w+\.\.\.'
+    r'|Loads checkpoint by|Load checkpoint from|load model from|Using env variable'
+    r'|Can not find env variable|Name of parameter|\n\S+ - torch\.Size|\w+_copypaste:'
+    rf'|"(FileClient" will be|HardDiskBackend" is the alias)|{_COCO})'
 )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING or not _ROUTINE.match(record.getMessage())
+class _News(logging.Filter):
+    """Lets through what is no routine, and each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def is_new(self, text: str) -> bool:
+        was_seen = text in self._seen
+        self._seen.add(text)
+        return not was_seen
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        return not _ROUTINE.match(text) and (record.levelno < logging.WARNING or self.is_new(text))
 
 
 def _to_the_log(*parts: object, **ignored: object) -> None:
@@ -35,19 +50,25 @@ def _to_the_log(*parts: object, **ignored: object) -> None:
 
 @contextmanager
 def quiet_terminal() -> Iterator[None]:
-    build = MMLogger.__init__
+    build, show, news = MMLogger.__init__, warnings.showwarning, _News()
     with ExitStack() as stack:
 
         def quieten(logger: MMLogger) -> None:
             for handler in logger.handlers:
                 if not isinstance(handler, logging.FileHandler):
-                    handler.addFilter(_is_news)
-                    stack.callback(handler.removeFilter, _is_news)
+                    handler.addFilter(news)
+                    stack.callback(handler.removeFilter, news)
 
         def build_quiet(logger: MMLogger, *args: Any, **kwargs: Any) -> None:
             build(logger, *args, **kwargs)
             quieten(logger)
 
+        def show_once(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            # Python forgets what it has shown whenever a library changes a filter.
+            if news.is_new(str(message)):
+                show(message, *args, **kwargs)
+
+        stack.enter_context(replaced(warnings, 'showwarning', show_once))
         quieten(MMLogger.get_current_instance())
         stack.enter_context(replaced(MMLogger, '__init__', build_quiet))
         for module in ('coco', 'cocoeval') if find_spec('pycocotools') else ():

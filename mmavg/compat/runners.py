@@ -63,6 +63,18 @@ def around_training(runner: Runner, context: Callable[[], ContextManager[None]])
     loop.run = run_inside
 
 
+def around_resuming(runner: Runner, context: Callable[[], ContextManager[None]]) -> None:
+    """Run the next resume inside `context()`."""
+    resume = runner.resume
+
+    def resume_inside(*args: Any, **kwargs: Any) -> None:
+        runner.resume = resume
+        with context():
+            resume(*args, **kwargs)
+
+    runner.resume = resume_inside
+
+
 def around_saving(
     runner: Runner, context: Callable[[str, str], ContextManager[None]]
 ) -> Callable[[], None]:

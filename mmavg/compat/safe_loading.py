@@ -46,6 +46,20 @@ class ForbiddenObjectsError(pickle.UnpicklingError):
         super().__init__(', '.join(sorted(names)))
 
 
+class TorchScriptError(pickle.UnpicklingError):
+    """`torch.load` would hand the file to `torch.jit.load`, past any unpickler."""
+
+
+def _refuse_torchscript(source: Any) -> None:
+    with serialization._open_file_like(source, 'rb') as stream:
+        position = stream.tell()
+        if serialization._is_zipfile(stream):
+            with serialization._open_zipfile_reader(stream) as archive:
+                if serialization._is_torchscript_zip(archive):
+                    raise TorchScriptError('it is a TorchScript program')
+        stream.seek(position)
+
+
 def _stored_function(owner: object, name: str) -> object:
     """Stand in for `getattr`, which would let a file reach any code."""
     if isinstance(owner, type) and name in _STORED_FUNCTIONS.get(owner.__name__, ()):
@@ -158,6 +172,7 @@ def load_unrestricted(source: Any, **kwargs: Any) -> Any:
 
 
 def load_restricted(source: Any, **kwargs: Any) -> Any:
+    _refuse_torchscript(source)
     if _HAS_NAMED_SAFE_GLOBALS:
         with mmengine_objects_allowed():
             return _load_weights_only(source, **kwargs)
@@ -176,6 +191,7 @@ def load_restricted(source: Any, **kwargs: Any) -> Any:
 
 def load_without_objects(source: Any, **kwargs: Any) -> Any:
     """As `load_restricted`, with an empty dict in the place of each object that it would refuse."""
+    _refuse_torchscript(source)
     return torch_load(source, pickle_module=_allow_list_pickle([]), weights_only=False, **kwargs)
 
 

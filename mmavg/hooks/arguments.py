@@ -9,6 +9,7 @@ from typing import Any, Collection, Iterable, Mapping
 import torch
 
 from mmavg.averaging.methods import Method
+from mmavg.checkpoint.config_text import type_name
 from mmavg.errors import InputError
 from mmavg.registry import METHODS
 
@@ -66,7 +67,8 @@ def build_method(method: object) -> Method:
     if isinstance(method, Mapping):
         settings = {key: value for key, value in method.items() if key != '_scope_'}
         kind = settings.pop('type', None)
-        build = METHODS.get(kind) if isinstance(kind, str) else kind
+        # Not `METHODS.get`, which imports any dotted name. A resumed checkpoint can name a method.
+        build = kind if isinstance(kind, type) else METHODS.module_dict.get(type_name(method))
         if not callable(build):
             raise InputError(
                 f'There is no method {kind!r}. Use one of {", ".join(METHODS.module_dict)}, or '

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 import torch
+from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Method, Uniform
@@ -16,11 +17,12 @@ from mmavg.errors import InputError, check_bool, check_choice, check_int, check_
 from mmavg.hooks import arguments, facts
 from mmavg.hooks.driver import RecordHook
 from mmavg.hooks.evaluation import build_eval_hook
-from mmavg.record.metrics import AUTO, Preference
+from mmavg.record.metrics import AUTO, Preference, has_prefix
 from mmavg.registry import HOOKS
 from mmavg.run.cadence import Cadence
 from mmavg.run.run import Plan
 from mmavg.run.tracks import Track
+from mmavg.schedules.schedulers import all_schedulers
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class AveragingHook(RecordHook):
             type(self).__name__,
             self.prefix,
             self._make_track(runner, resumed.get(self.prefix)),
-            facts.preference(runner, [own]),
+            facts.with_direction(runner, own),
             scores=scoring is not None,
             keeps_best=scoring is not None and scoring.save_best is not None,
             max_keep=self.max_keep_ckpts,
@@ -131,6 +133,12 @@ class AveragingHook(RecordHook):
     def _fitted(self, runner: Runner) -> Sampling:
         """The hook's own choice for this run."""
         return self._as_given(runner)
+
+    def _is_followed(self, runner: Runner) -> bool:
+        """Whether a scheduler or early stopping needs its scores, from the first validation on."""
+        stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
+        keys = (getattr(each, 'monitor', '') for each in (*all_schedulers(runner), *stoppers))
+        return any(has_prefix(key, self.prefix) for key in keys)
 
     def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
         first, latest = saved.sampled

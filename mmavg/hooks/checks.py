@@ -49,13 +49,14 @@ def check_setup(runner: Runner, plans: Sequence[Plan]) -> None:
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
                     f'score. Use the unprefixed key: {plan.name} writes {prefix}best.pth by itself.'
                 )
-        if plan.preference.key != 'auto' and has_prefix(plan.preference.key, prefix):
+        if plan.asked.key != 'auto' and has_prefix(plan.asked.key, prefix):
             raise InputError(
-                f'save_best={plan.preference.key!r} must be given without the prefix {prefix}.'
+                f'save_best={plan.asked.key!r} must be given without the prefix {prefix}.'
             )
         _check_file_names(runner, prefix)
         if plan.track.update_bn:
             check_refreshable(runner)
+        plan.track.check_memory()
         _check_weights(plan.track.method, plan.track.cadence.count)
 
 

@@ -16,13 +16,14 @@ from mmengine.runner import Runner, get_priority
 from mmavg.averaging.weights import Overlay, Weights
 from mmavg.building import UNSUPPORTED_STRATEGIES
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState
-from mmavg.checkpoint.headers import Header
+from mmavg.checkpoint.headers import Header, read_header
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import let_mmengine_load_its_checkpoints
 from mmavg.hooks import checks, facts, publishing, resuming
 from mmavg.hooks.host import RunnerHost
 from mmavg.ranks import is_rank_zero, on_rank_zero, world_size
 from mmavg.record.advice import closing_text
+from mmavg.record.metrics import Metrics
 from mmavg.record.rows import best_stem, format_rows
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position, new_start
@@ -144,6 +145,7 @@ class Driver(Hook):
             loaded = resuming.Loaded(header, self._run.states())
         self._epoch, self._iteration, self._is_over = runner.epoch, runner.iter, False
         self._counts_epochs = facts.counts_epochs(runner)
+        earlier_best = resuming.best_checkpoints(runner) if loaded else {}
         self._run = run = self._open(runner, self._plans(runner, loaded), loaded)
         self._training = self._training or ExitStack()
         self._training.callback(run.close)
@@ -156,6 +158,8 @@ class Driver(Hook):
             member.run = run
         if facts.validation_is_due(runner):  # MMEngine does not repeat one that a kill cut short.
             run.catch_up(self._at(runner), Overlay(facts.stock_ema_tensors(runner)))
+        if run.plans and runner.val_loop is not None and run.start.parent is None:
+            _add_baselines(runner, run, earlier_best)
 
     def _plans(self, runner: Runner, loaded: resuming.Loaded | None) -> list[Plan]:
         for member in self._members:
@@ -191,11 +195,11 @@ class Driver(Hook):
                 each.max_keep_ckpts <= 0 and not each.save_best for each in savers
             ),
         )
-        preference = facts.preference(runner, (plan.preference for plan in plans))
+        preference = facts.preference(runner, (plan.asked for plan in plans))
         start = new_start(extent.unit, preference, on_rank_zero(lambda: facts.measure(runner)))
         resume, longer = _resume_commands(runner)
         start = replace(start, log=runner.timestamp, step=extent.done, resume=resume, longer=longer)
-        resumed, names = loaded.header if loaded else None, ('save_best', 'rule')
+        resumed, names = loaded.header if loaded else None, ("eval_hook's save_best", 'rule')
         return Run(host, plans, folder, start, extent, resumed, unprefixed, names)
 
     def _extent(self, runner: Runner) -> Extent:
@@ -258,6 +262,18 @@ class Driver(Hook):
     def before_test(self, runner: Runner) -> None:
         if self._loaded is not None:
             runner.logger.info(f'Testing {self._loaded.description}.')
+
+
+def _add_baselines(runner: Runner, run: Run, earlier_best: Mapping[Path, Metrics]) -> None:
+    """What the user has without this run, where its folder's record knows nothing of that."""
+    source = runners.load_source(runner)
+    if source and facts.phase_begin(runner) == runner.epoch:
+        weights = Overlay(facts.stock_ema_tensors(runner))
+        run.add_baseline(os.path.expanduser(source), runner.epoch, weights)
+    for path, scores in earlier_best.items():
+        header = read_header(path)
+        step = header.epoch if facts.counts_epochs(runner) else header.iteration
+        run.add_baseline(path, step or 0, known=scores)
 
 
 def _resume_commands(runner: Runner) -> tuple[str, str]:

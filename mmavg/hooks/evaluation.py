@@ -7,6 +7,7 @@ from typing import Mapping
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmavg.checkpoint.config_text import type_name
 from mmavg.errors import InputError, check_choice, check_int
 from mmavg.hooks import arguments
 from mmavg.registry import HOOKS
@@ -49,7 +50,11 @@ def build_eval_hook(cfg: object) -> AveragedEvalHook | None:
     if cfg is None:
         return None
     if isinstance(cfg, Mapping):
-        cfg = HOOKS.build({'type': AveragedEvalHook, **cfg})
+        # Not `HOOKS.build`, which calls any dotted name. A resumed checkpoint can give this config.
+        settings = {key: value for key, value in cfg.items() if key != '_scope_'}
+        kind = settings.pop('type', AveragedEvalHook)
+        if type_name({'type': kind}) == 'AveragedEvalHook':
+            cfg = AveragedEvalHook(**settings)
     if not isinstance(cfg, AveragedEvalHook):
         raise InputError(
             f"eval_hook must be None or such as dict(save_best='coco/bbox_mAP'), not {cfg!r}."

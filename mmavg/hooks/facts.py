@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from mmengine.hooks import CheckpointHook
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook
 from mmengine.hooks import EMAHook as StockEMAHook
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import IterBasedTrainLoop, Runner
@@ -125,6 +125,13 @@ def preference(runner: Runner, own: Iterable[Preference]) -> Preference:
     """The hooks' `own` wishes, with their gaps filled from the config."""
     half = Preference(scope=shipped_half(unwrap(runner.model)))
     return reduce(Preference.over, [*own, *saver_preferences(runner), half], AUTO)
+
+
+def with_direction(runner: Runner, asked: Preference) -> Preference:
+    """`asked`, with the rule that the config gives elsewhere for that very key."""
+    stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
+    wishes = [*saver_preferences(runner), *(Preference(s.monitor, s.rule) for s in stoppers)]
+    return asked if asked.key == 'auto' else reduce(Preference.over, wishes, asked)
 
 
 def stock_emas(runner: Runner) -> list[StockEMAHook]:

@@ -8,6 +8,7 @@ from mmengine.runner import Runner
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import TrackState
 from mmavg.errors import check_int
+from mmavg.hooks import facts
 from mmavg.hooks.arguments import leaves_timing_open, refuse_method
 from mmavg.hooks.base import AveragingHook, Sampling
 from mmavg.registry import HOOKS
@@ -37,6 +38,8 @@ class LAWAHook(AveragingHook):
         self.fits_the_run = k is None and min_samples is None and leaves_timing_open(shared)
 
     def _fitted(self, runner: Runner) -> Sampling:
+        if self._is_followed(runner) and facts.counts_epochs(runner):
+            return self._as_given(runner)
         return self._spread(runner, 0, self.k * _WINDOWS_IN_A_RUN)
 
     def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:

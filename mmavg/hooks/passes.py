@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -44,6 +45,9 @@ def run_pass(runner: Runner, loop: object, prefix: str) -> dict[str, object]:
     listener = _HooklessRunner(runner)
     failures: list[Exception] = []
     with failing_together(), ExitStack() as stack:
+        label = partial(_labelled, prefix)
+        runner.logger.addFilter(label)
+        stack.callback(runner.logger.removeFilter, label)
         for metric in metrics_of(loop):
             for name, value in _private_attributes(metric, prefix):
                 stack.enter_context(replaced(metric, name, value))
@@ -57,6 +61,12 @@ def run_pass(runner: Runner, loop: object, prefix: str) -> dict[str, object]:
         if failures:
             raise failures[0]
     return dict(listener.metrics)
+
+
+def _labelled(prefix: str, record: logging.LogRecord) -> bool:
+    """What an evaluator logs, such as its `copypaste` line, must not pass for the raw model's."""
+    record.msg = f'[{prefix.rstrip("_")}] {record.msg}' if prefix else record.msg
+    return True
 
 
 def _noting_failure(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -29,6 +31,7 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.headers import Header, header_of, read_header
+from mmavg.checkpoint.reading import reading_safely
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import teach_loader
 from mmavg.compat.modules import unwrap
@@ -37,6 +40,7 @@ from mmavg.files import is_remote
 from mmavg.hooks import facts
 from mmavg.hooks.finding import NOT_RESUMABLE, find_resumable
 from mmavg.ranks import from_all_ranks, on_rank_zero
+from mmavg.record.metrics import Metrics, scalars
 from mmavg.record.rows import RAW
 from mmavg.run.run import Plan
 
@@ -86,6 +90,7 @@ class _WeightsMeta(dict):
 def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
     header, stock = header_of(checkpoint), None
+    _disarm(checkpoint.get('meta') or {})
     if header.is_result:
         checkpoint['meta'] = _WeightsMeta(checkpoint['meta'])
     # `resume` maps the whole file to the GPU, a window of snapshots included.
@@ -100,6 +105,16 @@ def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     return Loaded(
         header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock, text
     )
+
+
+def _disarm(meta: dict[str, object]) -> None:
+    """`Runner.resume` runs `meta['config']` as Python, only to count its `gpu_ids`."""
+    if 'config' in meta:
+        text = str(meta['config'])
+        ids = parse_settings(text).get('gpu_ids')
+        counted = re.search(r'^gpu_ids = range\(0, (\d{1,6})\)$', text, re.MULTILINE)
+        count = int(counted[1]) if counted else len(ids) if isinstance(ids, list) else 0
+        meta['config'] = f'gpu_ids = {list(range(count))}'
 
 
 def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[Settings]:
@@ -140,6 +155,14 @@ def settle_source(runner: Runner) -> None:
     source = runners.load_source(runner)
     if source is None or not runners.will_resume(runner):
         return
+    # Outside the commands, which have a flag, the user's word for trust is torch's own.
+    trust = os.environ.get('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '').lower() in (
+        '1',
+        'y',
+        'yes',
+        'true',
+    )
+    runners.around_resuming(runner, partial(reading_safely, trust))
     if is_remote(source):
         folders = (each for each in facts.out_dirs(runner) if source.startswith(each.path))
         teach_loader(source, next((each.backend_args for each in folders), None))
@@ -157,6 +180,19 @@ def load_weights_for_scoring(runner: Runner) -> None:
     source = runners.load_source(runner)
     if runners.will_resume(runner) and source and read_header(Path(source)).is_result:
         runners.set_load_source(runner, source, resume=False)
+
+
+def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
+    """Those that the resumed run's CheckpointHook has saved and that still exist, with scores."""
+    stored, found = runner.message_hub.runtime_info, {}
+    beside = Path(runners.load_source(runner) or '').parent  # The folder may have moved.
+    for saver in facts.checkpoint_hooks(runner):
+        for key in getattr(saver, 'key_indicators', ()):
+            suffix = f'_{key}' if len(saver.key_indicators) > 1 else ''
+            path, score = stored.get(f'best_ckpt{suffix}'), stored.get(f'best_score{suffix}')
+            if isinstance(path, str) and key != 'auto':
+                found[beside / os.path.basename(path)] = scalars({key: score})
+    return on_rank_zero(lambda: {path: found[path] for path in found if path.is_file()})
 
 
 def resume_run(runner: Runner, loaded: Loaded) -> None:

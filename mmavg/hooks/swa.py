@@ -39,7 +39,9 @@ class SWAHook(AveragingHook):
 
     def _fitted(self, runner: Runner) -> Sampling:
         begin = facts.phase_begin(runner)
-        if begin is None:
+        if begin is None and self._is_followed(runner) and facts.counts_epochs(runner):
+            begin = 0
+        elif begin is None:
             begin = facts.resolve_begin(runner, _BEGIN, by_epoch=True)
             if not facts.counts_epochs(runner) or runner.max_epochs - begin < _FEWEST_EPOCHS:
                 begin = facts.resolve_begin(runner, _BEGIN, by_epoch=False)

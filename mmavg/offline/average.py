@@ -13,9 +13,9 @@ from mmavg.errors import InputError, check_int, require
 from mmavg.files import PathLike
 from mmavg.offline import selection
 from mmavg.offline.combining import Average, Source, average_files, average_from_state, read_source
-from mmavg.offline.kinship import Kinship
 from mmavg.offline.rebuilding import rebuild, stored_averages
 from mmavg.offline.result import Result, check_output, preference, replacing
+from mmavg.offline.similarity import Similarity
 from mmavg.text import Progress
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def average(
     cfg_options: Mapping[str, object] | None = None,
     update_bn: int = 0,
     trust_checkpoints: bool = False,
+    allow_mismatch: bool = False,
 ) -> Averaged:
     """Average checkpoints, or those of one work dir. `mmavg average --help` has the arguments."""
     out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
@@ -82,17 +83,16 @@ def average(
                 f'{paths[0]} is the only checkpoint. Give two or more, or --from-state.'
             )
     if result is None:
-        result = _of_files(
-            paths, _method(paths, given, sigma_rel, weights), copied, trust_checkpoints
-        )
+        method = _method(paths, given, sigma_rel, weights)
+        result = _of_files(paths, method, copied, trust_checkpoints, Similarity(allow_mismatch))
     if config is not None:
-        result = _fitted(result, config, cfg_options, update_bn)
+        result = _fitted(result, config, cfg_options, update_bn, trust_checkpoints)
     with replacing(out) as partial:
         result.save(partial, out)
-    info, method = result.info, format_method(result.info.method)
+    info = result.info
     names = selection.span(list(map(Path, info.sources or ())))
-    text = f'Wrote {out}: {method} over {info.n_averaged} samples, from {names}.'
-    return Averaged(text, str(out), method, info.n_averaged, info.sources or [])
+    text = f'Wrote {out}: the {info.label}, from {names}.'
+    return Averaged(text, str(out), format_method(info.method), info.n_averaged, info.sources or [])
 
 
 def _refuse_together(**arguments: object) -> None:
@@ -127,12 +127,14 @@ def _method(
     return Weighted([weights[as_given.index(path)] for path in paths])
 
 
-def _of_files(paths: list[Path], method: Method, copied: Sequence[str], trust: bool) -> Average:
-    kinship, progress = Kinship(), Progress(len(paths), quiet_seconds=3)
+def _of_files(
+    paths: list[Path], method: Method, copied: Sequence[str], trust: bool, similarity: Similarity
+) -> Average:
+    progress = Progress(len(paths), quiet_seconds=3)
 
     def read(path: Path) -> Source:
         source = read_source(path, trust)
-        kinship.meet(path, source)
+        similarity.check(path, source)
         progress.advance(path.name)
         return source
 
@@ -140,14 +142,18 @@ def _of_files(paths: list[Path], method: Method, copied: Sequence[str], trust: b
 
 
 def _fitted(
-    result: Average, config: Config | PathLike, options: Mapping[str, object] | None, batches: int
+    result: Average,
+    config: Config | PathLike,
+    options: Mapping[str, object] | None,
+    batches: int,
+    trust: bool,
 ) -> Average:
     """Checked against the config's model, and refreshed if that was asked for."""
     require('mmengine', '--config')
     from mmavg.offline.config_judge import config_for, open_judge
 
     cfg = config_for(config, options)
-    with open_judge(cfg) as judge:
+    with open_judge(cfg, trust) as judge:
         result.weights.copy_to(judge.runner.model)
         result = judge.refreshed(result, batches) if batches else result
     meta = {'cfg': cfg.pretty_text, **result.source.meta}

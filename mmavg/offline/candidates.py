@@ -37,6 +37,21 @@ class Candidate:
         }[self.kind]
 
     @property
+    def is_one_file(self) -> bool:
+        """Whether it is weights as they were saved, and no new average."""
+        return len(self.paths) == 1 and self.kind != 'rebuilt'
+
+    @property
+    def label(self) -> str:
+        """Of one file's weights."""
+        kind = {'single': 'raw weights of ', 'runs': 'weights of '}.get(self.kind, '')
+        return kind + self.name
+
+    @property
+    def step(self) -> int:
+        return 0 if self.kind == 'runs' else step_of(self.paths[-1])
+
+    @property
     def window(self) -> float:
         """The number of checkpoints whose equal mean has the same spread in time."""
         if self.sigma_rel is None:
@@ -75,7 +90,8 @@ def explore(
         fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
         return contest(next((each for each in means if each.paths == chosen), fresh))
 
-    singles = {paths[-1]: mean_of(paths[-1:])}
+    # The baseline comes first: the last checkpoint, and the one with the best logged score.
+    singles = {path: mean_of((path,)) for path in (paths[-1], *by_logged_score[:1])}
     if has_stock_ema:
         contest(Candidate('stock', paths[-1:]))
     third = math.ceil(contest.left / 3)

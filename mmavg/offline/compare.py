@@ -22,10 +22,11 @@ from mmavg.offline.coco_matches import (
 from mmavg.offline.combining import read_source
 from mmavg.offline.config_judge import ConfigJudge, config_for, open_judge, require_split
 from mmavg.offline.result import Result, preference
+from mmavg.offline.similarity import Similarity
 from mmavg.offline.targets import Target, resolve
 from mmavg.record.metrics import Criterion, Metrics, Preference, choose_criterion
 from mmavg.record.rows import Evaluation
-from mmavg.text import Progress, format_table, notices
+from mmavg.text import Progress, format_difference, format_table, notices
 
 _MOST_DRAWS = 100_000
 
@@ -57,6 +58,7 @@ def compare(
     rule: str | None = None,
     cfg_options: Mapping[str, object] | None = None,
     trust_checkpoints: bool = False,
+    allow_mismatch: bool = False,
 ) -> Comparison:
     """Score two checkpoints or work dirs. COCO's AP gets a paired bootstrap interval."""
     if check_int('--draws', draws, 40) > _MOST_DRAWS:
@@ -64,11 +66,12 @@ def compare(
     cfg, asked = config_for(config, cfg_options), preference(metric, rule)
     require_split(cfg, check_choice('--split', split, ('val', 'test')))
     targets = [resolve(each, asked) for each in (a, b)]
-    weights = [
-        Saved(read_source(Path(each.path), trust_checkpoints, raw=False).weights, each.path)
-        for each in targets
-    ]
-    with open_judge(cfg) as judge:
+    weights, similarity = [], Similarity(allow_mismatch, are_scored=True)
+    for path in (Path(each.path) for each in targets):
+        source = read_source(path, trust_checkpoints, raw=False)
+        similarity.check(path, source, is_averaged=False)
+        weights.append(Saved(source.weights, path))
+    with open_judge(cfg, trust_checkpoints, [split]) as judge:
         if judge.only_formats(split):
             raise InputError(
                 f'The {split} evaluator has format_only=True. Use a split with labels.'
@@ -156,7 +159,7 @@ def _text(
     scores: Mapping[str, Sequence[float]],
     interval: list[float] | None,
 ) -> str:
-    rows = [(name, a, b, f'{b - a:+.4f}') for name, (a, b) in scores.items()]
+    rows = [(name, a, b, format_difference(b - a)) for name, (a, b) in scores.items()]
     table = format_table(['', 'A', 'B', 'B - A'], rows)
     text = f'A: {targets[0].path}\nB: {targets[1].path}\n{table}\nB - A is {rows[0][-1]}'
     if interval is None:
@@ -167,4 +170,5 @@ def _text(
         )
     low, high = interval
     reading = 'B is better' if low > 0 else 'A is better' if high < 0 else 'it may be noise'
-    return f'{text}, with the 95% interval {low:+.4f} to {high:+.4f} over the images: {reading}.'
+    ends = ' to '.join(map(format_difference, interval))
+    return f'{text}, with the 95% interval {ends} over the images: {reading}.'

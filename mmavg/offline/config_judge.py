@@ -7,7 +7,7 @@ import io
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any, ContextManager, Iterator, Mapping
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 from mmengine.config import Config
 from mmengine.runner import Runner
@@ -15,6 +15,8 @@ from mmengine.runner import Runner
 from mmavg.averaging.weights import Weights, holding
 from mmavg.building import as_config, build_runner, join_ranks, without_strategy
 from mmavg.checkpoint.config_text import hook_configs, is_ours
+from mmavg.checkpoint.reading import reading_safely
+from mmavg.coco_checks import Annotations
 from mmavg.compat.annotations import naming_annotation_files
 from mmavg.compat.runners import set_epoch, train_loader_setting
 from mmavg.errors import InputError
@@ -48,7 +50,9 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
 
 
 @contextmanager
-def open_judge(cfg: Config) -> Iterator[ConfigJudge]:
+def open_judge(
+    cfg: Config, trust: bool = False, splits: Sequence[str] = ()
+) -> Iterator[ConfigJudge]:
     """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
     preference, cfg = preference_of(cfg), without_strategy(cfg)
     for name in (*_STOCK_HOOKS, 'visualization'):
@@ -60,6 +64,8 @@ def open_judge(cfg: Config) -> Iterator[ConfigJudge]:
     with ExitStack() as stack:
         cfg.work_dir = stack.enter_context(TemporaryDirectory())
         stack.enter_context(naming_annotation_files())
+        annotations = [Annotations(cfg, split) for split in splits]
+        stack.enter_context(reading_safely(trust))  # A model or a hook may load a teacher.
         with _silent():
             runner = build_runner(cfg)
         for handler in runner.logger.handlers:  # Windows and NFS cannot delete an open file.
@@ -68,6 +74,9 @@ def open_judge(cfg: Config) -> Iterator[ConfigJudge]:
         hooks = (hook for split in ('val', 'test') for hook, _ in preparing_hooks(runner, split))
         for hook in dict.fromkeys(hooks):
             hook.before_run(runner)
+        with _silent():
+            for each in annotations:
+                stack.enter_context(each.checked_against(runner))
         yield ConfigJudge(runner, preference)
 
 

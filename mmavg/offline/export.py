@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmavg.checkpoint.config_text import without_mmavg, without_settings
+from mmavg.checkpoint.config_text import without_mmavg, without_settings, without_trackers
 from mmavg.checkpoint.format import EXPORT_KEY, averaged_info
 from mmavg.errors import InputError
 from mmavg.files import PathLike
@@ -59,7 +59,7 @@ def export(
 
 def _deployable(config_text: str) -> str | None:
     try:
-        return without_settings(without_mmavg(config_text), _OF_THE_START)
+        return without_trackers(without_settings(without_mmavg(config_text), _OF_THE_START))
     except SyntaxError:  # No program could open it either.
         return None
 

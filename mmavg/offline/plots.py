@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from mmavg.files import atomic_write
 from mmavg.record.metrics import Criterion
+from mmavg.text import format_score
 
 if TYPE_CHECKING:
     from mmavg.offline.candidates import Candidate
@@ -107,7 +108,11 @@ def _draw_closing(axes: Axes, passes: Sequence[Mark], deploy: Mark | None, title
     for row, each in enumerate(passes):
         axes.plot(each.score, row, 'o', color=COLOURS[0])
         axes.annotate(
-            f'{each.score:.4f}', (each.score, row), (11, -3), textcoords='offset points', size=9
+            format_score(each.score),
+            (each.score, row),
+            (11, -3),
+            textcoords='offset points',
+            size=9,
         )
     winners = [row for row, each in enumerate(passes) if deploy and each[1:] == deploy[1:]]
     for row in winners[:1]:

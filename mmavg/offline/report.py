@@ -18,8 +18,9 @@ from mmavg.record.importer import load_record
 from mmavg.record.metrics import Criterion
 from mmavg.record.rows import UNPREFIXED, Evaluation, Validation
 from mmavg.record.state import learning_rates, state_of
-from mmavg.record.verdict import Best, Verdict, format_verdict, name_of, verdict
-from mmavg.text import format_table
+from mmavg.record.verdict import Best, Verdict, name_of, verdict
+from mmavg.record.wording import format_verdict
+from mmavg.text import format_difference, format_table
 
 PLOT_NAME = 'swa_report.png'
 NO_SCORES = (
@@ -150,9 +151,11 @@ def _tables(result: Verdict, evaluations: list[Evaluation]) -> list[str]:
 
 
 def _evaluation_cells(row: Evaluation) -> list[object]:
-    compared = None if row.difference is None else f'{row.difference:+.4f} against {row.against}'
+    compared = None
+    if row.difference is not None:
+        compared = f'{format_difference(row.difference)} against {row.against}'
     if compared and row.interval:
-        compared += f', 95% interval {row.interval[0]:+.4f} to {row.interval[1]:+.4f}'
+        compared += f', 95% interval {" to ".join(map(format_difference, row.interval))}'
     return [row.path, row.split, row.key, row.metrics.get(row.key or ''), compared]
 
 
@@ -177,7 +180,7 @@ def _plot(result: Verdict, criterion: Criterion, path: Path) -> None:
     mark = None
     if file is not None and file.metrics:
         step = file.step or max(max(curve) for curve in curves.values())
-        mark = Mark(f'Deploy: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
+        mark = Mark(f'Best: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
     passes = _closing_passes(result, criterion)
     plot_run(
         {names[tag]: curve for tag, curve in curves.items()},

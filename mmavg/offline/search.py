@@ -14,13 +14,14 @@ from mmavg.errors import InputError, check_int, require
 from mmavg.files import PathLike
 from mmavg.offline.candidates import Candidate, explore, explore_runs
 from mmavg.offline.combining import Average, NonFiniteError, Source, read_source
-from mmavg.offline.kinship import Kinship
 from mmavg.offline.rebuilding import stored_averages
 from mmavg.offline.result import preference
 from mmavg.offline.searching import Entrants, SearchResult, SearchSettings, run_search
 from mmavg.offline.selection import by_score, checkpoints_in
+from mmavg.offline.similarity import Similarity
 from mmavg.offline.targets import resolve
 from mmavg.ranks import on_rank_zero
+from mmavg.record.rows import RAW, STOCK_EMA
 from mmavg.run.picking import Contest
 from mmavg.text import notices
 
@@ -38,6 +39,7 @@ def search(
     update_bn: int = 0,
     cfg_options: Mapping[str, object] | None = None,
     trust_checkpoints: bool = False,
+    allow_mismatch: bool = False,
 ) -> SearchResult:
     """Score averages on the validation set, and write the best. Several work dirs make a soup."""
     require('mmengine', 'A search')
@@ -54,11 +56,12 @@ def search(
         preference(metric, rule),
         check_int('--update-bn', update_bn, 0),
         trust_checkpoints,
+        allow_mismatch,
     )
     cfg = config_for(config, cfg_options)
     require_split(cfg, 'val')
     entrants = entrants_of(folders, settings)
-    with open_judge(cfg) as judge:
+    with open_judge(cfg, trust_checkpoints, ('val', 'test')) as judge:
         return run_search(judge, entrants, settings)
 
 
@@ -82,6 +85,8 @@ class _Checkpoints:
                 f'A search needs 2 or more checkpoints, and {folder} has {len(self.paths)}. '
                 'Train with a higher max_keep_ckpts in CheckpointHook, or with --average.'
             )
+        newest = read_checkpoint(self.paths[-1], trust=trust, lazy=True)
+        self._has_stock_ema = layouts.has_stock_ema(newest)
         self._logged: list[Path] = []
         with suppress(InputError):  # The logged scores only say which checkpoints to try first.
             self._logged = on_rank_zero(lambda: by_score(self.paths, folder, settings.asked))
@@ -106,8 +111,11 @@ class _Checkpoints:
 
     def explore(self, contest: Contest[Candidate]) -> None:
         widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
-        newest = read_checkpoint(self.paths[-1], trust=self._trust, lazy=True)
-        explore(self.paths, self._logged, widths, layouts.has_stock_ema(newest), contest)
+        explore(self.paths, self._logged, widths, self._has_stock_ema, contest)
+
+    def tag_of_its_file(self, candidate: Candidate) -> str | None:
+        kind, tag = ('stock', STOCK_EMA) if self._has_stock_ema else ('single', RAW)
+        return tag if candidate.kind == kind else None
 
 
 class _Runs:
@@ -125,16 +133,19 @@ class _Runs:
             raise InputError(f'--budget {settings.budget} cannot score {len(runs)} runs. Raise it.')
         self.run_folder: Path | None = None
         self.most = min(settings.budget, 2 * len(runs) - 1)
-        self.paths = on_rank_zero(
-            lambda: tuple(Path(resolve(r, settings.asked).path) for r in runs)
-        )
+        targets = on_rank_zero(lambda: [resolve(run, settings.asked) for run in runs])
+        self.paths = tuple(Path(each.path) for each in targets)
+        self._tags = {Path(each.path): each.row.tag if each.row else RAW for each in targets}
         self._read = partial(read_source, trust=settings.trust, raw=False)
-        kinship = Kinship()
+        similarity = Similarity(settings.allow_mismatch, are_scored=True)
         for path in self.paths:
-            kinship.meet(path, self._read(path))
+            similarity.check(path, self._read(path))
 
     def build(self, candidate: Candidate) -> Average:
         return candidate.build(self._read, (), trust=False)
 
     def explore(self, contest: Contest[Candidate]) -> None:
         explore_runs(self.paths, contest)
+
+    def tag_of_its_file(self, candidate: Candidate) -> str | None:
+        return self._tags[candidate.paths[0]] if candidate.is_one_file else None

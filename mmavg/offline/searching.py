@@ -18,8 +18,18 @@ from mmavg.offline.combining import Average, read_source
 from mmavg.offline.result import Result, for_json
 from mmavg.ranks import RankZero, on_rank_zero
 from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
-from mmavg.record.rows import ASIDE, SEARCH, SEARCH_PREFIX, UNPREFIXED, RunRecord, Start, best_stem
-from mmavg.record.verdict import Best, Verdict, format_verdict, verdict
+from mmavg.record.rows import (
+    ASIDE,
+    RAW,
+    SEARCH,
+    SEARCH_PREFIX,
+    UNPREFIXED,
+    RunRecord,
+    Start,
+    best_stem,
+)
+from mmavg.record.verdict import Best, Verdict, newest_run, verdict
+from mmavg.record.wording import format_verdict
 from mmavg.record.yardstick import Measure, digest
 from mmavg.run.folder import (
     Position,
@@ -30,7 +40,7 @@ from mmavg.run.folder import (
     yardstick_for,
 )
 from mmavg.run.picking import Contest
-from mmavg.text import Progress, format_score, format_table, notices
+from mmavg.text import Progress, format_difference, format_score, format_table, notices
 from mmavg.version import FORMAT, check_format
 
 BEST_NAME, JSON_NAME, PLOT_NAME = 'swa_search_best.pth', 'swa_search.json', 'swa_search.png'
@@ -64,6 +74,9 @@ class Entrants(Protocol):
 
     def explore(self, contest: Contest[Candidate]) -> None: ...
 
+    def tag_of_its_file(self, candidate: Candidate) -> str | None:
+        """Which weights the candidate is, if testing its one file gives its score."""
+
 
 @dataclass(frozen=True)
 class SearchSettings:
@@ -72,6 +85,7 @@ class SearchSettings:
     asked: Preference = AUTO
     update_bn: int = 0
     trust: bool = False
+    allow_mismatch: bool = False
 
 
 @dataclass
@@ -122,12 +136,12 @@ class _Search:
         if self._entrants.run_folder is None:
             runs = sorted(str(path.resolve().parent) for path in self._entrants.paths)
             return replace(start, run=digest(runs))
-        start = replace(start, run=record.latest.run if record.latest else start.run)
+        start = replace(start, run=on_rank_zero(lambda: newest_run(record.on_disk())) or start.run)
         try:
             ruling = on_rank_zero(lambda: verdict(record.on_disk(), self._settings.asked))
         except InputError:  # The run has no score of that key.
             ruling = Verdict(record)
-        if ruling.deploy is None or ruling.start is None or ruling.yardstick == start.yardstick:
+        if not ruling.ranking or ruling.start is None or ruling.yardstick == start.yardstick:
             return start
         ours, training = start.measure or Measure(), ruling.start
         theirs = on_rank_zero(lambda: known_measure(record, training))
@@ -171,6 +185,9 @@ class _Search:
         best, metrics = ranked[0], contest.scores[ranked[0]]
         if self._written != best:  # An earlier search's winner is as good, and is set aside.
             self._write(best, metrics)
+        if best.kind == 'runs' and not best.is_one_file:  # Or else the folder has the best run's.
+            alone = next(each for each in ranked if each.is_one_file)
+            self._note_baseline(alone, contest.scores[alone])
         no_test = self._judge.why_not_test()
         test = None if no_test else self._judge.score(self._build(best).weights, 'test')
         winner = {'name': best.name, 'file': BEST_NAME, 'val': for_json(metrics)}
@@ -202,13 +219,13 @@ class _Search:
 
     def _in_words(self, scores: dict[Candidate, float | None]) -> str:
         best = next(iter(scores))
-        if best.kind != 'runs':
-            return f'{best.name}, with {format_score(scores[best])}'
-        alone = next(score for each, score in scores.items() if len(each.paths) == 1)
-        return (
-            f'{len(best.paths)} of {len(self._entrants.paths)} runs, with '
-            f'{format_score(scores[best])} against {format_score(alone)} for the best alone'
-        )
+        won = f'{best.name}, with {format_score(scores[best])}'
+        rival, alone = next((each, score) for each, score in scores.items() if each.is_one_file)
+        if best.is_one_file:
+            return f'{won}, which no average beat'
+        if alone is None:
+            return won
+        return f'{won}, {format_difference((scores[best] or 0) - alone)} against {rival.name}'
 
     def _plot(self, scores: dict[Candidate, float | None], criterion: Criterion) -> list[str]:
         if self._entrants.run_folder is None or find_spec('matplotlib') is None:
@@ -222,7 +239,7 @@ class _Search:
         if candidate not in self._built:
             self._built.clear()
             average, batches = self._entrants.build(candidate), self._settings.update_bn
-            is_mixed = len(candidate.paths) > 1 or candidate.kind == 'rebuilt'
+            is_mixed = not candidate.is_one_file
             self._built[candidate] = (
                 self._judge.refreshed(average, batches) if batches and is_mixed else average
             )
@@ -240,7 +257,18 @@ class _Search:
         criterion = self._contest.criterion or self._choose(self._cache[key])
         score = criterion.score(self._cache[key]) if criterion else None
         self._progress.advance(f'{candidate.name}: {format_score(score)}{remark}')
+        if not candidate.is_one_file:  # The verdict tells the noise from these.
+            at, metrics = Position(candidate.step), self._cache[key]
+            self._folder.shared.note_validation(at, SEARCH_PREFIX, metrics, candidate.name, True)
+        elif candidate.kind != 'runs':
+            self._note_baseline(candidate, self._cache[key])
         return self._cache[key]
+
+    def _note_baseline(self, candidate: Candidate, metrics: Metrics) -> None:
+        if tag := self._entrants.tag_of_its_file(candidate):
+            folder, label = self._folder.shared, candidate.label if candidate.kind == 'runs' else ''
+            row = folder.row_for(tag, Position(candidate.step), metrics, label)
+            folder.note_baseline(row, candidate.paths[0])
 
     def _cache_key(self, candidate: Candidate) -> str:
         """Changes with anything that could change the candidate's score."""
@@ -259,7 +287,11 @@ class _Search:
             replace(average, info=info).save(path, Path(BEST_NAME), {ROWS_KEY: rows})
 
         folder = self._folder.shared
-        row = folder.row_for(SEARCH_PREFIX, Position(info.step or 0), metrics, info.label)
+        tag, label = SEARCH_PREFIX, info.label
+        if candidate.is_one_file:
+            own = self._entrants.tag_of_its_file(candidate) or RAW
+            tag, label = own if own in UNPREFIXED else tag, candidate.label
+        row = folder.row_for(tag, Position(info.step or 0), metrics, label)
         if failure := folder.write(save, row, [best_stem(SEARCH_PREFIX)], True).failure:
             raise failure
         self._written = candidate

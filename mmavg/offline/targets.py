@@ -14,7 +14,8 @@ from mmavg.record.importer import load_record
 from mmavg.record.importer.logs import log_folders
 from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.record.rows import Evaluation, File, RunRecord, append_rows
-from mmavg.record.verdict import name_of, verdict
+from mmavg.record.verdict import verdict
+from mmavg.record.wording import recommendation
 from mmavg.text import notices
 
 
@@ -58,12 +59,9 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
         return _in_its_run(path, asked)
     record = load_record(record_folder(path))
     result = verdict(record, asked)
-    if result.criterion and (file := result.deploy):
-        score = f'{result.criterion.key} {result.criterion.score(file.metrics):.4f}'
-        notices.info(
-            f'The best file in {target} is {record.locate(file)}: {name_of(file)}, with {score}.'
-        )
-    elif file := result.unscored:
+    if (file := result.file) and result.criterion and result.ranking:
+        notices.info(recommendation(result, result.criterion))
+    elif file:
         notices.info(
             f'{target} has no scored file, so nothing was compared. Its latest is '
             f'{record.locate(file)}.'

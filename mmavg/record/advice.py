@@ -10,7 +10,9 @@ from typing import Mapping, NamedTuple
 from mmavg.record.metrics import ALIKE, Criterion
 from mmavg.record.rows import UNPREFIXED, Start
 from mmavg.record.state import FINISHED, STOPPED, RunState, state_of
-from mmavg.record.verdict import Verdict, best_unprefixed, format_verdict
+from mmavg.record.verdict import Verdict, best_unprefixed, is_baseline
+from mmavg.record.wording import format_verdict
+from mmavg.text import format_score
 
 FEWEST_VALIDATIONS = 3
 _HELD = 0.95  # Of the highest learning rate.
@@ -46,6 +48,8 @@ def advice(result: Verdict, state: RunState) -> str | None:
         return None
     if start != result.record.latest:
         return 'The newest training has no scored file yet, so the table is of an earlier one.'
+    if result.ranking and result.deploy is None:  # Every score is 0.
+        return None
     if state.status == FINISHED and state.has_decayed:
         return _after_a_decay(result, criterion, state.rate_left or 0)
     name, scores = _leading_curve(result, criterion)
@@ -57,8 +61,8 @@ def advice(result: Verdict, state: RunState) -> str | None:
             f'With {len(scores)} validation(s), mmavg cannot tell whether more training would '
             f'help: that takes {FEWEST_VALIDATIONS}.{finish}'
         )
-    then = f'{scores[found.since]:.4f} at {start.unit} {found.since}'
-    now = f'{scores[max(scores)]:.4f} at {start.unit} {max(scores)}'
+    then = f'{format_score(scores[found.since])} at {start.unit} {found.since}'
+    now = f'{format_score(scores[max(scores)])} at {start.unit} {max(scores)}'
     if not found.is_rising:
         worse = 'falling' if criterion.rule == 'greater' else 'getting worse'
         return (
@@ -86,15 +90,12 @@ def _how(result: Verdict, template: str) -> str:
 
 
 def _leading_curve(result: Verdict, criterion: Criterion) -> tuple[str, dict[int, float]]:
-    """Of the best average, or without one of the trainer's own validations."""
+    """The best score of each validation, whichever weights had it."""
     rows = [r for r in result.history if not r.closing and criterion.score(r.metrics) is not None]
-    leader = max(
-        rows, key=lambda r: (r.tag not in UNPREFIXED, criterion.goodness(r.metrics)), default=None
-    )
-    curve = {
-        row.step: row.metrics[criterion.key] for row in rows if leader and row.tag == leader.tag
-    }
-    return 'average' if leader and leader.tag not in UNPREFIXED else 'score', curve
+    leaders = {row.step: row for row in sorted(rows, key=lambda r: criterion.goodness(r.metrics))}
+    is_averaged = bool(leaders) and all(row.tag not in UNPREFIXED for row in leaders.values())
+    curve = {step: row.metrics[criterion.key] for step, row in leaders.items()}
+    return 'average' if is_averaged else 'score', curve
 
 
 def _after_a_decay(result: Verdict, criterion: Criterion, rate_left: float) -> str:
@@ -104,18 +105,13 @@ def _after_a_decay(result: Verdict, criterion: Criterion, rate_left: float) -> s
     if raw is None or max(averages, default=-math.inf) == -math.inf:
         return f'{decayed}, so a longer run needs a new schedule.'
     gain = max(averages) - criterion.goodness(raw.metrics)
-    if abs(gain) <= ALIKE * abs(raw.metrics[criterion.key]):
-        return (
-            f'{decayed}, which left nothing to average: no average differs much from the raw '
-            f'model. {_hold_it(result.start)}'
-        )
-    if gain > 0:
-        return (
-            f'{decayed}, and averaging still gained {gain:.4f}. A longer run needs a new schedule.'
-        )
+    if result.deploy is not None and not is_baseline(result.deploy):
+        return f'{decayed}, and averaging still gained. A longer run needs a new schedule.'
+    if gain >= -ALIKE * abs(raw.metrics[criterion.key]):
+        return f'{decayed}, which left nothing to average. {_hold_it(result.start)}'
     return (
-        f'{decayed}, and the best average is worse than the raw model by {-gain:.4f}. Deploy the '
-        'raw weights, and next time average later samples or refresh BatchNorm.'
+        f'{decayed}, and the best average is worse than the raw model by {format_score(-gain)}. '
+        'Next time, average later samples or refresh BatchNorm.'
     )
 
 

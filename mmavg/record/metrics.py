@@ -17,7 +17,7 @@ ALIKE = 0.01
 # The toolboxes' headline keys, without their scope. The first pattern that fits any key decides.
 _HEADLINES = (
     r'PQ|HOTA|NDS',
-    r'.*mAP',
+    r'.*mAP|((val|eval)_)?map',
     r'(bbox_|segm_|Total )?AP|mIoU|miou|MOTA|hmean',
     r'mDice|mFscore|top-?1(_acc)?|accuracy|word_acc|Recall@1|AR@100|CIDEr',
     r'PCKh?|NME|MPJPE(_all)?|PSNR|fid|FID|SAD|rmse',
@@ -30,14 +30,19 @@ _ALL_CLASSES = re.compile(
     r'(?<![a-z])(?i:overall|all|mean|avg|average|macro|total)(?![a-z])'
     r'|(^|/)(bbox_|segm_)?m[A-Z][^/]*$'
 )
+# Whole words of known metrics, which may end in a number, as in `top1` and `AP50`.
 _LESS = re.compile(
-    r'loss|(?<![a-z])(err|error|fid|kid|mae|r?mse|epe|nme|mpjpe|mrrpe|lpips|niqe|swd|sad|wer|cer|'
-    r'ppl|perplexity|silog|rel)(?![a-z])'
+    r'(loss(es)?|err|errors?|nll|fid|kid|mae|[sw]?mape|r?msl?e|epe|nme|mpjpe|mrrpe|lpips'
+    r'|niqe|swd|sad|wer|cer|eer|ece|ppl|perplexity|silog|rel|bpc|bpb|bpd|brier)\d*'
 )
 _GREATER = re.compile(
-    r'acc|top|ar@|auc|precision|recall|map|dice|iou|fscore|psnr|ssim|pck|hmean|cider|bleu|'
-    r'(?<![a-z])(ap|ar|pq|f1|hota|mota|idf1|nds)(?![a-z])'
+    r'([am]?acc|accuracy|au(ro|pr)?c|m?precision|m?recall|m?ap|m?ar|m?dice|m?iou|m?fscore|psnr'
+    r'|(ms)?ssim|pckh?|hmean|cider|(sacre)?bleu|rouge(l|lsum)?|pq|hota|mota|nds|top)\d*|(id)?f1'
 )
+# With one of these, a key is no longer the metric that it names.
+_DERIVED = {'neg', 'negative', 'inv', 'inverse', 'std', 'var', 'gap', 'drop', 'diff', 'delta'}
+_DERIVED |= {'time', 'scale', 'weight', 'threshold', 'count'}
+_TRAINING, _VALIDATION = {'train', 'training'}, {'val', 'valid', 'validation', 'eval', 'dev'}
 
 
 def prefixed(key: str, prefix: str) -> str:
@@ -152,16 +157,28 @@ def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Cri
     else:
         matches = [key for key in keys if wanted.key == 'auto' or _names(wanted.key, key)]
         matches = [key for key in matches if key.startswith(f'{wanted.scope}/')] or matches
-    if wanted.key == 'auto':
-        matches = [min(matches, key=lambda key: _obscurity(key, wanted.rule))]
     existing = f'The keys are: {", ".join(keys)}.'
+    if wanted.key == 'auto':
+        matches = [key for key in matches if not is_of_training(key, keys)]
+        known = [key for key in matches if infer_rule(key)]
+        if wanted.rule:  # One key of no known direction may be what that rule was given for.
+            unknown = [key for key in matches if key not in known]
+            fitting = [key for key in known if infer_rule(key) == wanted.rule]
+            known = fitting or unknown * (len(unknown) == 1) or known * (not unknown)
+        if not known and len(matches) != 1:
+            raise InputError(
+                f'Cannot tell which validation score to rank by. Set {names[0]} to one, and '
+                f'{names[1]} to its direction. {existing}'
+            )
+        matches = [min(known or matches, key=lambda key: _obscurity(key, keys))]
     if len(matches) != 1:
         raise InputError(f'{names[0]} {wanted.key!r} does not name one metric. {existing}')
     rule = wanted.rule or infer_rule(matches[0])
     if rule is None:
+        choices = "'max' or 'min'" if names[1] == 'mode' else "'greater' or 'less'"
         raise InputError(
             f'Cannot tell whether a greater {matches[0]} is better. Set {names[1]} to '
-            f"'greater' or 'less', or {names[0]} to another key. {existing}"
+            f'{choices}, or {names[0]} to another key. {existing}'
         )
     return Criterion(matches[0], rule)
 
@@ -170,19 +187,46 @@ def _names(short: str, key: str) -> bool:
     return key == short or key.endswith(f'/{short}')
 
 
-def _obscurity(key: str, rule: str | None) -> tuple[bool, int, bool, bool]:
-    name, direction = key.rpartition('/')[2], infer_rule(key)
+def _words(text: str) -> list[str]:
+    """`valLoss` has two. `mIoU` has one, since it is a known word as it stands."""
+    words = []
+    for part in re.findall('[A-Za-z0-9]+', text):
+        is_known = _LESS.fullmatch(part.lower()) or _GREATER.fullmatch(part.lower())
+        words += [part] if is_known else re.findall(r'[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+', part)
+    return [word.lower() for word in words]
+
+
+def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:
+    """By its name, or as `loss` is beside `val_loss`."""
+    words = _words(key)
+    if not _VALIDATION.isdisjoint(words):
+        return False
+    named = (each for each in map(_words, keys) if not _VALIDATION.isdisjoint(each))
+    twins = ([word for word in each if word not in _VALIDATION] for each in named)
+    return not _TRAINING.isdisjoint(words) or words in twins
+
+
+def _obscurity(key: str, keys: list[str]) -> tuple[bool, int, bool, bool]:
+    name = key.rpartition('/')[2]
     tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
-    contradicts = rule is not None and direction not in (None, rule)
-    tier = next(tiers, len(_HEADLINES))
-    return contradicts, tier, not (rule or direction), not _ALL_CLASSES.search(key)
+    is_a_part = any(key.startswith(f'{other}_') for other in keys)  # As `map_50` is of `map`.
+    is_of_test = 'test' in _words(key)
+    return is_of_test, next(tiers, len(_HEADLINES)), not _ALL_CLASSES.search(key), is_a_part
 
 
 def infer_rule(key: str) -> str | None:
+    """None unless whole words of the key tell its direction."""
     # The metric's own name comes before its scope, as in `loss/accuracy`.
-    for text in (key.rpartition('/')[2].lower(), key.lower()):
-        if _LESS.search(text):
+    for words in (_words(key.rpartition('/')[2]), _words(key)):
+        if not _DERIVED.isdisjoint(words):
+            return None
+        rules = [
+            'less' if _LESS.fullmatch(word) else 'greater'
+            for word in words
+            if _LESS.fullmatch(word) or _GREATER.fullmatch(word)
+        ]
+        if 'loss' in words or rules[-1:] == ['less']:  # As in `loss_iou` and `top1_error`.
             return 'less'
-        if _GREATER.search(text):
-            return 'greater'
+        if rules:
+            return None if 'less' in rules else 'greater'
     return None

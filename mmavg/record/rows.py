@@ -100,6 +100,11 @@ class File:
 
 
 @dataclass(frozen=True)
+class Baseline(File):
+    """A file that the user had anyway, with the score that this start found for it."""
+
+
+@dataclass(frozen=True)
 class Problem:
     """A failure that the run survived."""
 
@@ -136,7 +141,7 @@ class Evaluation:
     interval: list[float] | None = None
 
 
-Row = Union[Start, Validation, File, Problem, Milestone, Evaluation]
+Row = Union[Start, Validation, File, Baseline, Problem, Milestone, Evaluation]
 _ROW_TYPES: dict[str, Any] = {each.__name__.lower(): each for each in Row.__args__}  # type: ignore[attr-defined]
 # What rows had at first. They have all of their other fields, or none.
 _FIRST_FIELDS = {'start': 9, 'validation': 9, 'file': 9}
@@ -148,6 +153,7 @@ class RunRecord:
     starts: dict[str, Start] = field(default_factory=dict)  # Oldest first.
     validations: list[Validation] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
+    baselines: list[Baseline] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     milestones: list[Milestone] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
@@ -157,6 +163,7 @@ class RunRecord:
         lists: dict[type, list[Any]] = {
             Validation: self.validations,
             File: self.files,
+            Baseline: self.baselines,
             Problem: self.problems,
             Milestone: self.milestones,
             Evaluation: self.evaluations,
@@ -259,16 +266,22 @@ class RunRecord:
                 known[yardstick] = replace(
                     file, step=row.step, metrics=row.metrics, yardstick=yardstick
                 )
+        for file in (each for each in self.baselines if each.start in of_start):
+            known = found.setdefault((file.path, file.fingerprint), {})
+            own = known.setdefault(None, file)  # A checkpoint stays its training's.
+            known.setdefault(
+                file.yardstick, replace(own, metrics=file.metrics, yardstick=file.yardstick)
+            )
         return [
             file
             for known in found.values()
-            for file in known.values()
-            if file.yardstick or len(known) == 1
+            for yardstick, file in known.items()
+            if yardstick or len(known) == 1
         ]
 
     def on_disk(self) -> RunRecord:
         """This record with only the files that exist, as `scored_files` gives them."""
-        return replace(self, files=list(filter(self.exists, self.scored_files())))
+        return replace(self, files=list(filter(self.exists, self.scored_files())), baselines=[])
 
 
 def json_rows(stream: IO[bytes]) -> Iterator[dict]:

@@ -1,10 +1,11 @@
-"""The best file that a work dir has, and that in words."""
+"""The best file of a work dir, as a pure function of its record."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.record.noise import is_clear_lead
 from mmavg.record.rows import (
     ASIDE,
     RAW,
@@ -12,12 +13,13 @@ from mmavg.record.rows import (
     STOCK_EMA,
     TRAINING,
     UNPREFIXED,
+    Baseline,
     File,
     RunRecord,
     Start,
     Validation,
+    best_stem,
 )
-from mmavg.text import format_table
 
 UNPREFIXED_NAMES = {RAW: 'raw weights', STOCK_EMA: "stock EMAHook's average"}
 
@@ -41,14 +43,21 @@ class Verdict:
     ranking: list[File] = field(default_factory=list)  # The files with a score, the best first.
     history: list[Validation] = field(default_factory=list)  # Of `start`, on that yardstick.
     unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
+    deploy: File | None = None  # The best file. None if no score speaks for any.
 
     @property
-    def deploy(self) -> File | None:
-        return self.ranking[0] if self.ranking else None
+    def baseline(self) -> File | None:
+        """The best file that the user would have had without averaging."""
+        return next(filter(is_baseline, self.ranking), None)
+
+    @property
+    def file(self) -> File | None:
+        """What the work dir stands for, even where nothing could be compared."""
+        return self.deploy or self.baseline or self.unscored
 
     @property
     def best(self) -> Best | None:
-        file = self.deploy or self.unscored
+        file = self.file
         if file is None:
             return None
         score = self.criterion.score(file.metrics) if self.criterion else None
@@ -62,29 +71,39 @@ class Verdict:
         return [f'At {unit} {row.step}: {row.message}' for row in rows]
 
 
-def verdict(record: RunRecord, asked: Preference = AUTO) -> Verdict:
-    """Rank the files of a record that is `on_disk`. Every command names the first of them.
+def is_baseline(file: File) -> bool:
+    return file.tag in UNPREFIXED or isinstance(file, Baseline)
 
-    Only scores with one yardstick compete: the newest one that has a scored file.
+
+def _newest_first(record: RunRecord) -> list[Start]:
+    return sorted(reversed(record.starts.values()), key=lambda each: each.kind == ASIDE)
+
+
+def newest_run(record: RunRecord) -> str | None:
+    """The newest that has a file on disk, if any has."""
+    runs, with_files = [s.run for s in _newest_first(record)], {f.run for f in record.files}
+    return next((run for run in runs if run in with_files), runs[0] if runs else None)
+
+
+def verdict(record: RunRecord, asked: Preference = AUTO, run: str | None = None) -> Verdict:
+    """Name the best file of a record that is `on_disk`, for every command and trainer.
+
+    It is a file of one run: `run`, or else the newest that has a file. Within that run, only scores
+    with one yardstick compete: the newest one that has a scored file.
     """
-    if not record.starts:
+    run = run or newest_run(record)
+    own, of_start = [file for file in record.files if file.run == run], record.yardsticks()
+    starts = [each for each in _newest_first(record) if each.run == run]
+    if not starts:
         return Verdict(record)
-    of_start = record.yardsticks()
-    newest_first = sorted(reversed(record.starts.values()), key=lambda each: each.kind == ASIDE)
-    scored = {file.yardstick for file in record.files if file.metrics}
-    with_files = {file.run for file in record.files}
-    eligible = (
-        [each for each in newest_first if of_start[each.id] in scored]
-        or [each for each in newest_first if each.run in with_files]
-        or newest_first
-    )
-    yardstick = of_start[eligible[0].id]
-    alike = [each for each in eligible if of_start[each.id] == yardstick]
+    scored = {file.yardstick for file in own if file.metrics}
+    yardstick = of_start[next((s for s in starts if of_start[s.id] in scored), starts[0]).id]
+    alike = [each for each in starts if of_start[each.id] == yardstick]
     start = next((each for each in alike if each.kind == TRAINING), alike[0])
-    files = [file for file in record.files if file.yardstick == yardstick]
-    history = record.history(start, yardstick)
+    files = [file for file in own if file.yardstick == yardstick]
+    history = record.history(start, yardstick) if start.kind == TRAINING else []
     unscored = max(
-        (file for file in record.files if file.run == start.run),
+        own,
         key=lambda file: (file.step or 0, file.tag not in UNPREFIXED, file.iteration or 0),
         default=None,
     )
@@ -93,17 +112,54 @@ def verdict(record: RunRecord, asked: Preference = AUTO) -> Verdict:
     if criterion is None:
         return Verdict(record, start, yardstick, None, [], history, unscored)
 
-    def standing(file: File) -> tuple[float, bool, bool, int, int]:
-        # A tie goes to this run, to a file of the training, to an average's best file, to a
-        # checkpoint before `raw_best`, and last to the later step.
-        lasting = (-1 if file.tag in UNPREFIXED else 1) if file.is_best_file else 0
-        trained = file.tag != SEARCH_PREFIX
-        goodness = criterion.goodness(file.metrics)
-        return goodness, file.run == start.run, trained, lasting, file.step or 0
+    def standing(file: File) -> tuple[float, bool, int, int]:
+        # A tie goes to a file of the training, to an average's best file, to a checkpoint before
+        # its copy, and last to the later step.
+        is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
+        lasting = (-1 if file.tag in UNPREFIXED else 1) if is_copy else 0
+        return criterion.goodness(file.metrics), file.tag != SEARCH_PREFIX, lasting, file.step or 0
 
     usable = [file for file in files if criterion.score(file.metrics) is not None]
     ranking = sorted(usable, key=standing, reverse=True)
-    return Verdict(record, start, yardstick, criterion, ranking, history, unscored)
+    result = Verdict(record, start, yardstick, criterion, ranking, history, unscored)
+    return replace(result, deploy=_best_file(result, criterion))
+
+
+def _best_file(result: Verdict, criterion: Criterion) -> File | None:
+    """The best average that clearly beats the baseline, or else the baseline."""
+    if criterion.rule == 'greater' and not any(criterion.score(f.metrics) for f in result.ranking):
+        return None  # A model that scores 0 has learnt nothing.
+    baseline = result.baseline
+    leaders: dict[str, File] = {}
+    if baseline is None:
+        return next(iter(result.ranking), None)
+    for file in result.ranking[: result.ranking.index(baseline)]:
+        leaders.setdefault(file.tag, file)
+    clear = (file for file in leaders.values() if _leads(file, baseline, result, criterion))
+    return next(clear, baseline)
+
+
+def _leads(file: File, baseline: File, result: Verdict, criterion: Criterion) -> bool:
+    record, own = result.record, criterion.goodness(file.metrics)
+    is_searched = file.tag == SEARCH_PREFIX
+    rows = record.history(record.starts[file.start]) if is_searched else result.history
+    scores = [
+        (row, criterion.goodness(row.metrics))
+        for row in rows
+        if criterion.score(row.metrics) is not None
+    ]
+    raw = {row.step: score for row, score in scores if row.tag in UNPREFIXED}
+    pairs, others = [], []
+    for row, score in scores:
+        if row.tag != file.tag or score > own:  # A better one's file is gone.
+            continue
+        if row.step in raw and not row.closing:
+            pairs.append((raw[row.step], score))
+        else:
+            others.append(score)
+    if own not in [*others, *(score for _, score in pairs)]:  # A resume went back before it.
+        others.append(own)
+    return is_clear_lead(criterion.goodness(baseline.metrics), pairs, others)
 
 
 def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validation | None:
@@ -113,13 +169,13 @@ def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validati
 
 
 def name_of(row: Validation | File) -> str:
-    if row.tag in UNPREFIXED:
-        return UNPREFIXED_NAMES[row.tag]
+    if row.tag in UNPREFIXED or isinstance(row, Baseline):
+        return method_of(row)
     return f'{row.tag} {row.label}'.strip()
 
 
 def method_of(row: Validation | File) -> str:
-    return UNPREFIXED_NAMES.get(row.tag) or row.label or f'{row.tag} average'
+    return row.label or UNPREFIXED_NAMES.get(row.tag) or f'{row.tag} average'
 
 
 def summary(result: Verdict) -> tuple[Metrics, dict[str, str]]:
@@ -130,70 +186,3 @@ def summary(result: Verdict) -> tuple[Metrics, dict[str, str]]:
     numbers = {'verdict/score': (file.metrics or {})[criterion.key], 'verdict/step': file.step or 0}
     texts = {'key': criterion.key, 'method': method_of(file), 'file': result.record.locate(file)}
     return numbers, {f'verdict/{name}': text for name, text in texts.items()}
-
-
-def format_verdict(result: Verdict, advice: str | None = None) -> str:
-    """Each kind of weights at its best, what was left out or went wrong, and the file to deploy."""
-    criterion, deploy, start = result.criterion, result.deploy, result.start
-    problems = [f'Survived a failure. {each}' for each in result.problems]
-    if criterion is None or start is None:
-        guess = f' Test before deploying: {result.best.path}' if result.best else ''
-        return '\n'.join([*problems, f'No scores, so nothing was compared.{guess}'])
-    logged = [row for row in result.history if criterion.score(row.metrics) is not None]
-    logged.sort(key=lambda row: criterion.goodness(row.metrics), reverse=True)
-    best: dict[str, Validation | File] = {}
-    kept_first: list[Validation | File] = [*result.ranking, *logged]
-    for row in kept_first:
-        best.setdefault(row.tag, row)
-    rows = [
-        (name_of(row), criterion.score(row.metrics), row.step, getattr(row, 'path', 'not kept'))
-        for row in sorted(best.values(), key=lambda row: (row.tag not in UNPREFIXED, row.tag))
-    ]
-    header = ['Weights', f'Best {criterion.key}', start.unit.title(), 'File']
-    lines = [format_table(header, rows), *problems, *_left_out(result, start)]
-    if criterion.warning:
-        lines.append(f'Warning: {criterion.warning}')
-    to_beat = criterion.goodness(deploy.metrics if deploy else None)
-    if logged and criterion.goodness(logged[0].metrics) > to_beat:
-        lines.append(
-            f'The best score, {criterion.score(logged[0].metrics):.4f}, is that of '
-            f'{name_of(logged[0])} at {start.unit} {logged[0].step}, whose file was not kept.'
-        )
-    if advice:
-        lines.append(f'Advice: {advice}')
-    if deploy is None:
-        return '\n'.join([*lines, 'No scored file was kept.'])
-    winner = _winner(result, start, deploy, criterion)
-    return '\n'.join([*lines, winner, f'Deploy: {result.record.locate(deploy)}'])
-
-
-def _left_out(result: Verdict, start: Start) -> list[str]:
-    record, of_start = result.record, result.record.yardsticks()
-    competing = {file.path for file in result.ranking}
-    others = [f for f in record.files if f.metrics and f.yardstick != result.yardstick]
-    if not (paths := sorted({file.path for file in others} - competing)):
-        return []
-    yardsticks = {file.yardstick for file in others}
-    causes = {
-        cause: None
-        for other in record.starts.values()
-        if of_start[other.id] in yardsticks and other.measure and start.measure
-        for cause in start.measure.differences(other.measure)
-    }
-    names = ', '.join(paths if len(paths) < 4 else [*paths[:2], f'and {len(paths) - 2} more'])
-    cause = ' or '.join(causes) or 'other data or settings'
-    return [f'Left out, since they were scored with {cause}: {names}.']
-
-
-def _winner(result: Verdict, start: Start, deploy: File, criterion: Criterion) -> str:
-    text = f'Best: the {method_of(deploy)}'
-    if deploy.step is not None:
-        text += f', at {result.record.starts[deploy.start].unit} {deploy.step}'
-    if deploy.run != start.run and deploy.tag != SEARCH_PREFIX:
-        text += ' of an earlier run in this folder'
-    rival = best_unprefixed(result.history, criterion)
-    if rival is not None and deploy.tag not in UNPREFIXED:
-        gain = (deploy.metrics or {})[criterion.key] - rival.metrics[criterion.key]
-        name = 'raw model' if rival.tag == RAW else 'stock EMA'
-        text += f', {gain:+.4f} against the best {name} ({start.unit} {rival.step})'
-    return f'{text}.'

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from mmavg.checkpoint.config_text import type_name
-from mmavg.record.metrics import Metrics
 
 # The settings under which the toolboxes' metrics name what they dump.
 DUMP_SETTING = re.compile(
@@ -84,6 +83,18 @@ def measure_of(loader: object, evaluator: object, model: object) -> Measure:
         digest(test_settings(model)) if isinstance(model, Mapping) else None,
         files=list(map(str, paths)),
     )
+
+
+def input_settings(loader: object) -> object:
+    """How a config's loader prepares an input: its pipeline, or else all but its files."""
+    if isinstance(loader, (list, tuple)):
+        return list(map(input_settings, loader)) or None
+    if not isinstance(loader, Mapping):
+        return None
+    if 'pipeline' in loader:
+        return _without_paths(loader['pipeline'], '', '', [])
+    inner = loader.get('dataset') or loader.get('datasets')
+    return input_settings(inner) if inner else _without_paths(loader, '', '', [])
 
 
 def _without_paths(value: Any, key: str, root: str, paths: list[Path]) -> object:
@@ -159,11 +170,3 @@ def _literal(value: object, key: str) -> object:
     if value is None or isinstance(value, (str, range, os.PathLike)):
         return str(value)
     return getattr(value, '__name__', type(value).__name__)  # Its repr may hold an address.
-
-
-def reproduces(now: Metrics, before: Metrics) -> bool:
-    """Whether two passes over one file's weights measured the same thing."""
-    keys = [key for key in before if not re.search('time|second|speed|latency|fps', key)]
-    return all(
-        key in now and not abs(now[key] - before[key]) > 1e-4 * abs(before[key]) for key in keys
-    )

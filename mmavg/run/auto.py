@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
 import weakref
@@ -23,11 +24,10 @@ from mmavg.checkpoint.headers import Header
 from mmavg.checkpoint.reading import read_weights
 from mmavg.compat.sharding import first_sharded
 from mmavg.errors import InputError, check_choice, check_int, check_prefix
-from mmavg.ranks import rank
+from mmavg.ranks import failing_together, rank
 from mmavg.record.advice import closing_text
-from mmavg.record.importer import load_record
-from mmavg.record.metrics import Metrics, Preference
-from mmavg.record.verdict import Best, Verdict, summary, verdict
+from mmavg.record.metrics import AUTO, Metrics, Preference
+from mmavg.record.verdict import Verdict, summary
 from mmavg.record.yardstick import Measure
 from mmavg.run.cadence import ThinningCadence
 from mmavg.run.course import Extent
@@ -73,7 +73,12 @@ class AutoSettings:
 
 
 class AutoRun:
-    """A run with the three widths, whose steps are optimizer steps."""
+    """A run with the three widths, whose steps are optimizer steps.
+
+    `configured` is the key and the direction that the trainer was given.
+    """
+
+    _by_folder: weakref.WeakValueDictionary[Path, AutoRun] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -87,8 +92,11 @@ class AutoRun:
         option_names: tuple[str, str] = ('metric', 'rule'),
         resume: str = '',
         longer: str = '',
+        configured: Preference = AUTO,
     ) -> None:
         refuse_sharded(host.model)
+        with failing_together():
+            self._make_way(work_dir, state)
         self._logger = host.logger
         self._step = step
         # No end is set, so that a longer resume samples as an unbroken run does.
@@ -123,13 +131,35 @@ class AutoRun:
         for warning in warnings:
             host.logger.warning(plan.about(warning))
         start = replace(
-            new_start('iteration', settings.preference, Measure()),
+            new_start('iteration', settings.preference.over(configured), Measure()),
             step=step,
             resume=resume,
             longer=longer,
         )
         self.run = Run(host, [plan], work_dir, start, extent, resumed, option_names=option_names)
         self.close = weakref.finalize(self, self.run.close)
+        self._by_folder[work_dir.resolve()] = self
+
+    @classmethod
+    def _make_way(cls, work_dir: Path, state: Mapping[str, Any] | None) -> None:
+        """The folder's lock keeps out other processes, and this other runs of the same one."""
+        place = work_dir.resolve()
+        if place in cls._by_folder:
+            gc.collect()  # A run that an exception has ended may linger in a cycle.
+        other = cls._by_folder.get(place)
+        if other is None or not other.close.alive:
+            return
+        if state is None or state['run'] != other.run.start.run:
+            raise InputError(
+                f'Another training of this program is still writing in {work_dir}. Give each model '
+                'a work_dir of its own, or finish() the other one first.'
+            )
+        other.close()
+
+    @property
+    def has_an_unknown_past(self) -> bool:
+        """Whether it resumes a training that the folder's record does not know."""
+        return self.run.start.step > 0 and self.run.start.parent is None
 
     def sample(self, step: int, extent: Extent) -> None:
         self.run.advance(step, extent)
@@ -177,20 +207,8 @@ def checked_state(state: object) -> Mapping[str, Any]:
     return state
 
 
-def best_in(work_dir: Path) -> Best | None:
-    return verdict(load_record(work_dir)).best if work_dir.is_dir() else None
-
-
-def _saved(path: Path) -> Weights:
+def read_saved(path: Path) -> Weights:
     return Saved(read_weights(path), path)
-
-
-def load_into(
-    model: nn.Module | None, best: Best | None, read: Callable[[Path], Weights] = _saved
-) -> None:
-    if best is None or model is None:
-        raise InputError('No file is named yet. Finish the training first.')
-    read(Path(best.path)).copy_to(model)
 
 
 class AutoHost(Host):
@@ -211,4 +229,4 @@ class AutoHost(Host):
             self._refresh(self.model)
 
     def read(self, path: Path) -> Weights:
-        return _saved(path)
+        return read_saved(path)

@@ -14,12 +14,13 @@ from mmavg.compat.modules import unwrap
 from mmavg.errors import InputError
 from mmavg.files import PathLike
 from mmavg.ranks import failing_together, on_rank_zero
-from mmavg.record.metrics import choose_criterion, prefixed, scalars
+from mmavg.record.metrics import prefixed, scalars
 from mmavg.record.verdict import Best
-from mmavg.run.auto import AutoHost, AutoRun, AutoSettings, checked_state, load_into, refuse_sharded
+from mmavg.run.auto import AutoHost, AutoRun, AutoSettings, checked_state, refuse_sharded
 from mmavg.run.course import Extent
 from mmavg.run.folder import Position
 from mmavg.run.host import Writer
+from mmavg.run.outcome import Outcome, load_into
 from mmavg.run.run import LIVE
 from mmavg.version import FORMAT
 
@@ -98,7 +99,7 @@ class Averager:
         if not callable(evaluate):
             raise InputError(f'evaluate must be a function of the model, not {evaluate!r}.')
         refuse_sharded(model)
-        self.best: Best | None = None
+        self._outcome: Outcome | None = None
         self._settings = AutoSettings(
             metric, rule, budget, device, prefix, copy, eval_interval, refresh
         )
@@ -107,7 +108,12 @@ class Averager:
         self._step = self._resumed_step = 0
         self._state: Mapping[str, Any] | None = None
         self._run: AutoRun | None = None
-        self._is_checked = False
+        self._has_validated = False
+
+    @property
+    def best(self) -> Best | None:
+        """The best file of the run, once `finish` has named it."""
+        return self._outcome.best if self._outcome else None
 
     def _running(self) -> AutoRun:
         """Opened late, so that the model may be loaded, moved and frozen in any order before."""
@@ -139,31 +145,36 @@ class Averager:
 
     def validate(self) -> dict[str, Any]:
         """Score the raw weights and the average, and write those that are the best so far."""
-        run, model = self._running(), self._host.model
+        run, prefix = self._running(), self._settings.prefix
+        try:
+            metrics = self._score_raw_weights()
+            scores = run.validate(self._position, metrics)
+        except BaseException:
+            run.close()  # A mended program may start anew in the folder. This one reopens it.
+            raise
+        self._has_validated = True
+        return {**metrics, **{prefixed(key, prefix): value for key, value in scores.items()}}
+
+    def _score_raw_weights(self) -> Mapping[str, object]:
+        model = self._host.model
         modes = {module: module.training for module in model.modules()}
         try:
-            metrics = self._host.score(LIVE, '')
+            return self._host.score(LIVE, '')
         finally:
             if modes[model]:
                 model.train()
             for module, mode in modes.items():
                 module.training = mode
-        if not self._is_checked:
-            choose_criterion(
-                [scalars(metrics)], self._settings.preference, names=('metric', 'rule')
-            )
-            self._is_checked = True
-        scores, prefix = run.validate(self._position, metrics), self._settings.prefix
-        return {**metrics, **{prefixed(key, prefix): value for key, value in scores.items()}}
 
     def finish(self) -> Best:
         """Pick among the widths, and return the best file of the run."""
-        run = self._running()
-        if not self._is_checked and self._step > self._resumed_step:
+        if not self._has_validated and self._step > self._resumed_step:
             self.validate()
-        result = run.finish(self._position, validates=True)
-        self.best = result.best if result else None
-        run.close()
+        run = self._running()
+        try:
+            self._outcome = Outcome.of(run.finish(self._position, validates=True))
+        finally:
+            run.close()
         if self.best is None:
             raise run.run.last_write_error or InputError(
                 f'{self._work_dir} has no file to name. The log above has the cause.'
@@ -172,7 +183,7 @@ class Averager:
 
     def load_best(self) -> None:
         """Put the weights of the file that `finish` named into the model."""
-        load_into(self._host.model, self.best)
+        load_into(self._host.model, self._outcome, self._host.read)
 
     def state_dict(self) -> dict[str, Any]:
         """For your own checkpoint. Under DDP, rank 0 may call it alone once a step was taken."""

@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple, Sequence
 from mmavg.checkpoint.headers import Header
 from mmavg.checkpoint.work_dir import SET_ASIDE
 from mmavg.errors import InputError, WriteError
-from mmavg.files import fingerprint, is_remote, remove, remove_partial_files, staged
+from mmavg.files import PathLike, fingerprint, is_remote, remove, remove_partial_files, staged
 from mmavg.record.importer import complete
 from mmavg.record.importer.logs import logged_measure
 from mmavg.record.importer.starts import saver_of
@@ -22,6 +22,7 @@ from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, choose_cr
 from mmavg.record.rows import (
     TRAINING,
     UNPREFIXED,
+    Baseline,
     File,
     Problem,
     Row,
@@ -86,6 +87,8 @@ def yardstick_for(start: Start, record: RunRecord) -> str:
     """That of the newest earlier start that measured the same, or else a new one."""
     measure, of_start = start.measure or Measure(), record.yardsticks()
     resumed = of_start.get(start.parent or '')
+    if not measure.data:  # No settings tell what is measured, so each run stands by itself.
+        return resumed or start.id
     newest = {of_start[each.id]: each for each in record.starts.values()}
     for yardstick, earlier in sorted(newest.items(), key=lambda item: -(item[1].time or 0)):
         known = known_measure(record, earlier)
@@ -132,7 +135,7 @@ class RunFolder:
         record = read_record(self._record.folder)
         record.add(*self._unwritten)
         complete(record)
-        return verdict(record.on_disk(), asked)
+        return verdict(record.on_disk(), asked, self.start.run)
 
     def remove_leftovers(self, tags: Sequence[str]) -> None:
         for tag in tags:
@@ -176,11 +179,12 @@ class RunFolder:
         return sum(row.tag == tag for row in self._record.history(self.start))
 
     def criterion(
-        self, metrics: Metrics, asked: Preference, names: tuple[str, str]
+        self, metrics: Metrics, asked: Preference, configured: Preference, names: tuple[str, str]
     ) -> Criterion | None:
-        """The key that ranks these scores among those so far."""
+        """The key that ranks these scores among those so far. One that is `asked` must exist."""
         scores = [*(row.metrics for row in self.history()), metrics]
-        return choose_criterion(scores, AUTO, asked, names)
+        choose_criterion(scores, asked, configured, names)
+        return choose_criterion(scores, AUTO, asked.over(configured), names)
 
     def note_validation(
         self, at: Position, tag: str, metrics: Metrics, label: str = '', closing: bool = False
@@ -195,6 +199,12 @@ class RunFolder:
         if is_remote(path) or os.path.isfile(path):  # Not a folder of shards.
             place = self._record.stored_path(path), fingerprint(path) or ''
             self.add(File(self._owner(at), self.start.run, tag, at.step, *place, at.iteration))
+
+    def note_baseline(self, row: File, path: PathLike) -> None:
+        """Let a file compete that the user had anyway, and that has the weights of `row`."""
+        if (content := fingerprint(path)) is not None:
+            place = dict(path=self._record.stored_path(path), fingerprint=content)
+            self.add(Baseline(**{**vars(row), **place}))
 
     def has_file(self, at: Position, tag: str) -> bool:
         """Whether a numbered file or a checkpoint of these very weights is on disk."""
@@ -252,7 +262,9 @@ class RunFolder:
         is_own = [(row.run, row.yardstick) for row in rows] == [
             (self.start.run, self.start.yardstick)
         ]
-        if is_own and any(not each.is_best_file for each in self._own_leaders(rows[0])):
+        leaders = self._own_leaders(rows[0]) if is_own else []
+        # A baseline may lie in another folder, without which this one must still stand.
+        if any(not (each.is_best_file or isinstance(each, Baseline)) for each in leaders):
             remove(path)
             return [path]
         return []

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from mmavg.averaging.batchnorm import training_batchnorms
@@ -27,9 +28,9 @@ from mmavg.ranks import (
     on_rank_zero,
 )
 from mmavg.record.metrics import AUTO, Criterion, Metrics, Preference, scalars
-from mmavg.record.rows import RAW, UNPREFIXED, File, RunRecord, Start, best_stem
-from mmavg.record.verdict import Verdict, best_unprefixed, verdict
-from mmavg.record.yardstick import reproduces
+from mmavg.record.rows import RAW, UNPREFIXED, File, Start, best_stem
+from mmavg.record.verdict import Verdict, best_unprefixed
+from mmavg.record.wording import validation_line
 from mmavg.run.course import Course, Extent
 from mmavg.run.folder import Position, RunFolder, continuing, open_record, yardstick_for
 from mmavg.run.host import REFRESH_BATCHES, Host, refreshed_statistics
@@ -40,6 +41,7 @@ from mmavg.text import format_score
 LIVE = Overlay({})
 # Closing passes: the other two widths and a refresh. Widths between them then differ by noise.
 PASSES_AFTER_A_DECAY = 3
+_NO_SAMPLE = 'the run has ended without a sample to average. EMAHook suits one that may stop early.'
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,18 @@ class Plan:
     name: str
     prefix: str
     track: Track
-    preference: Preference = AUTO
+    asked: Preference = AUTO  # What the user gave mmavg. The start has what the trainer was given.
     scores: bool = True
     keeps_best: bool = True
     max_keep: int = -1
     interval: int = 1  # The average is scored at every such validation, and at the last.
+
+    @property
+    def title(self) -> str:
+        """Of its scores, in a validation's line."""
+        if self.prefix != 'swa_':
+            return self.prefix.rstrip('_')
+        return self.name[:-4] if self.name in ('SWAHook', 'LAWAHook', 'EMAHook') else 'average'
 
     def about(self, message: str) -> str:
         return f'{self.name} ({self.prefix}): {message}'
@@ -71,7 +80,8 @@ class Unprefixed:
 class Run:
     """All ranks call its methods together, unless one says otherwise.
 
-    Once it is built, no failure in it ends the training.
+    Once it is built, no failure in it ends the training. Only a key that cannot rank files does,
+    when the validation that shows this has written its weights.
     """
 
     def __init__(
@@ -88,11 +98,12 @@ class Run:
         self.plans = plans
         self.last_write_error: WriteError | None = None
         self._host = host
+        self._work_dir = work_dir
         self._unprefixed = unprefixed
         self._option_names = option_names
         self._said: set[str] = set()
         self._step = start.step
-        self._backup_device = next((plan.track.device for plan in plans), None)
+        self._question: InputError | None = None
         with ExitStack() as stack:
             stack.enter_context(entered_on_rank_zero(locked(work_dir)))
             self._open_folder(work_dir, start, resumed)
@@ -104,6 +115,10 @@ class Run:
             with self.contained('Keeping the best checkpoint'):
                 self._secure_raw(work_dir)
 
+    @property
+    def _backup_device(self) -> torch.device | None:
+        return next((plan.track.device for plan in self.plans if plan.track.device), None)
+
     def close(self) -> None:
         """Also after an exception, and on any one rank."""
         self._resources.close()
@@ -112,13 +127,7 @@ class Run:
         logger = self._host.logger
         record, imported = on_rank_zero(lambda: open_record(work_dir, logger))
         start = continuing(start, resumed, record) if resumed else start
-        if start.measure and start.measure.data:
-            yardstick, rescored = on_rank_zero(lambda: yardstick_for(start, record)), None
-        else:
-            yardstick, rescored = self._test_yardstick(
-                on_rank_zero(lambda: _verdict_or_none(record)), start
-            )
-        start = replace(start, yardstick=yardstick)
+        start = replace(start, yardstick=on_rank_zero(lambda: yardstick_for(start, record)))
         resumed_at = resumed.iteration if resumed else None
         rank_zero = RankZero(
             lambda: RunFolder(record, start, logger, self._host.ending, imported, resumed_at)
@@ -126,32 +135,29 @@ class Run:
         self._folder, self._own_folder = rank_zero.shared, rank_zero.local
         self.start = on_rank_zero(lambda: self._own_folder.start if self._own_folder else start)
         self._folder.remove_leftovers([*UNPREFIXED, *(plan.prefix for plan in self.plans)])
-        if rescored is not None:
-            self._folder.add(rescored)
 
-    def _test_yardstick(self, earlier: Verdict | None, start: Start) -> tuple[str, File | None]:
-        """Where no settings tell what is measured, the best earlier file is scored again.
+    def add_baseline(
+        self, path: PathLike, step: int, loaded: Weights | None = None, known: Metrics | None = None
+    ) -> None:
+        """Let a checkpoint from before this run's record compete, and keep a copy if it leads.
 
-        If its score has changed, it enters a new yardstick with the new score.
+        `loaded` stands for its weights where the trainer has read them already, and `known` for
+        a pass where the trainer has stored their scores.
         """
-        file = earlier.deploy if earlier else None
-        if earlier is None or file is None:
-            return start.id, None
-        path = Path(earlier.record.locate(file))
-        try:
-            weights = self._read(path)
-            with holding(self._host.model, weights, self._backup_device):
-                metrics = self._agreed(self._host.score(weights, 'earlier_'))
-        except Exception as error:
-            self._host.logger.warning(f'{path} cannot be scored in this run: {one_line(error)}')
-            return start.id, None
-        if reproduces(metrics, file.metrics or {}):
-            return file.yardstick or start.id, None
-        self._host.logger.warning(
-            f'{path} scores differently than it did, so the validation has changed. It competes '
-            'with its new score, and the other earlier scores are left out.'
-        )
-        return start.id, replace(file, metrics=metrics, yardstick=start.id)
+        with self.contained(f'Scoring {path}'):
+            weights = loaded or self._read(Path(path))
+            if (metrics := known) is None:
+                with holding(self._host.model, weights, self._backup_device):
+                    metrics = self._agreed(self._host.score(weights, 'earlier_'))
+            criterion, tag = self._criterion(metrics), self._unprefixed.tag
+            row = self._folder.row_for(tag, Position(step), metrics)
+            row = replace(row, label=f'weights of {Path(path).name}')
+            if self._unprefixed.is_kept and self._folder.improves(tag, metrics, criterion):
+                with holding(self._host.model, weights, self._backup_device):
+                    self._write(row, [best_stem(tag)])
+            self._folder.note_baseline(row, path)
+            if criterion is not None:
+                self._host.logger.info(validation_line(str(path), criterion, {tag: metrics}))
 
     def _secure_raw(self, work_dir: Path) -> None:
         """The trainer may soon delete the checkpoint that holds the best raw weights."""
@@ -212,11 +218,14 @@ class Run:
             if broken := first_of_any_rank(first_non_finite(live.tensors, live.untrained_names)):
                 self.warn(plan.about(f'skipped epoch {step}: {broken} is not finite.'))
                 return False
+        device = track.device
         try:
             track.sample(step)
         except Exception as error:
             self._survive('sampling', error, plan)
             return False
+        if track.device != device:
+            self.warn(plan.about('the GPU has no room for the average, so it is kept on the CPU.'))
         return True
 
     def validate(
@@ -224,12 +233,30 @@ class Run:
     ) -> dict[str, Mapping[str, object]]:
         """After the trainer's own validation of `weights`. Returns each average's metrics."""
         self._step = at.step
+        raw = self._agreed(metrics)
         with self.contained('Recording a validation'):
-            self._review_unprefixed(at, self._agreed(metrics), weights)
+            self._review_unprefixed(at, raw, weights)
         self._course.note()
-        return {
+        scores = {
             p.prefix: self._review(p, at, p.scores) if self._is_due(p) else {} for p in self.plans
         }
+        self._ask_for_the_key()
+        with self.contained('Showing a validation'):
+            self._show(at, raw, scores)
+        return scores
+
+    def _show(self, at: Position, raw: Metrics, scores: Mapping[str, Mapping[str, object]]) -> None:
+        named = {plan.title: self._agreed(scores[plan.prefix]) for plan in self.plans}
+        if criterion := self._criterion(raw or next(filter(None, named.values()), {})):
+            line = validation_line(
+                f'{self.start.unit} {at.step}', criterion, {self._unprefixed.tag: raw, **named}
+            )
+            self._host.logger.info(line)
+
+    def _ask_for_the_key(self) -> None:
+        question, self._question = self._question, None
+        if question is not None:
+            raise InputError(f'{question} The weights so far are in {self._work_dir}.')
 
     def _is_due(self, plan: Plan) -> bool:
         if plan.interval == 1 or self._course.is_complete:
@@ -260,6 +287,7 @@ class Run:
             with self.contained('writing', plan):
                 self._conclude(plan, at, validates and plan.scores)
         self._course.note(is_end=True)
+        self._ask_for_the_key()
         with self.contained('The closing table'):
             self._host.mirror([], self._folder.remove_spare_raw(tag))
             return self._folder.verdict()
@@ -305,12 +333,18 @@ class Run:
             untouched -= weights.tensors.keys()
         return holding(self._host.model, weights, self._backup_device, untouched)
 
-    def _criterion(self, metrics: Metrics, preference: Preference) -> Criterion | None:
-        # Keys are known only now, and a typo is not worth the training done so far.
+    def _criterion(self, metrics: Metrics, plan: Plan | None = None) -> Criterion | None:
+        """Of one average, or else of the run. Keys are known only from the first validation on."""
+        asked = plan.asked if plan else AUTO
         try:
-            criterion = self._folder.criterion(metrics, preference, self._option_names)
+            criterion = self._folder.criterion(
+                metrics, asked, self.start.preference, self._option_names
+            )
         except InputError as error:
-            self.warn(f'No best file can be kept. {error}')
+            if any(each.keeps_best for each in self.plans):
+                self._question = self._question or error
+            else:
+                self.warn(f'No best file can be kept. {error}')
             return None
         if criterion and criterion.warning:
             self.warn(criterion.warning)
@@ -323,9 +357,11 @@ class Run:
             self._review_unprefixed(at, metrics, weights)
 
     def _review_unprefixed(self, at: Position, metrics: Metrics, weights: Weights) -> None:
-        tag, criterion = self._unprefixed.tag, self._criterion(metrics, self.start.preference)
+        for plan in (each for each in self.plans if each.keeps_best):
+            self._criterion(metrics, plan)  # Now, although its first sample may be far off.
+        tag, criterion = self._unprefixed.tag, self._criterion(metrics)
         is_held = self._unprefixed.checkpoints_last and self._folder.has_file(at, tag)
-        needs_a_file = criterion and self._unprefixed.is_kept and not is_held
+        needs_a_file = (criterion or self._question) and self._unprefixed.is_kept and not is_held
         if needs_a_file and self._folder.improves(tag, metrics, criterion):
             with self.contained('Keeping the best raw weights'), self._holding(weights):
                 self._write(self._folder.row_for(tag, at, metrics), [best_stem(tag)])
@@ -349,7 +385,7 @@ class Run:
                 given = self._score(plan, weights, f'{prefix} average')
             metrics = known or self._agreed(given or {})
             info = self._info(plan, width, batches, metrics, at)
-            criterion = self._criterion(metrics, plan.preference) if plan.keeps_best else None
+            criterion = self._criterion(metrics, plan) if plan.keeps_best else None
             if criterion and metrics and criterion.key not in metrics:
                 self.warn(plan.about(f'its pass gave no {criterion.key}, so it cannot compete.'))
             stems = [f'{prefix}model_{at.step}']
@@ -366,6 +402,8 @@ class Run:
 
     def _conclude(self, plan: Plan, at: Position, scoring: bool) -> None:
         track, prefix = plan.track, plan.prefix
+        if not track.n_averaged and at.step:
+            self.warn(plan.about(_NO_SAMPLE))
         if track.guess and not scoring:
             self._review(plan, at, False, track.guess)
             return
@@ -398,7 +436,7 @@ class Run:
                 if (given := self._score(plan, weights_of(width), label)) is not None:
                     metrics = self._agreed(given)
                     self._folder.note_validation(at, prefix, metrics, label, True)
-                    if criterion := self._criterion(metrics, plan.preference):
+                    if criterion := self._criterion(metrics, plan):
                         shown = format_score(criterion.score(metrics))
                         self._host.logger.info(plan.about(f'{label}: {criterion.key} {shown}'))
             return metrics or {}
@@ -417,7 +455,7 @@ class Run:
             prefix,
             1 + budget,
             score,
-            lambda m: self._criterion(m, plan.preference),
+            lambda m: self._criterion(m, plan),
             write,
         )
         track.explore(contest, batches > 0)
@@ -454,7 +492,7 @@ class Run:
 
     def _score(self, plan: Plan, weights: Weights, name: str) -> Mapping[str, object] | None:
         """None if the pass failed. The weights are then still worth a file."""
-        self._host.logger.info(f'Validating the {name}')
+        self._host.logger.debug(f'Validating the {name}')
         with self.contained('scoring', plan), self._holding(weights):
             metrics = self._host.score(weights, plan.prefix)
             if not metrics:
@@ -484,7 +522,9 @@ class Run:
         if self._own_folder is None:
             return None
         try:
-            criterion = self._own_folder.criterion({}, plan.preference, self._option_names)
+            criterion = self._own_folder.criterion(
+                {}, plan.asked, self.start.preference, self._option_names
+            )
         except InputError:
             return None
         row = criterion and best_unprefixed(self._own_folder.history(), criterion)
@@ -498,10 +538,6 @@ class Run:
         with self._holding(weights):
             row = self._folder.row_for(plan.prefix, at, info.metrics, info.label)
             self._write(row, stems, replace(info, plain_best=self._raw_best(plan)))
-        if best_stem(plan.prefix) in stems and info.metrics:
-            self._host.logger.info(
-                f'The best {plan.prefix} average so far is saved to {stems[0]}{self._host.ending}.'
-            )
 
     def _write(self, row: File, stems: list[str], info: AveragedInfo | None = None) -> None:
         """The weights that the model holds."""
@@ -513,10 +549,3 @@ class Run:
         self._host.mirror(paths, [])
         if failure is not None:
             raise failure
-
-
-def _verdict_or_none(record: RunRecord) -> Verdict | None:
-    try:
-        return verdict(record.on_disk())
-    except InputError:  # There is no key to rank by.
-        return None

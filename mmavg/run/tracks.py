@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from torch import nn
 
 from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.live import LiveTensors
-from mmavg.averaging.methods import Method, Power, format_method
+from mmavg.averaging.methods import Method, Power, method_in_words
 from mmavg.averaging.mixing import Profile, mixing_shares
 from mmavg.averaging.model import TrackedAverage
 from mmavg.averaging.tensors import matching
@@ -21,7 +21,7 @@ from mmavg.averaging.weights import Mix, Weights
 from mmavg.checkpoint.format import StateDict, TrackState, builtin
 from mmavg.errors import InputError, describe_mismatch
 from mmavg.record.metrics import ALIKE
-from mmavg.run import shards
+from mmavg.run import room, shards
 from mmavg.run.cadence import Cadence
 from mmavg.run.host import REFRESH_BATCHES
 from mmavg.run.picking import Width, pick_width
@@ -32,6 +32,7 @@ from mmavg.text import format_size
 DEFAULT_WIDTH, OTHER_WIDTHS = 0.05, (0.02, 0.125)
 # Below this share, a float32 average rounds away a change of 0.3% or less in a weight.
 _SMALLEST_SHARE = 2e-5
+_CPU = torch.device('cpu')
 _REMEDY = 'Restore the setting, or give the average another prefix to start a new one.'
 
 
@@ -56,6 +57,7 @@ class Track:
     def __post_init__(self) -> None:
         self.frozen = Frozen(self.model)
         self._checks_left = 2
+        self._is_placed = self.device is not None
 
     @property
     def methods(self) -> list[Method]:
@@ -75,6 +77,8 @@ class Track:
             self._checks_left = max(0, self._checks_left - 1)
             self.follow_changed()
         self.follow_thawed()
+        if not self._is_placed:
+            self._place()
         if self.averages:
             self._update(step)
         else:
@@ -83,11 +87,22 @@ class Track:
                 average.update_parameters(self.model)
         self.sampled[1] = step
 
+    def _place(self) -> None:
+        """On the model's GPUs if they have room, which shows only once the training has stepped."""
+        self._is_placed = True
+        copies = len(self.methods) + 1  # With the back-up of the raw weights while scoring.
+        sizes = self._bytes_by_device(self.frozen.names).items()
+        if not all(room.has_room(d, copies, size) for d, size in sizes if d.type == 'cuda'):
+            self.device = _CPU
+        for average in self.averages:
+            average.move(self.device)
+
     def _update(self, step: int) -> None:
         self.averages[0].update_parameters(self.model)
 
     def _begin(self, sampled: list[int]) -> None:
-        settings = dict(device=self.device, mode=self.mode, copy=self.copy)
+        device = self.device if self._is_placed else _CPU  # A resumed one waits for `_place`.
+        settings = dict(device=device, mode=self.mode, copy=self.copy)
         self.averages = [
             TrackedAverage(self.model, self.frozen.names, method=method, **settings)
             for method in self.methods
@@ -152,11 +167,12 @@ class Track:
         saved, wanted = state.method, builtin(self.method.describe())
         if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
             raise InputError(
-                f'The saved average has the method {format_method(saved)}, but the config has '
-                f'{self.method}. {_REMEDY}'
+                f'The saved average is the {method_in_words(saved)}, but the config has '
+                f'another method: the {method_in_words(wanted)}. {_REMEDY}'
             )
-        for old, new in ((format_method(saved), self.method), (state.mode, self.mode)):
-            if old != str(new):
+        methods = [f'the {method_in_words(each)}' for each in (saved, wanted)]
+        for old, new in (methods, (state.mode, self.mode)):
+            if old != new:
                 warnings.append(f'the average was made with {old} and goes on with {new}.')
         if first <= self.begin:
             warnings.append(
@@ -194,21 +210,35 @@ class Track:
 
     @property
     def bytes_per_copy(self) -> int:
-        return self._bytes(left_out=self.frozen.names)
+        return sum(self._bytes_by_device(left_out=self.frozen.names).values())
 
     @property
     def bytes_per_file(self) -> int:
-        return self._bytes(left_out=set())
+        return sum(self._bytes_by_device(left_out=set()).values())
 
-    def _bytes(self, left_out: set[str]) -> int:
+    def _bytes_by_device(self, left_out: set[str]) -> Counter[torch.device]:
         tensors = LiveTensors(self.model).tensors
         held = {id(tensor): tensor for name, tensor in tensors.items() if name not in left_out}
-        return sum(each.numel() * max(4, each.element_size()) for each in held.values())
+        sizes: Counter[torch.device] = Counter()
+        for each in held.values():
+            sizes[each.device] += each.numel() * max(4, each.element_size())
+        return sizes
+
+    def check_memory(self) -> None:
+        samples = min(self.method.n_snapshots, self.cadence.count)
+        needed, memory = (samples + 1) * self.bytes_per_copy, room.memory_of_a_rank()
+        if samples and needed > memory:
+            raise InputError(
+                f'A window of {samples} samples takes {format_size(needed)} of memory on each '
+                f'rank, and this machine has {format_size(memory)} for each. Lower k, or use '
+                'EMAHook.'
+            )
 
     def describe(self, is_scored: bool, interval: int) -> str:
         unit = 'epoch' if self.by_epoch else 'iteration'
+        every = unit if self.cadence.interval == 1 else f'{self.cadence.interval} {unit}s'
         return (
-            f'{self.method}, sampled every {self.cadence.interval} {unit}(s) from the end of '
+            f'the {method_in_words(self.method.describe())}, sampled every {every} from the end of '
             f'{unit} {max(self.cadence.first, 1)}.'
         )
 
@@ -222,13 +252,6 @@ class Track:
         names = LiveTensors(self.model).tensors.keys()
         for pattern in (each for each in self.copy if not matching(names, each)):
             yield f'copy has {pattern!r}, which matches no tensor of the model.'
-        if self.method.n_snapshots and hasattr(os, 'sysconf'):
-            memory = os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')
-            if (needed := self.copies * self.bytes_per_copy) > memory:
-                yield (
-                    f'a full window takes {format_size(needed)} of memory on each rank, and this '
-                    f'machine has {format_size(memory)}. Lower k, or use an EMA.'
-                )
         if 0 < (share := self._last_share()) < _SMALLEST_SHARE:
             interval = self.cadence.spacing * math.ceil(10 * _SMALLEST_SHARE / share)
             yield (

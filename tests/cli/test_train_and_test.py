@@ -139,10 +139,10 @@ def test_a_base_config_saved_on_windows_is_read_too(config, tmp_path):
 
 def test_a_work_dir_stands_for_its_best_file(case, tmp_path, capsys):
     config = saved(case.config(hook=None, **NOISY), tmp_path / 'config.py')
-    assert 'Deploy: ' + str(case.best) in printed(capsys, 'train', config, '--average')
+    assert f'Use {case.best}: ' in printed(capsys, 'train', config, '--average')
     output = printed(capsys, 'test', config, case.folder)
     score = as_json(capsys, 'report', case.folder)['deploy']['score']
-    assert f'is {case.best}' in output and f'toy/mAP: {score:.4f}' in output
+    assert f'Use {case.best}: ' in output and f'toy/mAP: {score:.4f}' in output
     (tmp_path / 'empty').mkdir()
     assert 'has no checkpoint' in error_of(capsys, 'test', config, tmp_path / 'empty')
 
@@ -161,7 +161,7 @@ def test_the_terminal_is_quiet_and_the_log_is_whole(swa, tmp_path):
     config = saved(swa.config(hook=None, epochs=3, **NOISY), tmp_path / 'config.py')
     trained = run('python', ROOT / 'tools/train.py', config, '--average')
     assert len(trained.splitlines()) <= 70 and 'cost 3 copies' in ''.join(trained.splitlines()[:10])
-    assert all(words in trained for words in ('Epoch(train)', 'toy/swa_mAP: ', 'Deploy: '))
+    assert all(words in trained for words in ('Epoch(train)', 'toy/swa_mAP: ', '\nUse '))
     (log,) = swa.folder.glob('*/*.log')
     for words in ('System environment', 'train_dataloader = ', 'Hooks will be executed'):
         assert words in log.read_text() and words not in trained

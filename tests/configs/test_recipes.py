@@ -29,7 +29,8 @@ def test_a_recipe_adds_12_cycles_at_the_paper_s_rate(path):
     assert cfg.optim_wrapper.optimizer.lr == PEAKS[path.name.replace('-', '_').split('_')[0]]
     assert cfg.model.backbone.depth == int(path.name.split('_')[1][1:])
     assert cfg.train_cfg.max_epochs == base + 12
-    assert cfg.default_hooks.swa.begin == cfg.param_scheduler[-1].begin == base
+    assert cfg.default_hooks.swa == dict(type='mmavg.SWAHook')
+    assert cfg.param_scheduler[-1].begin == base
     assert cfg.param_scheduler[-2].milestones == {12: [8, 11], 24: [16, 22], 273: [218, 246]}[base]
 
 

@@ -17,7 +17,7 @@ def test_the_detector_learns_and_goes_on_to_an_exported_model(tmp_path, capsys, 
 
     output = printed(capsys, 'demo', '--work-dir', tmp_path, '--epochs', 6)
     (score,) = re.findall(r'box AP (\S+) on the test split', output)
-    (best,) = re.findall(r'Deploy: (.*)', output)
+    (best,) = re.findall(r'\nUse (.*?): ', output)
     assert float(score) > 0.3 and (tmp_path / 'swa_report.png').is_file()
     repeated = printed(capsys, *re.findall(r'mmavg (test .*)', output)[0].split())
     assert f'coco/bbox_mAP: {score}' in repeated and f'is {best}' in repeated

@@ -50,7 +50,7 @@ def test_it_needs_no_argument_keeps_its_bounds_and_finds_the_best(auto, tmp_path
     text, width = log_text(runner), info(auto.best)['method']['sigma_rel']
     raw = max(seen['toy/mAP'] for seen in runner.recorder.metrics)
     assert 'cost 3 copies' in text and 'BatchNorm refreshed' in text
-    assert f'Best: the power EMA of width {width}' in text and f'{best - raw:+.4f} against' in text
+    assert f'.pth: the power EMA of width {width}' in text and f'{best - raw:+.4f} against' in text
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_schedule_that_leaves_nothing_to_average_is_pointed_out(tmp_path, gamm
     text = log_text(
         Case('auto', 'epoch', tmp_path).train(param_scheduler=schedule, hook=dict(budget=0))
     )
-    assert [words in text for words in ('no average differs', '--hold-lr')] == [said] * 2
+    assert [words in text for words in ('nothing to average', '--hold-lr')] == [said] * 2
 
 
 def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
@@ -188,4 +188,4 @@ def test_the_closing_search_stops_where_it_can_gain_nothing(tmp_path, scores, ga
     case = Case('auto', 'epoch', tmp_path)
     case.train(epochs=3, val_evaluator__script=script, param_scheduler=decay)
     assert sum(row['closing'] for row in report(tmp_path).validations) == passes
-    assert report(tmp_path).deploy.score == max(scores)
+    assert info(case.best)['metrics'] == {'toy/mAP': max(scores)}

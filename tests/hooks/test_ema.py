@@ -28,7 +28,8 @@ def assert_matches_stock(tmp_path, loop, line, **settings):
 @pytest.mark.parametrize(
     'line',
     [
-        dict(),
+        dict(momentum=0.0002),
+        dict(ema_type='ExponentialMovingAverage'),
         dict(momentum=0.2),
         dict(momentum=0.2, update_buffers=True, strict_load=True),
         dict(momentum=0.2, update_buffers=True, interval=5),
@@ -90,7 +91,8 @@ def test_half_life_is_in_iterations_whatever_the_interval(tmp_path, loop, interv
 
 
 @pytest.mark.parametrize(
-    'momentum, advice', [(0.999, 'set momentum=0.001'), (0.0002, 'Set sigma_rel'), (0.1, None)]
+    'momentum, advice',
+    [(0.999, 'set momentum=0.001'), (0.0002, 'Leave out'), (0.12, 'make up 5%'), (0.125, None)],
 )
 def test_a_useless_momentum_is_pointed_out_at_the_start(tmp_path, momentum, advice):
     runner = train(tmp_path, 'iter', dict(type='mmavg.EMAHook', momentum=momentum))

@@ -57,9 +57,13 @@ def test_empty_and_non_scalar_metrics_cost_a_warning_at_most(swa):
 @pytest.mark.parametrize('wanted, message', [('mAp', 'does not name'), ('auto', 'Cannot tell')])
 def test_an_unusable_save_best_lists_the_keys_and_loses_nothing(swa, wanted, message):
     evaluator = dict(type='Fit', script=[{'size': 1, 'width': 2}] * 12)
-    runner = swa.train(hook=dict(eval_hook=dict(save_best=wanted)), val_evaluator=evaluator)
-    assert message in log_text(runner) and 'toy/size, toy/width' in log_text(runner)
-    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
+    saver = dict(default_hooks__checkpoint__interval=6)
+    hook = dict(begin=4, eval_hook=dict(save_best=wanted))
+    runner = swa.runner(hook=hook, val_evaluator=evaluator, **saver)
+    with pytest.raises(ValueError, match=f'{message}.*toy/size, toy/width'):
+        runner.train()
+    assert runner.epoch == 1
+    assert_same(averaged(swa.folder / 'raw_best.pth')['state_dict'], runner.recorder.states[4])
 
 
 @pytest.mark.parametrize('situation', ['no validation', 'late val_begin', 'no scoring'])
@@ -100,9 +104,9 @@ def test_a_fresh_run_starts_its_own_best(case):
 
 @pytest.mark.parametrize('raw_wins', [False, True])
 def test_the_closing_table_names_the_file_to_deploy(case, raw_wins):
-    evaluator = scripted([0.1, 0.9 if raw_wins else 0.3, 0.2], [0.1, 0.2, 0.5])
+    evaluator = scripted([0.1, 0.9 if raw_wins else 0.3, 0.2], [0.48, 0.49, 0.5])
     table = log_text(case.train(epochs=3, val_evaluator=evaluator)).rpartition('results')[2]
-    assert f'Deploy: {case.checkpoint(2) if raw_wins else case.best}' in table
+    assert f'Use {case.checkpoint(2) if raw_wins else case.best}: ' in table
     assert '0.5000' in table and ('0.9000' if raw_wins else '0.3000') in table
 
 

@@ -151,7 +151,7 @@ def test_a_buffer_that_the_first_forward_makes_does_not_stop_a_resume(every_case
     [
         (dict(begin=0.75), 'leaves out every saved sample', [37, 48]),
         (dict(begin=20), 'goes on with its samples since 19', [19, 48]),
-        (dict(begin=18, momentum=0.4), 'goes on with Exponential(momentum=0.4)', [19, 48]),
+        (dict(begin=18, momentum=0.4), 'goes on with the EMA with momentum 0.4', [19, 48]),
     ],
 )
 def test_a_resume_with_changed_settings_warns_and_leaves_no_gap(ema, later, warning, sampled):
@@ -183,7 +183,6 @@ def test_a_resume_with_changed_settings_warns_and_leaves_no_gap(ema, later, warn
     [
         (250_000, dict(type='mmavg.SWAHook', by_epoch=False), 'Set interval=20'),
         (4, dict(type='mmavg.SWAHook', begin=0.75), 'only one sample'),
-        (4, dict(type='mmavg.LAWAHook', k=10**12), 'Lower k'),
         (10**6, dict(type='mmavg.LAWAHook', k=10**5), 'are free'),
         (4, dict(type='mmavg.SWAHook'), None),
     ],

@@ -135,7 +135,7 @@ def test_validating_or_testing_after_training_scores_the_raw_weights(case):
     raw = {'toy/mAP': runner.recorder.metrics[-1]['toy/mAP']}
     before = case.file(6).read_bytes()
     assert runner.val() == raw == runner.test()
-    assert 'swa_mAP' not in log_text(runner).rpartition('Deploy')[2]
+    assert 'swa_mAP' not in log_text(runner).rpartition('\nUse ')[2]
     assert case.file(6).read_bytes() == before
 
 

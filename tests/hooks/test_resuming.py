@@ -60,7 +60,7 @@ def test_a_worse_score_after_a_resume_leaves_the_best_file(case, tmp_path, moved
     runner = case.train(resume=True, val_evaluator=scores(0.3, 0.4, 0.5))
     assert min(runner.recorder.states) == 13
     assert case.best.read_bytes() == before
-    assert f'Deploy: {case.best}' in log_text(runner)
+    assert f'Use {case.best}: ' in log_text(runner)
 
 
 def test_a_resume_into_another_work_dir_leaves_the_first_whole(case, tmp_path):
@@ -94,8 +94,8 @@ def test_a_checkpoint_without_an_average_starts_one_with_a_warning(case):
 @pytest.mark.parametrize(
     'change, message',
     [
-        (dict(hook=dict(k=4)), r'Window\(k=3\).*Window\(k=4\)'),
-        (dict(hook=None, default_hooks__swa=dict(type='mmavg.EMAHook')), 'Window.*Exponential'),
+        (dict(hook=dict(k=4)), 'latest 3 samples.*latest 4 samples'),
+        (dict(hook=None, default_hooks__swa=dict(type='mmavg.EMAHook')), 'latest 3 samples.*EMA'),
         (dict(model__outputs=2), 'head.weight has shape'),
     ],
 )

@@ -16,6 +16,7 @@ from support.runs import Case, averaged, deployed, load, log_text
 from support.toy import At, Stop, Toy, scripted, stop
 
 from mmavg import AveragedModel, Uniform, report
+from mmavg.record.importer import load_record
 
 
 def best_score(path):
@@ -46,7 +47,9 @@ def test_a_forgotten_resume_sets_the_earlier_files_aside(swa):
     for path in (swa.best, swa.file(1), swa.file(2), swa.checkpoint(1)):
         (kept,) = swa.folder.glob(f'set_aside/*/{path.name}')
         assert kept.read_bytes() == before[path] and str(kept) in log_text(runner)
-    assert deployed(runner).match('set_aside/*/epoch_1.pth')
+    assert deployed(runner) == swa.best
+    (earlier,) = swa.folder.glob('set_aside/*/epoch_1.pth')
+    assert f'scored better on the same validation: 0.9500, in {earlier}.' in log_text(runner)
 
 
 class Bucket(fileio.LocalBackend):
@@ -93,7 +96,7 @@ def test_a_run_on_a_remote_backend_resumes_and_has_its_averages_there(swa, tmp_p
     assert min(runner.recorder.states) == 13
     assert best_score(tmp_path / 'store/run/swa_best.pth') == 0.9
     assert averaged(tmp_path / 'store/run/swa_model_6.pth')['meta']['mmavg']['n_averaged'] == 6
-    assert 'Deploy: bucket://store/run/epoch_6.pth' in log_text(runner)
+    assert 'Use bucket://store/run/epoch_6.pth: ' in log_text(runner)
 
 
 def test_an_infinite_variance_late_in_the_run_is_left_out(tmp_path):
@@ -198,10 +201,14 @@ def test_any_sequence_of_runs_in_one_folder_keeps_its_best(tmp_path, capsys, see
     case = Case(['swa', 'ema', 'auto', 'lawa'][seed], draw.choice(['epoch', 'iter']), tmp_path)
     hook = dict(budget=2) if case.kind == 'auto' else dict(max_keep_ckpts=1)
     best, epochs = 0, 2
+
+    def score_of(path):
+        return case.runner(load_from=str(path), folder=tmp_path / 'test').test()['toy/mAP']
+
     for action in ['restart', *draw.choices(['resume', 'resume', 'prune', 'restart'], k=7)]:
         if action == 'prune':
-            keep = as_json(capsys, 'report', tmp_path)['deploy']['path']
-            draw.choice([path for path in tmp_path.glob('*.pth') if str(path) != keep]).unlink()
+            spare = [path for path in tmp_path.glob('*.pth') if score_of(path) < best - 1e-6]
+            draw.choice(spare).unlink()
         else:
             epochs += draw.randint(0, 1)
             settings = dict(hook=hook, epochs=epochs, resume=action != 'restart')
@@ -213,9 +220,10 @@ def test_any_sequence_of_runs_in_one_folder_keeps_its_best(tmp_path, capsys, see
         for path in tmp_path.rglob('*.pth'):
             load(path)
         deploy = as_json(capsys, 'report', tmp_path)['deploy']
-        tested = case.runner(load_from=deploy['path'], folder=tmp_path / 'test').test()
-        assert tested['toy/mAP'] == pytest.approx(deploy['score']) and deploy['score'] >= best
-        best = deploy['score']
+        assert score_of(deploy['path']) == pytest.approx(deploy['score'])
+        kept = max(file.metrics['toy/mAP'] for file in load_record(tmp_path).files if file.metrics)
+        assert kept >= best
+        best = kept
 
 
 @pytest.mark.parametrize(

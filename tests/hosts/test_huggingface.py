@@ -1,6 +1,7 @@
 """What is particular to the Hugging Face Trainer. test_contract.py has the promises."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from support.hosts import column
 from support.plain import loss_of, points, snapshot
 from support.reference import assert_close, assert_same
 
-from mmavg import InputError, report
+from mmavg import InputError, export, report
 
 transformers = pytest.importorskip('transformers')
 from support.on_transformers import Config, Model, trainer_in  # noqa: E402
@@ -101,14 +102,14 @@ def test_a_lora_run_holds_and_writes_its_adapter_alone(tmp_path):
     assert trainer.evaluate()['eval_loss'] == averaging.best.score
 
 
-@pytest.mark.parametrize('hold_lr', [True, 0.5])
-def test_the_rate_is_held_after_its_warm_up(tmp_path, hold_lr):
+@pytest.mark.parametrize('hold_lr, share', [(True, 0.5), (1, 1)])
+def test_the_rate_is_held_after_its_warm_up(tmp_path, hold_lr, share):
     settings = dict(lr_scheduler_type='cosine', warmup_steps=2, logging_steps=1)
     trainer = trainer_in(tmp_path, **settings)
     auto_average(trainer, hold_lr=hold_lr)
     trainer.train()
     rates = column(trainer.state.log_history, 'learning_rate')
-    assert rates == pytest.approx([hold_lr * rate for rate in (0, 0.15, *[0.3] * 14)])
+    assert rates == pytest.approx([share * rate for rate in (0, 0.15, *[0.3] * 14)])
     auto_average(trainer := trainer_in(tmp_path, num_train_epochs=5, **settings))
     with pytest.raises(InputError, match='was trained with hold_lr'):
         trainer.train(resume_from_checkpoint=True)
@@ -140,15 +141,32 @@ def test_the_key_is_the_trainer_s(tmp_path):
     assert report(tmp_path).rule == 'greater' and averaging.best.score >= trainer.state.best_metric
 
 
-def test_nothing_of_ours_is_pushed_to_a_hub(tmp_path):
-    trainer, pushes = trainer_in(tmp_path), []
-    trainer.args.push_to_hub = True  # Only now, so that no repository is made.
-    trainer.push_to_hub = lambda *arguments, **keywords: pushes.append(1)
-    trainer._push_from_checkpoint = lambda folder: None
-    averaging = auto_average(trainer)
-    trainer.train()
-    assert not pushes and Path(averaging.best.path).relative_to(tmp_path).parts[0][0] == '_'
-    assert report(tmp_path).deploy == averaging.best
+@pytest.mark.parametrize('while_training', [False, True])
+def test_nothing_of_ours_is_pushed_to_a_hub(tmp_path, monkeypatch, while_training):
+    from huggingface_hub.utils import filter_repo_objects
+
+    pushed = []
+
+    def upload_folder(folder_path, ignore_patterns, **_):
+        paths = (
+            each.relative_to(folder_path).as_posix() for each in Path(folder_path).rglob('*.*')
+        )
+        pushed.append(set(filter_repo_objects(paths, ignore_patterns=ignore_patterns)))
+
+    hub = SimpleNamespace(upload_folder=upload_folder)
+    monkeypatch.setattr('transformers.trainer.hf_api', lambda: hub, raising=False)
+    monkeypatch.setattr('transformers.trainer.upload_folder', upload_folder, raising=False)
+    for _ in range(2):  # The second run sets the first one's files aside.
+        trainer = trainer_in(tmp_path)
+        trainer.args.push_to_hub = while_training  # Only now, so that no repository is made.
+        trainer.hub_model_id, trainer.push_in_progress = 'user/model', None
+        trainer._push_from_checkpoint = trainer.create_model_card = lambda *_, **__: None
+        averaging = auto_average(trainer)
+        trainer.train()
+    assert not pushed and report(tmp_path).deploy == averaging.best
+    trainer.push_to_hub()
+    assert pushed == [{'config.json', 'model.safetensors', 'training_args.bin'}]
+    assert export(tmp_path, tmp_path / 'shipped').source == averaging.best.path
 
 
 def test_the_verdict_reaches_tensorboard(tmp_path):

@@ -113,8 +113,8 @@ class Decaying(Module):
         return [optimizer], [dict(scheduler=schedule, interval='step')]
 
 
-@pytest.mark.parametrize('hold_lr', [True, 0.5])
-def test_the_rate_is_held_after_its_warm_up_also_across_a_resume(tmp_path, hold_lr):
+@pytest.mark.parametrize('hold_lr, share', [(True, 0.5), (1, 1)])
+def test_the_rate_is_held_after_its_warm_up_also_across_a_resume(tmp_path, hold_lr, share):
     Decaying.rates = []
     fit(tmp_path, ModelCheckpoint(tmp_path), AutoAverage(hold_lr=hold_lr), module=Decaying())
     (newest,) = tmp_path.glob('epoch=*')
@@ -122,7 +122,7 @@ def test_the_rate_is_held_after_its_warm_up_also_across_a_resume(tmp_path, hold_
     with pytest.raises(InputError, match='was trained with hold_lr'):
         fit(tmp_path, AutoAverage(), **resume)
     fit(tmp_path, ModelCheckpoint(tmp_path), AutoAverage(hold_lr=hold_lr), **resume)
-    assert Decaying.rates == pytest.approx([hold_lr * r for r in (0.025, 0.05, *[0.1] * 18)])
+    assert Decaying.rates == pytest.approx([share * r for r in (0.025, 0.05, *[0.1] * 18)])
 
 
 def test_a_resume_into_a_new_version_stays_with_the_files_to_beat(tmp_path):

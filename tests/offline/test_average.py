@@ -311,16 +311,20 @@ def test_from_state_sees_through_a_compiled_submodule(swa, out):
 
 @pytest.mark.parametrize(
     'classes, noise, warning',
-    [('ba', 0.1, 'class order'), ('ab', 9, 'unrelated'), ('ab', 0.1, None)],
+    [('ba', 0.1, 'classes'), ('ab', 9, 'unrelated'), ('ab', 0.1, None)],
 )
-def test_files_that_do_not_belong_together_are_pointed_out(
+def test_files_that_do_not_belong_together_need_a_flag(
     tmp_path, out, capsys, classes, noise, warning
 ):
     first, change = torch.randn(2, 30, 30, generator=torch.Generator().manual_seed(0))
     for name, weight, order in (('a', first, 'ab'), ('b', first + noise * change, classes)):
         meta = {'dataset_meta': {'classes': tuple(order)}}
         torch.save({'state_dict': {'fc.weight': weight}, 'meta': meta}, tmp_path / f'{name}.pth')
-    output = printed(capsys, 'average', tmp_path / 'a.pth', tmp_path / 'b.pth', '-o', out)
+    command = ('average', tmp_path / 'a.pth', tmp_path / 'b.pth', '-o', out)
+    if warning:
+        line = error_of(capsys, *command)
+        assert warning in line and '--allow-mismatch' in line and not out.exists()
+    output = printed(capsys, *command, *['--allow-mismatch'] * bool(warning))
     assert warning in output if warning else 'Warning' not in output
 
 

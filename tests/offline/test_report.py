@@ -29,7 +29,7 @@ def forget_record(case):
 def test_a_resumed_run_reads_as_one(case, capsys, imported):
     schedule = dict(param_scheduler=dict(type='ExponentialLR', gamma=0.9, by_epoch=False))
     with pytest.raises(Stop):
-        evaluator = scripted([0.1, 0.2, 0.6, 0.6], [0.3, 0.4, 0.1, 0.1])
+        evaluator = scripted([0.1, 0.2, 0.35, 0.35], [0.3, 0.4, 0.1, 0.1])
         case.train(At('after_train_iter', stop, 19), val_evaluator=evaluator, **schedule)
     resume = dict(resume=True, load_from=str(case.checkpoint(2)))
     case.train(val_evaluator=scripted([0.3] * 4, [0.5, 0.7, 0.6, 0.6]), **resume, **schedule)
@@ -44,7 +44,7 @@ def test_a_resumed_run_reads_as_one(case, capsys, imported):
     assert rates == pytest.approx([0.1 * 0.9 ** (t - 1) for t in range(2, 25, 2)])
 
     mmavg('report', case.folder)
-    assert f'Deploy: {case.best}' in capsys.readouterr().out.rpartition('validations')[2]
+    assert f'Use {case.best}: ' in capsys.readouterr().out.rpartition('validations')[2]
     assert (case.folder / 'swa_report.png').read_bytes().startswith(b'\x89PNG')
 
 
@@ -84,7 +84,7 @@ def test_what_an_earlier_run_scored_on_other_data_is_not_recommended(swa, capsys
     swa.train(hook=None, epochs=2, val_evaluator__script=[0.3, 0.2], val_dataloader=loader(seed=2))
     capsys.readouterr()
     mmavg('report', swa.folder)
-    assert f'Deploy: {swa.checkpoint(1)}' in capsys.readouterr().out
+    assert f'Use {swa.checkpoint(1)}: ' in capsys.readouterr().out
 
 
 def test_metric_keys_stay_text_in_the_plot(swa, tmp_path):
@@ -93,7 +93,7 @@ def test_metric_keys_stay_text_in_the_plot(swa, tmp_path):
     picture = (tmp_path / 'plot.svg').read_text()
     assert (
         '_x_ mean of 6 samples' in picture
-        and 'Deploy: _x_best.pth' in picture
+        and 'Best: epoch_6.pth' in picture
         and r'$\bad$ &lt;b&gt;mAP' in picture
     )
 
@@ -158,7 +158,7 @@ def test_a_read_only_folder_gets_a_note(swa, tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr('builtins.open', read_only)
     output = printed(capsys, 'report', swa.folder)
-    assert 'Deploy: ' in output and 'Note: there is no plot' in output
+    assert '\nUse ' in output and 'Note: there is no plot' in output
     output = printed(capsys, 'test', config, swa.folder, '--work-dir', tmp_path / 'test')
     assert 'toy/mAP' in output and 'Note: the result is not kept' in output
 

@@ -152,7 +152,7 @@ def test_a_hook_s_better_file_stays_the_verdict(swa, tmp_path, capsys):
     config = saved(swa.config(**NOISY), tmp_path / 'cfg.py')
     before = as_json(capsys, 'report', swa.folder)['deploy']
     assert before['path'] == str(swa.best)
-    assert f'Deploy: {swa.best}' in printed(capsys, 'search', config, swa.folder, '--budget', 1)
+    assert f'Use {swa.best}: ' in printed(capsys, 'search', config, swa.folder, '--budget', 1)
     assert as_json(capsys, 'report', swa.folder)['deploy'] == before
 
 
@@ -169,7 +169,7 @@ def test_a_better_winner_becomes_the_verdict_and_outlives_a_worse_one(
         '--out-dir',
         out,
     )
-    assert f'Deploy: {out}/swa_search_best.pth' in printed(capsys, *command)
+    assert f'Use {out}/swa_search_best.pth: ' in printed(capsys, *command)
     deploy = as_json(capsys, 'report', swa.folder)['deploy']
     assert deploy['path'] == f'{out}/swa_search_best.pth'
     mmavg(*command, '--budget', 1)

@@ -43,7 +43,7 @@ def test_a_soup_takes_runs_while_the_score_rises(tmp_path, config, capsys):
     runs = [offset_run(tmp_path / str(offset), offset) for offset in (9, -1, 1.5)]
     command = ('search', config, *(run.folder for run in runs), '--out-dir', tmp_path / 'soup')
     output = printed(capsys, *command)
-    assert 'Winner: 2 of 3 runs' in output and 'Warning' not in output
+    assert f'Winner: {runs[1].checkpoint(1)} + ' in output and 'Warning' not in output
     states = [load(run.checkpoint(1))['state_dict'] for run in runs[1:]]
     deploy = as_json(capsys, 'report', tmp_path / 'soup')['deploy']
     assert_close(averaged(deploy['path'])['state_dict'], reference.combine(states, [0.5, 0.5]))
@@ -130,7 +130,7 @@ def test_an_export_of_a_stock_ema_run_has_the_average_that_was_scored(swa, tmp_p
 
 
 def test_an_export_says_where_it_came_from_and_resumes_nothing(swa, tmp_path):
-    cfg = swa.config(epochs=2, val_evaluator=scripted([1, 2], [9, 3]))
+    cfg = swa.config(epochs=2, val_evaluator=scripted([1, 2], [9, 8]))
     config = saved(cfg, tmp_path / 'config.py')
     config.write_text(config.read_text() + "custom_imports = dict(imports='mmavg')\n")
     mmavg('train', config, '--resume')

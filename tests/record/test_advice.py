@@ -49,7 +49,7 @@ def test_too_few_validations_cannot_tell(swa):
 
 @pytest.mark.parametrize(
     'average, words',
-    [(0.9, 'nothing to average'), (0.5, 'worse than the raw model by 0.4'), (0.95, 'gained 0.05')],
+    [(0.9, 'nothing to average'), (0.5, 'worse than the raw model by 0.4'), (0.95, 'still gained')],
 )
 def test_after_a_decay_the_advice_fits_the_figures(swa, average, words):
     decay = dict(type='ExponentialLR', gamma=0.1)

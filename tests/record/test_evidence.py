@@ -97,8 +97,8 @@ class Annotated(Points):
         super().__init__(8, json.loads(Path(ann_file).read_text()))
 
 
-@pytest.mark.parametrize('change, earlier_wins', [('edited', False), ('moved', True)])
-def test_annotations_count_by_their_content(swa, tmp_path, change, earlier_wins):
+@pytest.mark.parametrize('change, is_the_same', [('edited', False), ('moved', True)])
+def test_annotations_count_by_their_content(swa, tmp_path, change, is_the_same):
     def train(path, content, score):
         path.write_text(content)
         data = dict(loader(), dataset=dict(type='Annotated', ann_file=str(path)))
@@ -108,7 +108,8 @@ def test_annotations_count_by_their_content(swa, tmp_path, change, earlier_wins)
     train(tmp_path / 'val.json', '1', 0.9)
     second = (tmp_path / 'val.json', '2') if change == 'edited' else (tmp_path / 'moved.json', '1')
     train(*second, 0.3)
-    assert report(swa.folder).deploy.score == (0.9 if earlier_wins else 0.3)
+    found = report(swa.folder)
+    assert found.deploy.score == 0.3 and ('An earlier run' in str(found)) == is_the_same
 
 
 def shuffled(value, draw):
@@ -170,8 +171,9 @@ def test_a_resume_before_the_first_checkpoint_starts_anew_and_keeps_the_best(swa
     settings = dict(epochs=4, default_hooks__checkpoint__interval=4)
     first = interrupt(swa, 'after_train_iter', 6, val_evaluator=scripted([9], [1]), **settings)
     runner = swa.train(resume=True, val_evaluator=scripted([2] * 4, [3] * 4), **settings)
-    assert min(runner.recorder.states) == 1 and deployed(runner).match('set_aside/*/raw_best.pth')
-    assert_same(load(deployed(runner))['state_dict'], first.recorder.states[4])
+    (kept,) = swa.folder.glob('set_aside/*/raw_best.pth')
+    assert min(runner.recorder.states) == 1 and f'9.0000, in {kept}' in log_text(runner)
+    assert_same(load(kept)['state_dict'], first.recorder.states[4])
 
 
 def test_a_forgotten_resume_keeps_the_best_raw_file_that_an_average_had_beaten(swa):

@@ -7,7 +7,8 @@ import pytest
 
 from mmavg.record.metrics import Preference
 from mmavg.record.rows import File, Problem, RunRecord, Start, Validation
-from mmavg.record.verdict import Best, format_verdict, summary, verdict
+from mmavg.record.verdict import Best, summary, verdict
+from mmavg.record.wording import format_verdict
 from mmavg.record.yardstick import Measure
 
 
@@ -17,8 +18,9 @@ def start(name, yardstick='y', **fields):
 
 def file(path, score, step=1, tag='raw', of='a', yardstick='y', **fields):
     metrics = None if score is None else {'mAP': score}
+    run = fields.pop('run', of)
     return File(
-        of, of, tag, step, path, '', metrics=metrics, yardstick=metrics and yardstick, **fields
+        of, run, tag, step, path, '', metrics=metrics, yardstick=metrics and yardstick, **fields
     )
 
 
@@ -44,22 +46,25 @@ def test_the_order_of_equal_scores():
         file('start.pth', 1, None, of='b'),
         file('raw_best.pth', 1, 9, of='b'),
         file('swa_search_best.pth', 1, 9, 'swa_search_', 'b'),
-        file('old/swa_best.pth', 1, 9, 'swa_'),
         file('worse.pth', 0.5, 9, of='b'),
     ]
     useless = file('epoch_9.pth', float('nan'), 9, of='b')
+    earlier = file('old/swa_best.pth', 2, 9, 'swa_')
     for files in (order, order[::-1]):
-        assert verdict_of(start('a'), start('b'), useless, *files).ranking == order
+        assert verdict_of(start('a'), start('b'), useless, earlier, *files).ranking == order
 
 
-def test_the_newest_yardstick_with_a_scored_file_rules_unless_it_stands_aside():
-    rows = [start('a'), file('a.pth', 0.9), start('b', 'z'), file('b.pth', None, of='b')]
+def test_a_run_s_newest_yardstick_with_a_scored_file_rules_unless_it_stands_aside():
+    rows = [start('a'), file('a.pth', 0.9), start('b', 'z', run='a')]
+    rows.append(file('b.pth', None, of='b', run='a'))
     assert verdict_of(*rows).best == Best('run/a.pth', 0.9, 'raw', 1)
-    rows += [start('c', 'z', kind='aside'), file('c.pth', 0.1, of='c', yardstick='z')]
+    rows.append(start('c', 'z', kind='aside', run='a'))
+    rows.append(file('c.pth', 0.1, of='c', yardstick='z', run='a'))
     assert verdict_of(rows[0], rows[1], *rows[4:]).best.score == 0.9
-    result = verdict_of(*rows, start('d', 'z', kind='search'))
+    search = start('d', 'z', kind='search', run='a')
+    result = verdict_of(*rows, search)
     assert (result.best.score, result.start.id, result.yardstick) == (0.1, 'b', 'z')
-    assert verdict_of(*rows[4:], start('d', 'z', kind='search')).start.id == 'd'
+    assert verdict_of(*rows[4:], search).start.id == 'd'
 
 
 def test_the_asked_key_beats_the_start_s_and_the_start_s_beats_a_guess():
@@ -85,7 +90,7 @@ def test_without_scores_the_latest_file_of_the_newest_run_with_any_is_the_guess(
     )
     assert lines(result) == [
         'Survived a failure. At epoch 2: Ouch.',
-        'No scores, so nothing was compared. Test before deploying: run/swa_model_2.pth',
+        'No scores, so nothing was compared. Test before using: run/swa_model_2.pth',
     ]
     for empty in (verdict_of(), verdict_of(start('a'))):
         assert lines(empty) == ['No scores, so nothing was compared.'] and empty.record.folder
@@ -110,8 +115,8 @@ def test_the_table_has_each_kind_at_its_best_and_the_gain():
         '| swa_ mean of 3 | 0.5000 | 3 | swa_best.pth |',
         'Survived a failure. At epoch 2: Ouch.',
         'Advice: Go on.',
-        'Best: the mean of 3, at epoch 3, +0.1000 against the best raw model (epoch 2).',
-        'Deploy: run/swa_best.pth',
+        'Use run/swa_best.pth: the mean of 3 (epoch 3), with mAP 0.5000, +0.2000 against the raw '
+        'weights (epoch 1).',
     ]
     texts = dict(key='mAP', method='mean of 3', file='run/swa_best.pth')
     assert summary(result) == (
@@ -128,21 +133,37 @@ def test_a_lost_best_and_a_key_that_gave_way_are_pointed_out():
     assert rest == [lost, 'No scored file was kept.']
     assert lines(verdict_of(*rows, file('2.pth', 0.3, 2)))[5:7] == [
         lost,
-        'Best: the raw weights, at epoch 2.',
+        'Use run/2.pth: averaging gave no measurable gain over the raw weights (epoch 2), with '
+        'mAP 0.3000.',
     ]
 
 
 @pytest.mark.parametrize(
-    'winner, words',
-    [
-        (file('x', 1, 5, 'ema_'), 'ema_ average, at epoch 5 of an earlier run in this folder'),
-        (file('x', 1, None, 'swa_search_', label='soup'), 'soup'),
-    ],
+    'yardstick, score, is_told', [('y', 0.9, True), ('y', 0.5, False), ('x', 0.9, False)]
 )
-def test_a_winner_from_elsewhere_says_so(winner, words):
-    result = verdict_of(start('a'), start('b'), scored(2, 0.5, 'stock EMA', 'b'), winner)
-    assert lines(result)[-2] == f'Best: the {words}, +0.5000 against the best stock EMA (epoch 2).'
-    assert summary(result)[0]['verdict/step'] == (winner.step or 0)
+def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
+    yardstick, score, is_told
+):
+    earlier = start('a', yardstick), file('a.pth', score, yardstick=yardstick)
+    result = verdict_of(*earlier, start('b'), file('b.pth', 0.5, of='b'), start('fileless'))
+    line = (
+        'An earlier run in this folder scored better on the same validation: 0.9000, in run/a.pth.'
+    )
+    assert lines(result)[3:] == [line] * is_told + [
+        'Use run/b.pth: the raw weights (epoch 1), with mAP 0.5000.'
+    ]
+
+
+def test_scores_of_zero_recommend_nothing():
+    result = verdict_of(start('a'), file('1.pth', 0), file('swa_best.pth', 0, tag='swa_'))
+    assert lines(result)[-1] == 'Every mAP is 0, so no file is better than another.'
+    assert result.deploy is None and result.best.path == 'run/1.pth'
+
+
+def test_small_scores_keep_four_digits():
+    result = verdict_of(start('a'), file('1.pth', 1.2341e-5), file('x', 2.5e-5, tag='swa_'))
+    assert lines(result)[2] == '| raw weights | 1.234e-05 | 1 | 1.pth |'
+    assert 'with mAP 2.500e-05, +1.27e-05 against' in lines(result)[-1]
 
 
 @pytest.mark.parametrize(
@@ -158,11 +179,11 @@ def test_a_winner_from_elsewhere_says_so(winner, words):
 )
 def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
     result = verdict_of(
-        start('fileless', 'w', measure=Measure(tensors='1')),
+        start('fileless', 'w', run='a', measure=Measure(tensors='1')),
         start('a', 'x', measure=measure),
-        start('b', measure=Measure(evaluator='2', model='2', tensors='2')),
+        start('b', run='a', measure=Measure(evaluator='2', model='2', tensors='2')),
         *(file(name, 0.9, yardstick='x') for name in [*map(str, range(count)), 'both']),
-        file('both', 0.1, of='b'),
+        file('both', 0.1, of='b', run='a'),
         file('unscored', None),
     )
     assert f'Left out, since they were scored with {words}.' in lines(result)

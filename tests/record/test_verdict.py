@@ -130,7 +130,7 @@ def test_a_run_without_local_logs_has_a_verdict_only_if_mmavg_trained_it(swa, tm
     mmavg('train', saved(swa.config(**settings), tmp_path / 'config.py'))
     for folder in swa.folder.glob('*/vis_data'):
         shutil.rmtree(folder)
-    assert f'Deploy: {swa.checkpoint(2)}' in printed(capsys, 'report', swa.folder)
+    assert f'Use {swa.checkpoint(2)}: ' in printed(capsys, 'report', swa.folder)
     (swa.folder / 'mmavg_record.jsonl').unlink()
     assert 'scalars.json' in error_of(capsys, 'report', swa.folder)
 
@@ -160,7 +160,7 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
 
     hooks = [case.hook(), Case('ema', 'epoch', None).hook(prefix='ema_')]
     config = saved(toy_config(case.folder, custom_hooks=hooks), tmp_path / 'config.py')
-    assert f'Deploy: {deploy["path"]}' in printed(
+    assert f'Use {deploy["path"]}: ' in printed(
         capsys, 'search', config, case.folder, '--budget', 4
     )
     # The fixture's own winner is set aside on a CPU that rounds its score down.

@@ -123,18 +123,6 @@ def test_scores_of_another_validation_drop_out(tmp_path):
     assert earlier.score < best.score == 5 + loss_of(net, 'other')
 
 
-def test_a_forgotten_resume_keeps_the_earlier_run_s_better_file(tmp_path):
-    first = averager(net := Net(), tmp_path)
-    train(net, first, epochs=4)
-    score = first.finish().score
-    second = averager(net := Net(), tmp_path)
-    net.head.bias.data += 300
-    train(net, second, epochs=1)
-    assert second.finish().score == score
-    second.load_best()
-    assert loss_of(net) == score
-
-
 def test_a_loop_that_never_validates_is_scored_at_its_end(tmp_path):
     averaging = averager(net := Net(), tmp_path)
     train_an_epoch(net, sgd(net), averaging.step)
@@ -160,5 +148,5 @@ print('silent until here')
 main(['report', f'{folder}/run'])
 """
     output = commands.run('python', '-c', script, tmp_path)
-    assert output.startswith('silent until here') and f'Deploy: {best.path}' in output
+    assert output.startswith('silent until here') and f'Use {best.path}: ' in output
     assert_close(weights_in(tmp_path / 'mean.pth'), reference.combine(states[3:5], [0.5, 0.5]))

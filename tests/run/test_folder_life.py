@@ -96,6 +96,7 @@ class Trainer(Host):
         plan, end = Plan('', 'swa_', track, max_keep=1), done + epochs
         start = replace(new_start('epoch', AUTO, self.measure()), step=done)
         run = Run(self, [plan], folder, start, Extent(done, end, 'epoch'), header)
+        self.run = run.start.run
         try:
             for epoch in range(done + 1, end + 1):
                 for step in range(8 * epoch - 7, 8 * epoch + 1):
@@ -167,6 +168,7 @@ class FolderLife(RuleBasedStateMachine):
         self.folder.mkdir()
         self.may_rule = set()  # After a kill, two yardsticks may.
         self.floors = {}  # By yardstick, the best score that must be on disk.
+        self.newest = set()  # The run that must be named, unless a kill has left that open.
         self.originals = []
 
     def teardown(self):
@@ -194,7 +196,10 @@ class FolderLife(RuleBasedStateMachine):
         resumed = newest if resumes and newest and newest.is_file() else None
         self.may_rule.add(self.data)
 
+        self.newest = set()
+
         def secured():
+            self.newest = {trainer.run}
             self.raise_floor(trainer.scores)
             self.may_rule = {self.data}
 
@@ -257,7 +262,8 @@ class FolderLife(RuleBasedStateMachine):
             Trainer('near').train(other, None, 1, True, 0, dict)
         result = self.searched([self.folder, other], soup)
         assert result.deploy == self.best(soup) and self.data in self.yardstick_of(result.deploy)
-        assert result.deploy.score >= result.winner['val']['accuracy']
+        alone = (each for each in result.candidates if len(each['sources']) == 1)
+        assert result.deploy.score >= max(each['val']['accuracy'] for each in alone)
 
     @precondition(lambda self: self.floors)
     @rule(index=st.integers(0, 999), how=st.sampled_from(['cut', 'no field', 'text']))
@@ -273,23 +279,29 @@ class FolderLife(RuleBasedStateMachine):
         }[how]
         path.unlink()
         without = self.best()
+        known_without, self.newest = {file.path for file in load_record(self.folder).files}, set()
         path.write_text('\n'.join(lines) + '\n')
         damaged, self.floors, self.may_rule = self.best(), {}, set(POINTS)
         if without and without.score is not None:
-            assert damaged.score is not None
-            if self.yardstick_of(damaged) == self.yardstick_of(without):
-                assert damaged.score >= without.score
+            assert damaged is not None
+        assert known_without <= {file.path for file in load_record(self.folder).files}
 
     @invariant()
     def the_verdict_is_true_and_nothing_better_is_lost(self):
-        best = self.best()
-        if best is None or best.score is None:
+        result = verdict(record := load_record(self.folder))
+        for data, floor in self.floors.items():
+            assert any(accuracy_of(record.locate(file), data) >= floor for file in record.files)
+        if (best := result.best) is None:
             assert not self.floors
-            assert best is None or accuracy_of(best.path, 'near') > 0.1  # No stranger.
+            return
+        assert self.folder in Path(best.path).parents and self.newest <= {result.file.run}
+        if best.score is None:
+            assert not self.newest and accuracy_of(best.path, 'near') > 0.1  # No stranger.
             return
         (data,) = self.yardstick_of(best)
-        assert self.folder in Path(best.path).parents
-        assert data in self.may_rule and best.score >= self.floors.get(data, 0)
+        assert data in self.may_rule
+        raw = [file for file in result.ranking if file.tag == 'raw']
+        assert all(best.score >= accuracy_of(record.locate(file), data) for file in raw)
 
     @invariant()
     def a_copy_leaves_its_original_alone(self):

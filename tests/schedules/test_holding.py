@@ -41,10 +41,10 @@ def rates_of(cfg):
 
 
 @pytest.mark.parametrize('name', SCHEDULES)
-def test_the_warm_up_stays_and_the_rate_is_then_held(tmp_path, name):
+def test_the_warm_up_stays_and_half_the_peak_is_then_held(tmp_path, name):
     schedule, first_epoch = SCHEDULES[name]
     cfg = held(toy_config(tmp_path, epochs=3, param_scheduler=schedule))
-    assert rates_of(cfg) == pytest.approx(first_epoch + HELD * 2)
+    assert rates_of(cfg) == pytest.approx([rate / 2 for rate in first_epoch + HELD * 2])
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_warm_up_stays_and_the_rate_is_then_held(tmp_path, name):
 def test_the_held_rate_is_the_config_s_highest(tmp_path, schedule):
     cfg = toy_config(tmp_path, epochs=3, param_scheduler=schedule)
     # MMEngine ends a scheduler without an `end` one step before the run.
-    peak, rates = max(rates_of(cfg)[:8]), rates_of(held(cfg))
+    peak, rates = max(rates_of(cfg)[:8]), rates_of(held(cfg, 1))
     assert max(rates) == pytest.approx(peak) == rates[-1] and peak < 0.1
 
 
@@ -69,14 +69,15 @@ def test_a_fraction_of_the_peak_is_held_and_resumed(tmp_path, capsys):
     cfg = toy_config(tmp_path / 'run', epochs=2, param_scheduler=[WARM_UP, STEPS])
     assert rates_of(held(held(cfg, 0.25))) == pytest.approx([rate / 4 for rate in WARM + HELD])
     config = saved(cfg, tmp_path / 'config.py')
-    mmavg('train', config, '--hold-fraction', 0.5)
-    assert '--hold-fraction 0.5' in error_of(capsys, 'train', config, '--resume', '--hold-lr')
+    mmavg('train', config, '--hold-fraction', 0.25)
+    resume = ('train', config, '--resume')
+    assert '--hold-fraction 0.25' in error_of(capsys, *resume, '--hold-fraction', 0.5)
     assert 'up to 1' in error_of(capsys, 'train', config, '--hold-fraction', 2)
 
 
 def test_an_swa_phase_still_follows(tmp_path):
     cfg = toy_config(tmp_path, epochs=2, param_scheduler=SCHEDULES['poly alone'][0])
-    rates = rates_of(held(add_swa_phase(cfg, 1, lr=0.02)))
+    rates = rates_of(held(add_swa_phase(cfg, 1, lr=0.02), 1))
     assert rates[:9] == pytest.approx([0.1] * 8 + [0.02])
 
 
@@ -86,7 +87,7 @@ def test_each_optimizer_keeps_its_schedules_of_other_values():
         dict(type='CosineAnnealingParamScheduler', param_name='weight_decay'),
     ]
     cfg = Config(dict(param_scheduler=dict(first=[STEPS, *others], second=STEPS)))
-    assert held(cfg).param_scheduler == dict(first=others, second=[])
+    assert held(cfg, 1).param_scheduler == dict(first=others, second=[])
 
 
 @pytest.mark.det
@@ -130,7 +131,7 @@ def test_the_flag_averages_and_resumes_from_the_dumped_config(tmp_path, capsys, 
     mmavg('train', folder / 'config.py', '--resume', '--cfg-options', longer)
     logs = sorted(folder.glob('*/*/scalars.json'))
     rows = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
-    assert [row['lr'] for row in rows if 'lr' in row] == pytest.approx([0.05] + [0.1] * 7)
+    assert [row['lr'] for row in rows if 'lr' in row] == pytest.approx([0.025] + [0.05] * 7)
     assert as_json(capsys, 'report', folder)['validations'][-1]['weights'] == 'swa_'
 
 

@@ -118,7 +118,7 @@ def logged_validations(runner):
 
 def deployed(runner):
     """The file that the closing table names."""
-    return Path(log_text(runner).rpartition('Deploy: ')[2].splitlines()[0])
+    return Path(log_text(runner).rpartition('\nUse ')[2].partition(': ')[0])
 
 
 def interrupt(case, stage, iteration, *hooks, priority='HIGH', **settings):

@@ -88,10 +88,10 @@ def assert_commands_agree(cfg, key, tmp_path, capsys):
     trained = printed(capsys, 'train', config, '--average')
     assert 'the raw run is untouched' not in trained and 'scoring failed' not in trained
     report = as_json(capsys, 'report', folder)
-    assert report['key'] == key and f'Deploy: {report["deploy"]["path"]}' in trained
+    assert report['key'] == key and f'Use {report["deploy"]["path"]}: ' in trained
     assert f'{key}: {report["deploy"]["score"]:.4f}' in printed(capsys, 'test', config, folder)
     searched = printed(capsys, 'search', config, folder, '--budget', 5)
-    assert f'Deploy: {as_json(capsys, "report", folder)["deploy"]["path"]}' in searched
+    assert f'Use {as_json(capsys, "report", folder)["deploy"]["path"]}: ' in searched
     assert 'scores differently' not in searched
 
 
