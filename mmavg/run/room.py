@@ -27,7 +27,9 @@ def has_room(gpu: torch.device, copies: int, bytes_per_copy: int) -> bool:
     """After an optimizer step: whether so many copies of the weights fit beside the training."""
     try:
         free, total = torch.cuda.mem_get_info(gpu)
-        usable = free + torch.cuda.memory_reserved(gpu) - _SPARE * total
+        # Older releases of torch do not tell whether the process may use only a share.
+        share = getattr(torch.cuda, 'get_per_process_memory_fraction', lambda _: 1)(gpu)
+        usable = (1 - _SPARE) * min(free + torch.cuda.memory_reserved(gpu), share * total)
         # The first step's peak came before the optimizer had made its state.
         state = max(0, torch.cuda.memory_allocated(gpu) - bytes_per_copy)
         return torch.cuda.max_memory_allocated(gpu) + state + copies * bytes_per_copy <= usable

@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import reference
 from support.reference import assert_close, assert_same
-from support.runs import averaged, averaging_hook
+from support.runs import Case, averaged, averaging_hook
 from support.toy import At, Toy, snapshot
 
-from mmavg import AveragedModel, Exponential, Window
+from mmavg import AveragedModel, Exponential, Window, report
 
 pytestmark = pytest.mark.cuda
 
@@ -75,3 +75,18 @@ def test_an_offloaded_average_leaves_no_copy_on_the_gpu(method):
     with average.applied_to(model):
         assert torch.cuda.memory_allocated() == before
     assert_same(model.state_dict(), raw)
+
+
+def test_a_training_that_fills_the_gpu_still_fits_with_averaging(tmp_path):
+    model = Toy(tied=False)
+    model.large = torch.nn.Parameter(torch.ones(2**24))  # 64 MB, of which three will not fit.
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 200e6) / total)
+    try:
+        runner = Case('auto', 'iter', tmp_path).train(model=model, epochs=2)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    hook = averaging_hook(runner)
+    assert hook.n_averaged == 8 and not report(tmp_path).problems
+    assert set(devices(hook.averaged_model.state_dict()).values()) == {'cpu'}

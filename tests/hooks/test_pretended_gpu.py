@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.pretended_gpu import pretended_gpu
 from support.reference import assert_close
-from support.runs import Case, averaged, interrupt
+from support.runs import Case, averaged, averaging_hook, interrupt, log_text
 from support.toy import At, Toy
 
 from mmavg import report
@@ -80,3 +80,20 @@ def test_a_resume_a_refresh_and_the_closing_passes_give_the_cpu_s_values(tmp_pat
         [row['score'] for row in wanted.validations]
     )
     assert_close(averaged(case.best)['state_dict'], averaged(expected.best)['state_dict'])
+
+
+@pytest.mark.parametrize('resumed', [False, True])
+@pytest.mark.parametrize('free, where', [(2**30, 'cuda'), (2**12, 'cpu')])
+def test_averages_go_to_the_cpu_where_the_gpu_is_full(gpu, tmp_path, free, where, resumed):
+    case = Case('auto', 'iter', tmp_path)
+    memory = dict(mem_get_info=lambda _: (free, free), memory_reserved=lambda _: 0)
+    memory.update(memory_allocated=lambda _: 0, max_memory_allocated=lambda _: 0)
+    memory.update(get_per_process_memory_fraction=lambda _: 1)
+    with mock.patch.multiple(torch.cuda, **memory):
+        if resumed:
+            case.train(model=Drifting(), epochs=1)
+        runner = case.train(model=Drifting(), epochs=2, resume=resumed)
+    hook = averaging_hook(runner)
+    assert hook.n_averaged == 8 and not report(tmp_path).problems
+    assert hook.averaged_model.state_dict()['module.large'].device.type == where
+    assert ('the GPU has no room' in log_text(runner)) == (where == 'cpu')
