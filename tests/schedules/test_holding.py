@@ -1,10 +1,11 @@
 import json
+import shutil
 
 import pytest
 from mmengine.config import Config
-from support import ROOT
+from support import FIXTURES, ROOT
 from support.commands import as_json, error_of, mmavg, saved
-from support.runs import build, toy_config
+from support.runs import averaged, build, toy_config
 
 from mmavg import add_swa_phase, load_config
 from mmavg import hold_lr as held
@@ -148,3 +149,13 @@ def test_a_resume_cannot_change_the_flag_but_a_new_start_can(tmp_path, capsys, f
     start = ('--work-dir', tmp_path / 'new', '--cfg-options', f'load_from={folder}/epoch_2.pth')
     mmavg('train', config, *then, *start)
     assert (tmp_path / 'new/epoch_2.pth').is_file()
+
+
+def test_a_run_that_a_release_held_at_the_peak_stays_there(tmp_path):
+    (folder := tmp_path / 'run').mkdir()
+    shutil.copy(FIXTURES / 'format_1/first_defaults/held_epoch_3.pth', folder / 'epoch_3.pth')
+    cfg = toy_config(folder, param_scheduler=[dict(type='ExponentialLR', gamma=0.5)])
+    mmavg('train', saved(cfg, tmp_path / 'config.py'), '--hold-lr', '--resume')
+    rows = map(json.loads, next(folder.glob('*/*/scalars.json')).read_text().splitlines())
+    assert [row['lr'] for row in rows if 'lr' in row] == pytest.approx([0.1] * 6)
+    assert averaged(folder / 'swa_model_6.pth')['meta']['mmavg']['sampled'] == [1, 24]
