@@ -6,9 +6,10 @@ Can go when they expose their resume settings, and tell hooks of a saved file an
 from __future__ import annotations
 
 import copy
+from functools import lru_cache, wraps
 from typing import Any, Callable, ContextManager
 
-from mmengine.runner import Runner
+from mmengine.runner import FlexibleRunner, Runner
 from torch.utils.data import DataLoader
 
 from mmavg.compat.loaders import with_own_workers
@@ -63,16 +64,20 @@ def around_training(runner: Runner, context: Callable[[], ContextManager[None]])
     loop.run = run_inside
 
 
-def around_resuming(runner: Runner, context: Callable[[], ContextManager[None]]) -> None:
-    """Run the next resume inside `context()`."""
-    resume = runner.resume
+@lru_cache(maxsize=None)
+def around_every_resume(context: Callable[[Runner], ContextManager[None]]) -> None:
+    """On the classes, since a runner can resume before it first calls a hook."""
 
-    def resume_inside(*args: Any, **kwargs: Any) -> None:
-        runner.resume = resume
-        with context():
-            resume(*args, **kwargs)
+    def wrapped(resume: Callable[..., None]) -> Callable[..., None]:
+        @wraps(resume)
+        def resume_inside(runner: Runner, *args: Any, **kwargs: Any) -> None:
+            with context(runner):
+                resume(runner, *args, **kwargs)
 
-    runner.resume = resume_inside
+        return resume_inside
+
+    for kind in (Runner, FlexibleRunner):
+        kind.resume = wrapped(kind.resume)  # type: ignore[method-assign]
 
 
 def around_saving(

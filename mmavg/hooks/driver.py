@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import shlex
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import ContextManager, Iterator, Mapping
 
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, get_priority
@@ -17,6 +17,7 @@ from mmavg.averaging.weights import Overlay, Weights
 from mmavg.building import UNSUPPORTED_STRATEGIES
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState
 from mmavg.checkpoint.headers import Header, read_header
+from mmavg.checkpoint.reading import reading_safely
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import let_mmengine_load_its_checkpoints
 from mmavg.hooks import checks, facts, publishing, resuming
@@ -42,6 +43,7 @@ class RecordHook(Hook):
         self.run: Run | None = None
         self.adoption: resuming.StockAdoption | None = None
         let_mmengine_load_its_checkpoints()
+        runners.around_every_resume(_reading_safely_if_ours)
 
     def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan | None:
         return None
@@ -290,3 +292,11 @@ def _resume_commands(runner: Runner) -> tuple[str, str]:
         return resume, f'{resume} --swa {phase["epochs"] + added}'
     key = 'max_epochs' if facts.counts_epochs(runner) else 'max_iters'
     return resume, f'{resume} --cfg-options train_cfg.{key}={facts.last_step(runner) + added}'
+
+
+def _reading_safely_if_ours(runner: Runner) -> ContextManager[None]:
+    if not any(isinstance(hook, RecordHook) for hook in runner.hooks):
+        return nullcontext()
+    # Outside the commands, which have a flag, the user's word for trust is torch's own.
+    word = os.environ.get('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '')
+    return reading_safely(trust=word.lower() in ('1', 'y', 'yes', 'true'))

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -31,7 +30,6 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.headers import Header, header_of, read_header
-from mmavg.checkpoint.reading import reading_safely
 from mmavg.compat import runners
 from mmavg.compat.mmengine_loading import teach_loader
 from mmavg.compat.modules import unwrap
@@ -155,14 +153,6 @@ def settle_source(runner: Runner) -> None:
     source = runners.load_source(runner)
     if source is None or not runners.will_resume(runner):
         return
-    # Outside the commands, which have a flag, the user's word for trust is torch's own.
-    trust = os.environ.get('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '').lower() in (
-        '1',
-        'y',
-        'yes',
-        'true',
-    )
-    runners.around_resuming(runner, partial(reading_safely, trust))
     if is_remote(source):
         folders = (each for each in facts.out_dirs(runner) if source.startswith(each.path))
         teach_loader(source, next((each.backend_args for each in folders), None))
