@@ -18,8 +18,8 @@ class Annotations:
     def __init__(self, cfg: Any, split: str) -> None:
         self._split = split
         self._categories: dict[Path, list[str]] = {}
-        settings = (cfg.get(f'{split}_{part}') for part in ('dataloader', 'evaluator'))
-        for path in map(Path, measure_of(*settings, None).files):
+        loader, evaluator = cfg.get(f'{split}_dataloader'), cfg.get(f'{split}_evaluator')
+        for path in map(Path, measure_of(loader, evaluator, None).files):
             coco = _read(path)
             _check_boxes(coco.get('annotations'), path)
             if names := [str(each.get('name')) for each in _entries(coco.get('categories'))]:

@@ -354,8 +354,8 @@ def _configured(trainer: Any, metric: str | None) -> Preference:
     args, sets = trainer.args, trainer.eval_dataset
     loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
     rule = {True: 'greater', False: 'less', None: None}[args.greater_is_better]
-    if args.metric_for_best_model or metric:
-        return Preference(_key(args.metric_for_best_model or metric), rule)
+    if key := args.metric_for_best_model or metric:
+        return Preference(_key(key), rule)
     return Preference(_key(loss))
 
 

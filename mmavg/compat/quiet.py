@@ -23,6 +23,7 @@ _ROUTINE = re.compile(
     r'|Distributed training is not used|paramwise_options|Exp name:|Evaluating \w+\.\.\.'
     r'|Loads checkpoint by|Load checkpoint from|load model from|Using env variable'
     r'|Can not find env variable|Name of parameter|\n\S+ - torch\.Size|\w+_copypaste:'
+    r'|\S+ is duplicate\. It is skipped'
     rf'|"(FileClient" will be|HardDiskBackend" is the alias)|{_COCO})'
 )
 

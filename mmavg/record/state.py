@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
+from mmavg.checkpoint.config_text import Settings, parse_settings
+from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.errors import InputError
 from mmavg.files import is_locked
 from mmavg.record.importer.logs import Log, log_folders, read_log
 from mmavg.record.rows import RunRecord, Start
 
-RUNNING, STOPPED, FINISHED = 'running', 'stopped', 'finished'
+RUNNING, STOPPED, FINISHED, UNKNOWN = 'running', 'stopped', 'finished', 'unknown'
 _DECAYED = 0.12  # Of the highest learning rate, so that one step down to a tenth counts.
 
 
@@ -67,7 +71,7 @@ def _log_of(record: RunRecord, start: Start) -> Log:
 def _logged_state(record: RunRecord, start: Start) -> RunState:
     """Of a run without mmavg, or of a release that noted no milestones."""
     log = _log_of(record, start)
-    loop = log.settings.get('train_cfg') or {}
+    loop = (log.settings or _saved_settings(record, start)).get('train_cfg') or {}
     total = loop.get('max_epochs' if start.unit == 'epoch' else 'max_iters')
     steps = [row.step for row in record.history(start)]
     steps += [file.step or 0 for file in record.files if file.start == start.id]
@@ -76,9 +80,19 @@ def _logged_state(record: RunRecord, start: Start) -> RunState:
     done = max([start.step, *steps])
     rate_left = _rate_left(record, start)
     if not isinstance(total, int):
-        return RunState(STOPPED, done, None, start.unit, rate_left)
+        return RunState(UNKNOWN, done, None, start.unit, rate_left)
     status = FINISHED if done >= total else RUNNING if is_locked(record.folder) else STOPPED
     return RunState(status, done, total, start.unit, rate_left)
+
+
+def _saved_settings(record: RunRecord, start: Start) -> Settings:
+    """The config in the start's latest file, for a run whose log is gone."""
+    files = (file for file in record.files if file.start == start.id)
+    if latest := max(files, key=lambda file: file.step or 0, default=None):
+        with suppress(InputError):
+            checkpoint = read_checkpoint(record.locate(latest), lazy=True, skip_objects=True)
+            return parse_settings(str((checkpoint.get('meta') or {}).get('cfg') or ''))
+    return {}
 
 
 def learning_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:

@@ -141,7 +141,7 @@ def _best_file(result: Verdict, criterion: Criterion) -> File | None:
 
 def _leads(file: File, baseline: File, result: Verdict, criterion: Criterion) -> bool:
     record, own = result.record, criterion.goodness(file.metrics)
-    is_searched = file.tag == SEARCH_PREFIX
+    is_searched, to_beat = file.tag == SEARCH_PREFIX, criterion.goodness(baseline.metrics)
     rows = record.history(record.starts[file.start]) if is_searched else result.history
     scores = [
         (row, criterion.goodness(row.metrics))
@@ -155,11 +155,11 @@ def _leads(file: File, baseline: File, result: Verdict, criterion: Criterion) ->
             continue
         if row.step in raw and not row.closing:
             pairs.append((raw[row.step], score))
-        else:
+        elif not is_searched or score >= to_beat:  # A search also tries what is plainly bad.
             others.append(score)
     if own not in [*others, *(score for _, score in pairs)]:  # A resume went back before it.
         others.append(own)
-    return is_clear_lead(criterion.goodness(baseline.metrics), pairs, others)
+    return is_clear_lead(to_beat, pairs, others)
 
 
 def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validation | None:

@@ -9,8 +9,8 @@ import torch
 from support import ROOT, detectors
 from support.commands import as_json, error_of, mmavg, printed, run, saved
 from support.reference import assert_same
-from support.runs import NOISY, averaged
-from support.toy import Toy
+from support.runs import NOISY, averaged, load
+from support.toy import Toy, scripted
 
 from mmavg import load_config, report
 
@@ -196,3 +196,23 @@ def test_the_verdict_reaches_tensorboard(swa):
     (file,) = events.Tensors('verdict/file/text_summary')
     assert file.tensor_proto.string_val == [deploy.path.encode()]
     assert events.Tensors('verdict/method/text_summary')
+
+
+def test_a_validation_has_one_plain_line(swa, tmp_path, capsys):
+    cfg = swa.config(epochs=2, val_evaluator=scripted([0.3, 0.357], [0.3, 0.362]))
+    output = printed(capsys, 'train', saved(cfg, tmp_path / 'config.py'))
+    assert output.count('epoch 2  mAP  raw 0.357  SWA 0.362 (+0.005)\n') == 1
+
+
+def test_mmengine_s_ema_hook_with_our_argument_gets_our_name(swa, config, capsys):
+    options = ('--cfg-options', 'default_hooks.e.type=EMAHook', 'default_hooks.e.sigma_rel=0.05')
+    assert "Write type='mmavg.EMAHook'" in error_of(capsys, 'train', config, *options)
+
+
+def test_the_start_of_an_swa_phase_competes(swa, config, tmp_path, capsys):
+    mmavg('train', config)
+    phase = ('--swa', 2, '--swa-lr', 3, '--work-dir', tmp_path / 'phase')
+    output = printed(capsys, 'train', config, '--swa-from', swa.checkpoint(2), *phase)
+    best, start = report(tmp_path / 'phase').deploy, report(swa.folder).deploy
+    assert best.score == start.score and 'no measurable gain' in output
+    assert_same(load(best.path)['state_dict'], load(swa.checkpoint(2))['state_dict'])

@@ -324,3 +324,16 @@ def test_without_both_files_matches_there_is_no_interval(setup, monkeypatch):
     finders = iter([module.matches_behind, lambda *_: None])
     monkeypatch.setattr(module, 'matches_behind', lambda *found: next(finders)(*found))
     assert compare(setup.config(), setup.file(1, 1), setup.file(9, 9)).interval is None
+
+
+@pytest.mark.det
+@pytest.mark.parametrize(
+    'old, new, words',
+    [('"dog"', '"dog "', "category 'dog '"), ('[0, 0, 10, 10]', '[0, 0, "n/a", 10]', "'n/a'")],
+)
+def test_a_flaw_in_the_labels_is_named(setup, tmp_path, capsys, old, new, words):
+    setup.labels.write_text(setup.labels.read_text().replace(old, new, 1))
+    config = saved(setup.config(), tmp_path / 'config.py')
+    for command in (('compare', config, setup.file(1, 2), setup.file(3, 4)), ('train', config)):
+        line = error_of(capsys, *command)
+        assert words in line and str(setup.labels) in line

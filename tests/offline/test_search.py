@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from support.commands import as_json, error_of, mmavg, printed, saved
 from support.runs import NOISY, Case, averaged, loader
-from support.toy import Fit, Toy
+from support.toy import At, Fit, Toy
 
 from mmavg.cli import main
 from mmavg.offline.candidates import explore
@@ -185,3 +185,14 @@ def test_scores_on_other_data_stay_out_of_the_verdict(swa, tmp_path, capsys):
     config = saved(swa.config(val_dataloader=loader(seed=0)), tmp_path / 'cfg.py')
     assert 'scores differently' in printed(capsys, 'search', config, swa.folder, '--budget', 3)
     assert as_json(capsys, 'report', swa.folder)['deploy'] == before
+
+
+def test_the_last_and_the_best_checkpoint_compete_and_are_called_raw(swa, tmp_path, capsys):
+    spoil = At('after_train_iter', lambda runner: runner.model.head.bias.data.add_(9), 12)
+    swa.train(spoil, hook=None, epochs=3)
+    before = as_json(capsys, 'report', swa.folder)['deploy']
+    command = ('search', saved(swa.config(), tmp_path / 'cfg.py'), swa.folder, '--budget', 2)
+    output = printed(capsys, *command)
+    found = as_json(capsys, *command)
+    assert [each['name'] for each in found['candidates']] == ['epoch_3.pth', 'epoch_2.pth']
+    assert found['deploy'] == before and 'mean of 1' not in output

@@ -223,3 +223,26 @@ def test_unusual_files_and_values_give_one_line(swa, config, tmp_path, capsys):
     for words, *command in cases:
         line = error_of(capsys, *command)
         assert words in line and '\\x' not in line
+
+
+def test_runs_with_other_inputs_are_not_scored_under_one_config(tmp_path, config, capsys):
+    folders = [tmp_path / 'small', tmp_path / 'large']
+    for folder, size in zip(folders, (64, 128)):
+        folder.mkdir()
+        dataset = dict(pipeline=[dict(type='Resize', scale=(size, size))])
+        meta = dict(epoch=1, iter=4, cfg=f'val_dataloader = {dict(dataset=dataset)!r}\n')
+        torch.save(dict(state_dict=Toy().state_dict(), meta=meta), folder / 'epoch_1.pth')
+    for command in (
+        ('compare', config, *folders),
+        ('search', config, *folders, '--out-dir', tmp_path / 'soup'),
+    ):
+        assert 'different validation pipelines' in error_of(capsys, *command)
+        assert 'different validation pipelines' in printed(capsys, *command, '--allow-mismatch')
+
+
+def test_a_soup_that_one_run_wins_names_that_run(tmp_path, config, capsys):
+    runs = [offset_run(tmp_path / str(offset), offset) for offset in (9, 0)]
+    command = ('search', config, *(run.folder for run in runs), '--out-dir', tmp_path / 'soup')
+    last = printed(capsys, *command).splitlines()[-1]
+    assert str(runs[1].checkpoint(1)) in last and 'of 2 runs' not in last
+    assert as_json(capsys, 'report', tmp_path / 'soup')['deploy']['weights'] == 'raw'

@@ -100,11 +100,24 @@ def test_checkpoints_are_found_where_the_run_put_them(swa, report, tmp_path, set
         ),
         ('dog_recall cat_recall macro_recall', 'macro_recall', 'greater'),
         ('size heatmap_loss', 'heatmap_loss', 'less'),
+        ('mape', 'mape', 'less'),
+        ('train_loss val_loss', 'val_loss', 'less'),
+        ('loss val_loss', 'val_loss', 'less'),
+        ('train/accuracy val/loss', 'val/loss', 'less'),
+        ('test_acc val_acc', 'val_acc', 'greater'),
+        ('val/map_50 val/map_75 val/map val/mar_100', 'val/map', 'greater'),
+        ('top1_error', 'top1_error', 'less'),
     ],
 )
 def test_each_toolbox_s_headline_key_is_known(keys, key, rule):
     criterion = choose_criterion([dict.fromkeys(keys.split(), 0.5)])
     assert (criterion.key, criterion.rule) == (key, rule)
+
+
+@pytest.mark.parametrize('key', ['heatmap', 'overlap', 'tower', 'neg_loss', 'loss_scale', 'gap'])
+def test_a_part_of_a_word_tells_no_direction(key):
+    with pytest.raises(ValueError, match=f'Cannot tell whether a greater {key} is better'):
+        choose_criterion([{key: 0.5}])
 
 
 def test_the_config_s_key_and_rule_come_first(swa, report, tmp_path):
@@ -163,6 +176,7 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
     assert f'Use {deploy["path"]}: ' in printed(
         capsys, 'search', config, case.folder, '--budget', 4
     )
+    assert as_json(capsys, 'report', case.folder)['status'] == 'finished'
     # The fixture's own winner is set aside on a CPU that rounds its score down.
     set_aside = set(case.folder.glob('set_aside/*/*'))
     assert {path.name for path in set_aside} <= {'swa_search_best.pth'}
