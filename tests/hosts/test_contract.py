@@ -1,13 +1,15 @@
 """The four promises, in every host."""
 
 import errno
+import json
 import os
+import shutil
 from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
-from support import commands, reference
+from support import FIXTURES, commands, reference
 from support.hosts import every_host, host_named
 from support.plain import STEPS, Killed, Net, loss_of, snapshot
 from support.reference import assert_close, assert_same
@@ -105,6 +107,23 @@ def test_a_longer_resume_goes_on_averaging(host, tmp_path):
     assert longer.best.score <= min(first.best.score, whole.best.score)
 
 
+def test_two_folds_in_one_folder_end_with_their_own_weights(host, tmp_path, watch):
+    def handicap(net):
+        if torch.is_grad_enabled():
+            net.head.bias.data.fill_(9)
+
+    first = host.train(tmp_path / 'run').best
+    kept = snapshot(host.open(first.path))
+    watch(handicap)
+    alone, second = (host.train(tmp_path / name, epochs=2) for name in ('alone', 'run'))
+    watch(None)
+    assert first.score < second.best.score == alone.best.score
+    assert mmavg.report(tmp_path / 'run').deploy == second.best
+    assert_same(*(snapshot(host.open(each.best.path)) for each in (second, alone)))
+    (aside,) = (tmp_path / 'run').rglob(f'set_aside/*/{Path(first.path).name}')
+    assert_same(snapshot(host.open(aside)), kept)
+
+
 def test_a_failure_in_the_extra_pass_ends_no_training(host, tmp_path, watch):
     whole, passes = host.train(tmp_path / 'whole', noisy=True), count(1)
 
@@ -152,6 +171,22 @@ def test_the_average_can_be_scored_less_often(host, tmp_path):
     rows = mmavg.report(tmp_path / '3').validations
     regular = [row['score'] for row in rows if row['weights'] == 'swa_' and not row['closing']]
     assert regular == pytest.approx(every.averaged_scores[2:])
+
+
+def test_a_run_that_a_release_began_goes_on_as_it_would_have(host, tmp_path, request):
+    name, released = request.node.callspec.params['host'], FIXTURES / 'format_1/first_defaults'
+    if not (released / name).is_dir():
+        pytest.skip('its released files are tested elsewhere')
+    folder = shutil.copytree(released / name, tmp_path / 'run')
+    before = mmavg.report(folder).deploy
+    assert loss_of(host.open(before.path)) == pytest.approx(before.score)
+    resumed = host.train(folder, epochs=6, resume=True, hold_lr=True)
+    expected = json.loads((released / f'{name}.json').read_text())
+    assert resumed.raw_scores[-3:] == pytest.approx(expected['raw'], rel=1e-4)
+    assert resumed.averaged_scores[-3:] == pytest.approx(expected['averaged'], rel=1e-4)
+    found = mmavg.report(folder)
+    assert found.deploy == resumed.best and resumed.best.score <= before.score
+    assert {row['step'] for row in found.validations} == set(range(STEPS, 7 * STEPS, STEPS))
 
 
 @pytest.fixture(scope='module')

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import reference
-from support.commands import mmavg
+from support.commands import error_of, mmavg
 from support.hosts import column
 from support.plain import loss_of, points, snapshot
 from support.reference import assert_close, assert_same
@@ -81,7 +81,7 @@ def test_the_model_ends_as_the_verdict_s_weights(tmp_path, make):
     trainer.train()
     opened = type(trainer.model).from_pretrained(averaging.best.path)
     assert_same(snapshot(trainer.model), snapshot(opened))
-    assert trainer.evaluate()['eval_loss'] == averaging.best.score < trainer.state.best_metric
+    assert trainer.evaluate()['eval_loss'] == averaging.best.score <= trainer.state.best_metric
 
 
 def test_a_lora_run_holds_and_writes_its_adapter_alone(tmp_path):
@@ -209,10 +209,70 @@ def test_sharded_folders_are_averaged_into_one(tmp_path):
     model, states = gpt2(), []
     for step in (9, 10, 11):
         for parameter in model.parameters():
-            parameter.data.normal_()
+            parameter.data += 0.005 * torch.randn_like(parameter)
         model.save_pretrained(tmp_path / f'checkpoint-{step}', max_shard_size=1000)
         states.append(snapshot(model))
     mmavg('average', tmp_path, '--last', 2, '-o', tmp_path / 'mean')
     assert len(list(tmp_path.glob('mean/*.safetensors'))) > 2
     opened = type(model).from_pretrained(tmp_path / 'mean')
     assert_close(snapshot(opened), reference.combine(states[1:], [0.5, 0.5]))
+
+
+def mirrored(split):
+    return [dict(each, y=-each['y']) for each in points(split)]
+
+
+def test_a_fold_ends_as_its_own_best_weights(tmp_path):
+    ends, bad = [], dict(train_dataset=mirrored('train'))
+    for folder, data in (('both', {}), ('both', bad), ('alone', bad)):
+        trainer = trainer_in(tmp_path / folder, objects=data, load_best_model_at_end=True)
+        auto_average(trainer)
+        trainer.train()
+        ends.append(trainer.evaluate()['eval_loss'])
+    assert ends[0] < ends[1] == ends[2]
+
+
+def test_the_trainer_s_best_from_before_mmavg_competes(tmp_path):
+    trainer_in(tmp_path, load_best_model_at_end=True, num_train_epochs=2).train()
+    overfitting = dict(objects=dict(train_dataset=mirrored('train')), load_best_model_at_end=True)
+    averaging = auto_average(trainer := trainer_in(tmp_path, **overfitting))
+    trainer.train(resume_from_checkpoint=True)
+    assert averaging.best.step <= 8 and averaging.best.weights == 'raw'
+    assert trainer.evaluate()['eval_loss'] == trainer.state.best_metric == averaging.best.score
+
+
+def scoring(name):
+    """Settings with which the Trainer logs the negative loss under that name."""
+
+    class Predicting(Model):
+        def forward(self, x, y):
+            return {**super().forward(x, y), 'errors': self.net(x, y)}
+
+    def compute_metrics(found):
+        return {name: -float(found.predictions.mean())}
+
+    return dict(model=Predicting(Config()), objects=dict(compute_metrics=compute_metrics))
+
+
+def test_a_key_of_no_known_direction_takes_the_trainer_s(tmp_path):
+    trainer = trainer_in(tmp_path, **scoring('pearson'), greater_is_better=True)
+    averaging = auto_average(trainer, metric='pearson')
+    trainer.train()
+    assert (report(tmp_path).key, report(tmp_path).rule) == ('eval_pearson', 'greater')
+    assert averaging.best.score >= max(column(trainer.state.log_history, 'eval_pearson'))
+
+
+def test_a_mistyped_key_is_an_error_at_the_first_validation(tmp_path):
+    auto_average(trainer := trainer_in(tmp_path, **scoring('accuracy')), metric='acuracy')
+    with pytest.raises(InputError, match='does not name one metric.*eval_accuracy'):
+        trainer.train()
+    assert trainer.state.global_step == 4
+
+
+def test_adapters_of_another_scale_are_not_averaged(tmp_path, capsys):
+    peft = pytest.importorskip('peft')
+    for alpha in (8, 32):
+        lora = peft.LoraConfig(lora_alpha=alpha, target_modules=['c_attn'], fan_in_fan_out=True)
+        peft.get_peft_model(gpt2(), lora).save_pretrained(tmp_path / str(alpha))
+    line = error_of(capsys, 'average', tmp_path / '8', tmp_path / '32', '-o', tmp_path / 'mean')
+    assert 'lora_alpha: 8 and 32' in line and not (tmp_path / 'mean').exists()

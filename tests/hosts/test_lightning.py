@@ -218,3 +218,44 @@ for name in ('lightning', 'huggingface'):
 """
     loaded, first, second = commands.run('python', '-c', script).splitlines()[-3:]
     assert loaded == 'set()' and '[lightning]' in first and '[huggingface]' in second
+
+
+@pytest.mark.parametrize('mode', ['min', 'max'])
+def test_a_key_of_no_known_direction_takes_the_checkpoints(tmp_path, mode):
+    class Surprised(Module):
+        def validation_step(self, batch, batch_idx):
+            self.log('surprise', self.net(**batch).mean(), batch_size=8)
+
+    saver, averaging = (
+        ModelCheckpoint(tmp_path, monitor='surprise', mode=mode),
+        AutoAverage('surprise'),
+    )
+    fit(tmp_path, saver, averaging, module=Surprised())
+    assert report(tmp_path).rule == {'min': 'less', 'max': 'greater'}[mode]
+    scores = averaging.best.score, float(saver.best_model_score)
+    assert averaging.best.score == {'min': min, 'max': max}[mode](scores)
+
+
+def test_a_fast_dev_run_writes_nothing(tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob('*') if path.is_file()}
+
+    fit(tmp_path, AutoAverage(work_dir=tmp_path))
+    before = contents()
+    fit(tmp_path, averaging := AutoAverage(work_dir=tmp_path), fast_dev_run=True)
+    assert contents() == before and averaging.best is None
+
+
+def test_the_best_checkpoint_from_before_mmavg_competes(tmp_path):
+    def saver():
+        return ModelCheckpoint(tmp_path, monitor='val_loss', save_last=True)
+
+    def spoil(trainer, module):
+        module.net.head.bias.data += 9
+
+    fit(tmp_path, first := saver(), max_epochs=2)
+    spoiler, averaging = pl.callbacks.LambdaCallback(on_validation_start=spoil), AutoAverage()
+    fit(tmp_path, saver(), spoiler, averaging, ckpt_path=tmp_path / 'last.ckpt')
+    assert averaging.best.score == pytest.approx(float(first.best_model_score))
+    averaging.load_best(module := Module())
+    assert loss_of(module.net) == pytest.approx(averaging.best.score)

@@ -150,3 +150,29 @@ main(['report', f'{folder}/run'])
     output = commands.run('python', '-c', script, tmp_path)
     assert output.startswith('silent until here') and f'Use {best.path}: ' in output
     assert_close(weights_in(tmp_path / 'mean.pth'), reference.combine(states[3:5], [0.5, 0.5]))
+
+
+def test_two_models_cannot_share_a_folder_at_once(tmp_path):
+    first = averager(net := Net(), tmp_path)
+    train(net, first)
+    with pytest.raises(mmavg.InputError, match='a work_dir of its own'):
+        train(other := Net(), averager(other, tmp_path))
+    assert first.finish().score <= loss_of(net)
+
+
+def test_an_earlier_fold_still_finds_its_own_file(tmp_path):
+    folds = [(net, averager(net, tmp_path)) for net in (Net(), Net())]
+    for (net, averaging), epochs in zip(folds, (4, 1)):
+        train(net, averaging, epochs)
+        averaging.finish()
+    for net, averaging in folds:
+        averaging.load_best()
+        assert loss_of(net) == averaging.best.score
+
+
+def test_a_best_file_that_became_a_program_is_refused(tmp_path, monkeypatch):
+    train(net := Net(), averaging := averager(net, tmp_path))
+    torch.jit.trace(net.stem, torch.ones(3)).save(averaging.finish().path)
+    monkeypatch.setattr(torch.jit, 'load', pytest.fail)
+    with pytest.raises(mmavg.InputError, match='replaced after it was scored'):
+        averaging.load_best()
