@@ -1,4 +1,4 @@
-"""The rules for stopping, on the accuracy study's recorded runs."""
+"""The rules for stopping and for noise, on the accuracy study's recorded runs."""
 
 from itertools import product
 from statistics import mean
@@ -21,7 +21,7 @@ def test_the_page_has_the_figures_that_today_s_rules_give(recorded):
     from study.presenting import with_tables
 
     page = (ROOT / 'docs/accuracy.md').read_text(encoding='utf-8')
-    assert with_tables(page, recorded) == page
+    assert with_tables(page, recorded, ROOT / 'docs') == page
 
 
 def test_each_tuned_rate_has_three_fresh_seeds_and_a_worse_rate_on_both_sides(recorded):
@@ -54,3 +54,11 @@ def test_the_shorter_search_costs_less_than_a_tenth_of_a_point(recorded):
     found = {run: shortened_search(each, run.schedule == 'decay') for run, each in runs.items()}
     assert mean(cost for _, cost in found.values()) < 0.1
     assert max(passes for run, (passes, _) in found.items() if run.schedule == 'decay') <= 3
+
+
+def test_the_rule_for_noise_loses_seldom_and_keeps_the_mean_gain(recorded):
+    from study.replaying import gains_on_test
+
+    highest, named = zip(*(gains_on_test(each) for each in recorded.values() if each.files))
+    assert len(named) == 69 and sum(gain < 0 for gain in named) <= 3
+    assert mean(named) >= mean(highest)

@@ -10,17 +10,19 @@ from typing import Iterable
 
 from mmavg.offline.plots import COLOURS, GREY, picture
 from mmavg.text import format_table
-from study.replaying import advice_calls, shortened_search
+from study.replaying import advice_calls, gains_on_test, shortened_search
 from study.results import (
     DATA,
     DETECTORS,
     FRACTIONS,
+    HOOKS,
     SCHEDULES,
     SNOO,
     TUNING_SEED,
     Result,
     Results,
     Run,
+    load_hook_tests,
     tuned_rate,
 )
 
@@ -108,7 +110,7 @@ def rates(results: Results) -> str:
         )
         rows.append([_title(*setting), *(f'{rate:g}' for rate in tuned), reached, f'{worst:+.1f}'])
     header = ['Tuned peak rate', 'Decay', 'Held', 'Cooled', 'Epochs to match the decay']
-    return format_table([*header, 'Verdict against its own raw, worst'], rows)
+    return format_table([*header, 'Averaged against its own raw, worst'], rows)
 
 
 def candidates(results: Results) -> str:
@@ -163,11 +165,37 @@ def advice(results: Results) -> str:
     return format_table(['Advice', 'Given', 'Right'], rows)
 
 
-def with_tables(page: str, results: Results) -> str:
+def noise(results: Results) -> str:
+    gains = [gains_on_test(each) for each in results.values() if each.files]
+    rows = [
+        [name, len(found), f'{mean(found):+.2f}', sum(gain < 0 for gain in found)]
+        for name, found in zip(('The highest score', "mmavg's rule"), zip(*gains))
+    ]
+    return format_table(['File chosen by', 'Runs', 'Mean gain in test AP', 'Runs that lose'], rows)
+
+
+def hooks(tests: dict[Run, dict[str, float]], schedule: str) -> str:
+    def column(name: str) -> list[list[float]]:
+        return [
+            [tests[run][name] for run in sorted(tests) if run[:3] == (*setting, schedule)]
+            for setting in SETTINGS
+        ]
+
+    raw = column('raw')
+    gains = [list(map(_minus, column(name), raw)) for name in (*HOOKS, 'best')]
+    header = ['Test AP', 'Last raw', *(f'`{name}Hook`' for name in HOOKS), 'The named file']
+    return _with_means(header, [raw, *gains], '')
+
+
+def with_tables(page: str, results: Results, docs: Path) -> str:
     """Each table follows a comment with its name."""
-    for table in (schedules, fractions, rates, candidates, search, advice):
-        mark = f'<!-- {table.__name__} -->\n'
-        page = re.sub(rf'{mark}(\|.*\n)*', f'{mark}{table(results)}\n', page)
+    tests = load_hook_tests(docs / 'hooks.jsonl')
+    tables = {f'hooks, {each}': hooks(tests, each) for each in ('decay', 'held')}
+    for table in (schedules, fractions, rates, noise, candidates, search, advice):
+        tables[table.__name__] = table(results)
+    for name, text in tables.items():
+        mark = f'<!-- {name} -->\n'
+        page = re.sub(rf'{mark}(\|.*\n)*', f'{mark}{text}\n', page)
     return page
 
 
@@ -192,5 +220,6 @@ def plot(results: Results, path: Path) -> None:
 
 def write(results: Results, docs: Path) -> None:
     page = docs / 'accuracy.md'
-    page.write_text(with_tables(page.read_text(encoding='utf-8'), results), encoding='utf-8')
+    text = with_tables(page.read_text(encoding='utf-8'), results, docs)
+    page.write_text(text, encoding='utf-8')
     plot(results, docs / 'accuracy.png')

@@ -1,4 +1,4 @@
-"""The product's own rules for stopping, replayed on a run's recorded scores."""
+"""The product's own rules for stopping and for noise, replayed on a run's recorded scores."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Iterator
 
 from mmavg.record.advice import FEWEST_VALIDATIONS, trend
 from mmavg.record.metrics import ALIKE
+from mmavg.record.noise import is_clear_lead
 from mmavg.run.picking import Width, pick_width
 from mmavg.run.run import PASSES_AFTER_A_DECAY
 from mmavg.run.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
@@ -37,3 +38,14 @@ def advice_calls(result: Result) -> Iterator[tuple[bool, bool]]:
         found = trend(dict(enumerate(scores[:cut])))
         assert found is not None
         yield found.is_rising, max(scores[cut:]) > (1 + ALIKE) * max(scores[:cut])
+
+
+def gains_on_test(result: Result) -> tuple[float, float]:
+    """Over the last raw model: of the highest-scoring file, and of the one that mmavg names.
+
+    Of the raw models only the last was tested, so it stands for the best one.
+    """
+    pairs = [(raw, average) for (_, raw), (_, average) in zip(result.raw, result.averaged)]
+    gain = result.files['verdict'][1] - result.files['last raw'][1]
+    is_clear = is_clear_lead(max(raw for raw, _ in pairs), pairs, list(result.closing.values()))
+    return gain, gain * is_clear

@@ -13,6 +13,7 @@ DATA = {
     'bccd': (('RBC', 'WBC', 'Platelets'), (192, 128)),
     'cards': (('nine', 'ten', 'jack', 'queen', 'king', 'ace'), (128, 160)),
 }
+HOOKS = ('SWA', 'LAWA', 'EMA')
 SCHEDULES = ('decay', 'held', 'cooled')
 SNOO = 'snoo'  # On top of the cooled schedule.
 # Where the search for each schedule's rate begins.
@@ -48,7 +49,7 @@ class Result:
     raw: Curve  # Pairs of epoch and score.
     averaged: Curve
     closing: dict[str, float]  # By method, in the order of the passes.
-    # On val and on test: the last raw weights, the verdict's file and the cheap candidates.
+    # On val and on test: the last raw weights, the highest-scoring file and cheap candidates.
     files: dict[str, list[float]] = field(default_factory=dict)
 
     @property
@@ -76,3 +77,9 @@ def save(results: Results, path: Path) -> None:
 def load(path: Path) -> Results:
     rows = map(json.loads, path.read_text().splitlines())
     return {Run(*(row.pop(name) for name in Run._fields)): Result(**row) for row in rows}
+
+
+def load_hook_tests(path: Path) -> dict[Run, dict[str, float]]:
+    """Test AP of each hook's last file, the last raw one and the one that mmavg named."""
+    rows = map(json.loads, path.read_text().splitlines())
+    return {Run(*(row[name] for name in Run._fields)): row['test'] for row in rows}

@@ -17,6 +17,8 @@ from mmavg.averaging.batchnorm import refresh_batchnorm, training_batchnorms
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.cli import main
 from mmavg.files import atomic_write
+from mmavg.record.importer import load_record
+from mmavg.record.verdict import verdict
 from study.results import DATA, DETECTORS, SNOO, TUNING_SEED, Result, Run
 
 CONFIGS = Path(__file__).resolve().parents[2] / 'configs/bccd'
@@ -34,16 +36,15 @@ def fetch_backbone(path: Path) -> None:
             torch.save(weights, stream)
 
 
-def _config(run: Run, data: Path) -> Config:
+def example_config(run: Run, data: Path) -> Config:
+    """The example detector on that data, with the run's seed and peak learning rate."""
     (classes, scale), root = DATA[run.data], data / run.data
     overrides = {
         'train_cfg.max_epochs': run.epochs,
-        'train_cfg.val_interval': run.epochs if run.seed == TUNING_SEED else 2,
         'default_hooks.checkpoint.interval': run.epochs,
         'randomness.seed': run.seed,
         'model.bbox_head.num_classes': len(classes),
         'optim_wrapper.optimizer.lr': run.rate,
-        'optim_wrapper.optimizer.fused': True,  # A quarter faster on a CPU.
     }
     cfg = load_config(CONFIGS / DETECTORS[run.detector][0], overrides)
     for split in ('train', 'val', 'test'):
@@ -52,6 +53,13 @@ def _config(run: Run, data: Path) -> Config:
         next(each for each in dataset.pipeline if each.type == 'Resize').scale = scale
         if split != 'train':
             cfg[f'{split}_evaluator'].ann_file = str(root / f'{split}.json')
+    return cfg
+
+
+def _config(run: Run, data: Path) -> Config:
+    cfg = example_config(run, data)
+    cfg.train_cfg.val_interval = run.epochs if run.seed == TUNING_SEED else 2
+    cfg.optim_wrapper.optimizer.fused = True  # A quarter faster on a CPU.
     cfg.update(custom_imports=dict(imports=['study.hooks']), custom_hooks=[])
     if run.detector == 'FCOS':
         cfg.custom_hooks.append(dict(type='BFloat16FeaturesHook'))
@@ -95,7 +103,7 @@ def _score_files(run: Run, cfg: Config, folder: Path) -> dict[str, list[float]]:
     runner = build_runner(cfg)
     last = read_checkpoint(folder / f'epoch_{run.epochs}.pth')
     raw, state = last['state_dict'], last['mmavg']['swa_']
-    main(['export', str(folder), '-o', str(folder / 'verdict.pth')])
+    highest = verdict(load_record(folder)).ranking[0]  # The rule for noise is replayed later.
 
     def mix(*terms: tuple[float, Tensors]) -> Tensors:
         """Buffers are the first term's, since a negative share could make a variance negative."""
@@ -112,7 +120,7 @@ def _score_files(run: Run, cfg: Config, folder: Path) -> dict[str, list[float]]:
     narrow, wide = (average(state['other_widths'][width]) for width in (0.02, 0.125))
     candidates = {
         'last raw': raw,
-        'verdict': read_checkpoint(folder / 'verdict.pth')['state_dict'],
+        'verdict': read_checkpoint(folder / highest.path)['state_dict'],
         'half and half': mix((0.5, raw), (0.5, average(state['average']))),
         'step beyond': mix((1.25, narrow), (-0.25, wide)),
     }
