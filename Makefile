@@ -51,11 +51,11 @@ $(VENV)/.installed: setup.py
 
 $(HOSTS)/.installed: setup.py
 	$(PYTHON) -m venv $(HOSTS)
-	$(HOSTS)/bin/pip install --no-compile --editable '.[lightning,huggingface,test]' peft
+	$(HOSTS)/bin/pip install --no-compile --editable '.[lightning,huggingface,test]' peft 'jsonargparse[signatures]'
 	! $(HOSTS)/bin/pip show --quiet mmengine
 	touch $@
 
-# The diff shows that installing mmavg changes nothing else in a working environment.
+# The last line shows that installing mmavg replaces nothing in a working environment.
 $(CLASSIC)/.installed: setup.py
 	rm -rf $(CLASSIC)
 	micromamba create --yes --quiet --prefix $(abspath $(CLASSIC)) --channel conda-forge \
@@ -63,5 +63,5 @@ $(CLASSIC)/.installed: setup.py
 	$(CLASSIC)/bin/python -m pip install --quiet pytest-xdist hypothesis seaborn
 	$(CLASSIC)/bin/python -m pip list --format=freeze --exclude mmavg > $(CLASSIC)/packages.txt
 	$(CLASSIC)/bin/python -m pip install --quiet --editable .
-	$(CLASSIC)/bin/python -m pip list --format=freeze --exclude mmavg | diff $(CLASSIC)/packages.txt -
+	! $(CLASSIC)/bin/python -m pip list --format=freeze | diff $(CLASSIC)/packages.txt - | grep '^<'
 	touch $@

@@ -1,17 +1,5 @@
 """The `mmavg` scope. MMEngine imports this module when a config names a type `mmavg.X`."""
 
-from mmengine import registry
+from mmavg.integrations.mmengine.registry import HOOKS, METHODS, PARAM_SCHEDULERS
 
-from mmavg.averaging.methods import Exponential, Power, Uniform
-from mmavg.averaging.window import Window
-
-HOOKS = registry.Registry('hook', parent=registry.HOOKS, scope='mmavg', locations=['mmavg.hooks'])
-PARAM_SCHEDULERS = registry.Registry(
-    'parameter scheduler',
-    parent=registry.PARAM_SCHEDULERS,
-    scope='mmavg',
-    locations=['mmavg.schedules'],
-)
-METHODS = registry.Registry('averaging method', scope='mmavg', locations=['mmavg.averaging'])
-for _method in (Uniform, Exponential, Power, Window):
-    METHODS.register_module(module=_method)
+__all__ = ['HOOKS', 'METHODS', 'PARAM_SCHEDULERS']

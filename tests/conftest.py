@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import ROOT
 
-from mmavg.compat import use_torchvision_ops
+import mmavg
 
 # Tensors here are tiny, and parallel test workers would fight over threads.
 torch.set_num_threads(1)
@@ -25,11 +25,11 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker('det') or item.get_closest_marker('compiled'):
         if find_spec('mmdet') is None:
             pytest.skip('needs MMDetection')
-        use_torchvision_ops()
+        mmavg.compat.use_torchvision_ops()
     for marker in item.iter_markers('toolbox'):
         if find_spec(marker.args[0]) is None:
             pytest.skip(f'needs {marker.args[0]}')
-        use_torchvision_ops()
+        mmavg.compat.use_torchvision_ops()
     if item.get_closest_marker('compiled'):
         folders = find_spec('mmcv').submodule_search_locations
         if PathFinder.find_spec('_ext', folders) is None:

@@ -20,7 +20,7 @@ from study import presenting, results
 from study.results import DATA, DETECTORS, FRACTIONS, SCHEDULES, SNOO, TUNING_SEED, Result, Run
 from study.runs import fetch_backbone, train_and_score
 
-from mmavg.files import atomic_write
+from mmavg.utils.files import atomic_write
 
 DOCS = Path(__file__).resolve().parents[1] / 'docs'
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Measure mmavg's time and memory, beside other libraries. docs/speed.md has the method."""
+"""ValidationSetup mmavg's time and memory, beside other libraries. docs/speed.md has the method."""
 
 from __future__ import annotations
 

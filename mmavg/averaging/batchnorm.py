@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.isolation import preserved
-from mmavg.compat.modules import is_instance_norm, uncompiled
-from mmavg.ranks import failing_together, from_all_ranks
+from mmavg.utils.modules import is_instance_norm, uncompiled
+from mmavg.utils.ranks import failing_together, from_all_ranks
 
 Batch = TypeVar('Batch')
 

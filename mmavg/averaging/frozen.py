@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.live import LiveTensors
-from mmavg.compat.modules import walk
+from mmavg.utils.modules import walk
 
 
 class Frozen:
@@ -29,7 +29,7 @@ class Frozen:
     def names(self) -> set[str]:
         return set(self._parameters)
 
-    def thawed(self) -> set[str]:
+    def unfrozen(self) -> set[str]:
         return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
 
     def changed(self) -> set[str]:

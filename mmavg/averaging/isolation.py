@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmavg.compat.modules import INTERNAL_ATTRIBUTES, unwrap
+from mmavg.utils.modules import INTERNAL_ATTRIBUTES, unwrap
 
 # Far enough for `head.assigner.history`, and short of the object graph behind a stray reference.
 _DEPTH = 3

@@ -9,8 +9,8 @@ from typing import AbstractSet, Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmavg.compat.modules import parts_of, walk
-from mmavg.compat.sharding import local, reshard
+from mmavg.utils.modules import parts_of, walk
+from mmavg.utils.sharding import local, reshard
 
 
 class _Layouts:

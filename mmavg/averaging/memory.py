@@ -13,11 +13,11 @@ from typing import Any, Mapping, NamedTuple
 import torch
 from torch import Tensor
 
-from mmavg.compat.modules import versions_of, with_versions
-from mmavg.compat.safe_loading import load_restricted
-from mmavg.errors import InputError, check_choice, check_int
-from mmavg.files import PathLike, atomic_write
-from mmavg.version import FORMAT, check_format
+from mmavg.utils.errors import InputError, check_choice, check_int
+from mmavg.utils.files import PathLike, atomic_write
+from mmavg.utils.modules import versions_of, with_versions
+from mmavg.utils.safe_loading import load_restricted
+from mmavg.utils.version import FORMAT, check_format
 
 _FILE_NAME = 'weight_memory.pth'
 

@@ -6,11 +6,12 @@ import math
 from functools import lru_cache
 from typing import Any, Callable, List, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmavg.averaging.store import Store
-from mmavg.errors import check_between
+from mmavg.utils.errors import check_between
 
 AvgFn = Callable[[Tensor, Tensor, Tensor], Tensor]
 MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
@@ -126,15 +127,9 @@ class Power(Method):
 
 @lru_cache(maxsize=None)
 def power_exponent(sigma_rel: float) -> float:
-    """Solve sigma_rel^2 = (g+1) / ((g+2)^2 (g+3)) for g >= 0, where the right side falls."""
-    low, high = 0.0, 1 / sigma_rel
-    for _ in range(100):
-        g = (low + high) / 2
-        if (g + 1) / ((g + 2) ** 2 * (g + 3)) > sigma_rel**2:
-            low = g
-        else:
-            high = g
-    return low
+    """Solve sigma_rel^2 = (g+1) / ((g+2)^2 (g+3)) for g >= 0, which is a cubic equation."""
+    inverse = sigma_rel**-2
+    return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
 
 
 class Weighted(Method):

@@ -9,14 +9,14 @@ from typing import AbstractSet, Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from mmavg.averaging.copying import copy_around, follow_unaveraged_state, in_training_mode
 from mmavg.averaging.live import LiveTensors, put, restored
 from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
 from mmavg.averaging.store import Store, step_together
 from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
-from mmavg.averaging.twin import follow_unaveraged_state, in_training_mode, make_twin
-from mmavg.compat.modules import walk
-from mmavg.compat.sharding import distributed_like, local
-from mmavg.errors import InputError, check_bool, check_choice
+from mmavg.utils.errors import InputError, check_bool, check_choice
+from mmavg.utils.modules import walk
+from mmavg.utils.sharding import distributed_like, local
 
 MODES = ('parameters', 'state_dict')
 
@@ -68,7 +68,7 @@ class AveragedModel(nn.Module):
         self._store = Store(resolve_device(device))
         self._live = LiveTensors(model)
         self._twins: list[nn.Module] = []  # In a list, so that it is no submodule.
-        self._meanless = without_a_mean(
+        self._copied = without_a_mean(
             self._live.tensors, self._live.untrained_names, check_patterns(copy)
         )
         self._bind(self._live)
@@ -81,7 +81,7 @@ class AveragedModel(nn.Module):
     def module(self) -> nn.Module:
         """A copy of the model, made on first use, that shares the average's tensors."""
         if not self._twins:
-            self._twins.append(make_twin(self._live, self._all_tensors(), self._store.device))
+            self._twins.append(copy_around(self._live, self._all_tensors(), self._store.device))
         return self._twins[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,13 +141,13 @@ class AveragedModel(nn.Module):
         sources = {n: tensor for n, tensor in live.tensors.items() if n not in self._left_out}
         for name, tensor in sources.items() if stored else ():
             if name not in stored or stored[name].shape != tensor.shape:
-                self._meanless.add(name)  # It has no history to average with.
-        buffers = live.buffer_names - self._meanless
+                self._copied.add(name)  # It has no history to average with.
+        buffers = live.buffer_names - self._copied
         if self.use_buffers:
-            self._store.bind(sources, self._meanless, guarded=buffers)
+            self._store.bind(sources, self._copied, guarded=buffers)
         else:
             statistics = {name for name in buffers if name.endswith(STATISTICS)}
-            self._store.bind(sources, self._meanless | buffers, guarded=statistics)
+            self._store.bind(sources, self._copied | buffers, guarded=statistics)
         self._live = live
         if self._store.tensors is not stored:
             self._twins.clear()
@@ -157,8 +157,8 @@ class AveragedModel(nn.Module):
         former = {id(tensor): name for name, tensor in self._live.registered.items()}
         for name, tensor in live.registered.items():
             if name not in self._store.tensors and (old := former.get(id(tensor))):
-                if old in self._meanless:
-                    self._meanless.add(name)
+                if old in self._copied:
+                    self._copied.add(name)
                 for tensors in (self._store.tensors, *self.method.snapshots):
                     if old in tensors:
                         tensors[name] = tensors[old]
@@ -212,13 +212,13 @@ class AveragedModel(nn.Module):
         # Cached views and addresses mean nothing in a copy, so a copy is built anew.
         return {
             'arguments': (self._live.model, self._store.device, None, self.mode, self.method),
-            'copied': self._meanless,
+            'copied': self._copied,
             'state': self.state_dict(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         AveragedModel.__init__(self, *state['arguments'])
-        self._meanless |= state['copied']
+        self._copied |= state['copied']
         self._bind(self._live)
         self.load_state_dict(state['state'])
 
@@ -260,8 +260,8 @@ class AveragedModel(nn.Module):
 
         take('n_averaged', self.n_averaged)
         with ExitStack() as stack:
-            for twin in self._twins:
-                stack.enter_context(in_training_mode(twin))
+            for clone in self._twins:
+                stack.enter_context(in_training_mode(clone))
             for name, tensor in self._store.tensors.items():
                 tensor.copy_(take(f'module.{name}', tensor))
         for name in (*_with_extra_state(self._live.model), *self._left_out):
@@ -320,9 +320,9 @@ class TrackedAverage(AveragedModel):
             return
         if any(each._live is not live for each in others) or not live.describes(live.model):
             live = LiveTensors(live.model)
-            meanless = set().union(*(each._meanless for each in averages))
+            unaveraged = set().union(*(each._copied for each in averages))
             for average in averages:
-                average._meanless = set(meanless)
+                average._copied = set(unaveraged)
                 average._bind(live)
         step_together([each._store for each in averages], shares)
         for average in averages:

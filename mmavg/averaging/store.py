@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmavg.compat.kernels import flatten_all, lerp_all
+from mmavg.utils.kernels import flatten_all, lerp_all
 
 _CPU = torch.device('cpu')
 _CACHE_LINE = 64

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmavg.averaging.store import is_float
-from mmavg.errors import InputError
+from mmavg.utils.errors import InputError
 
 STATISTICS = ('running_mean', 'running_var')
 

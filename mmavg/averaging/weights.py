@@ -13,9 +13,9 @@ from mmavg.averaging.isolation import preserved, private_random_streams
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
 from mmavg.averaging.mixing import mixed
 from mmavg.averaging.model import TrackedAverage
-from mmavg.compat.modules import renamed, unwrap, without_wrappers
-from mmavg.errors import InputError, describe_mismatch
-from mmavg.ranks import failing_together, on_rank_zero, world_size
+from mmavg.utils.errors import InputError, describe_mismatch
+from mmavg.utils.modules import renamed, unwrap, without_wrappers
+from mmavg.utils.ranks import failing_together, on_rank_zero, world_size
 
 
 class Weights(Protocol):
@@ -80,7 +80,7 @@ class Mix:
 
 
 @contextmanager
-def holding(
+def swapped_in(
     model: nn.Module,
     weights: Weights,
     backup_device: torch.device | None = None,

@@ -10,8 +10,8 @@ from torch import Tensor
 from mmavg.averaging.memory import WeightMemory
 from mmavg.averaging.methods import Method
 from mmavg.averaging.store import Store, concatenate
-from mmavg.compat.kernels import lerp_all, subtract_all
-from mmavg.errors import check_int
+from mmavg.utils.errors import check_int
+from mmavg.utils.kernels import lerp_all, subtract_all
 
 # Subtracting a snapshot whose squared norm is this far above the rest would leave its rounding
 # error behind in the mean.

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field, fields
-from importlib import import_module
 from numbers import Integral, Real
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Dict, Mapping, TypeVar
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from mmavg.averaging.methods import method_in_words
-from mmavg.compat.modules import versions_of, with_versions
-from mmavg.errors import InputError
-from mmavg.files import PathLike
-from mmavg.version import FORMAT, check_format
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import PathLike
+from mmavg.utils.modules import versions_of, with_versions
+from mmavg.utils.version import FORMAT, check_format
 
 KEY = 'mmavg'
 START_KEY = 'mmavg_start'  # In a training checkpoint's meta: the id of the start that saved it.
@@ -36,16 +36,6 @@ def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
 
 
 @dataclass(frozen=True)
-class RawBest:
-    """The best unprefixed score so far, which an average had to beat."""
-
-    key: str
-    rule: str
-    score: float
-    step: int
-
-
-@dataclass(frozen=True)
 class AveragedInfo:
     """What an averaged file says of itself."""
 
@@ -59,7 +49,6 @@ class AveragedInfo:
     by_epoch: bool | None = None
     prefix: str | None = None
     run_id: str | None = None
-    plain_best: RawBest | None = None
     sources: list[str] | None = None
 
     @property
@@ -68,7 +57,7 @@ class AveragedInfo:
         return f'{words}, BatchNorm refreshed' if self.update_bn else words
 
     def stored(self) -> dict[str, object]:
-        entries = _stored(self)
+        entries = {'format': FORMAT, **vars(self)}
         if self.sources is None:
             del entries['sources']
         return entries
@@ -85,35 +74,23 @@ class TrackState:
     sampled: list[int]  # The first and the latest sampled step.
     average: StateDict | None
     run_id: str | None = None
-    plain_best: RawBest | None = None
-    published: list[str] = field(default_factory=list)
     # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
     other_widths: dict[float, StateDict] | None = None
     is_fitted: bool = False  # Whether the hook chose its timing or method to fit the run.
 
     def stored(self) -> dict[str, object]:
-        return _stored(self)
-
-
-def _stored(entry: AveragedInfo | TrackState) -> dict[str, object]:
-    best = entry.plain_best and vars(entry.plain_best)
-    return {'format': FORMAT, **vars(entry), 'plain_best': best}
-
-
-def _restored(cls: type[T], stored: Mapping[str, Any]) -> T:
-    best = stored.get('plain_best')
-    return from_stored(cls, {**stored, 'plain_best': best and RawBest(**best)})
+        return {'format': FORMAT, **vars(self)}
 
 
 def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
     """None for anything but an averaged file."""
     stored = (checkpoint.get('meta') or {}).get(KEY)
-    return None if stored is None else _restored(AveragedInfo, stored)
+    return None if stored is None else from_stored(AveragedInfo, stored)
 
 
 def track_states(checkpoint: Checkpoint) -> dict[str, TrackState]:
     """By prefix."""
-    return {p: _restored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
+    return {p: from_stored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
 
 
 def check_versions(checkpoint: Checkpoint, name: str) -> None:
@@ -152,14 +129,6 @@ def is_safetensors(path: PathLike) -> bool:
     return str(path).lower().endswith('.safetensors')
 
 
-def require_safetensors() -> ModuleType:
-    try:
-        import_module('safetensors.torch')
-    except ImportError:
-        raise InputError('.safetensors files need a package: pip install safetensors') from None
-    return import_module('safetensors')
-
-
 def save_torch(checkpoint: Checkpoint, path: Path) -> None:
     with open(path, 'wb') as stream:  # Given a name, torch would store it in the file.
         torch.save(checkpoint, stream)
@@ -174,10 +143,10 @@ def save_safetensors(checkpoint: Checkpoint, path: Path) -> None:
         tensors[key] = value.clone(memory_format=torch.contiguous_format)
     metadata = {'format': 'pt', 'meta': json.dumps(checkpoint['meta'])}
     path.touch()
-    library, mode = require_safetensors(), path.stat().st_mode
+    mode = path.stat().st_mode
     try:
         # In memory it would take two more copies.
-        library.torch.save_file(tensors, str(path), metadata)
-    except library.SafetensorError as error:
+        save_file(tensors, str(path), metadata)
+    except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(mode)  # The library may have put a private file in its place.

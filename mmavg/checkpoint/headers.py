@@ -13,6 +13,7 @@ from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import (
     EXPORT_KEY,
     FOLDER_META,
+    KEY,
     ROWS_KEY,
     START_KEY,
     AveragedInfo,
@@ -21,8 +22,8 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
-from mmavg.compat.safe_loading import history_of
-from mmavg.files import fingerprint
+from mmavg.utils.files import fingerprint
+from mmavg.utils.safe_loading import history_of
 
 # All that `export` leaves of a meta.
 _EXPORTED = {'dataset_meta', 'cfg', EXPORT_KEY}
@@ -35,6 +36,8 @@ class Header:
     damage: str | None = None
     info: AveragedInfo | None = None
     rows: str = ''  # Of the run record, as the file's writer put them there.
+    # Only in an averaged file from before there were records: the raw score that it had to beat.
+    plain_best: dict[str, Any] | None = None
     is_export: bool = False
     resumable: bool = False
     stock_ema: bool = False
@@ -101,6 +104,7 @@ def header_of(checkpoint: Checkpoint) -> Header:
     timings = histories.get('train/time', ())
     return Header(
         info=averaged_info(checkpoint),
+        plain_best=(meta.get(KEY) or {}).get('plain_best'),
         rows=str(meta.get(ROWS_KEY, '')),
         is_export=EXPORT_KEY in meta
         or (checkpoint.keys() == {'meta', 'state_dict'} and meta.keys() <= _EXPORTED),

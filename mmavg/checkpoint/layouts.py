@@ -14,8 +14,8 @@ from mmavg.checkpoint.format import (
     averaged_info,
     track_states,
 )
-from mmavg.compat.modules import versions_of, with_versions, without_wrappers
-from mmavg.errors import InputError
+from mmavg.utils.errors import InputError
+from mmavg.utils.modules import versions_of, with_versions, without_wrappers
 
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
 _STOCK_EMA_KEY = 'ema_state_dict'
@@ -60,10 +60,12 @@ def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> Stat
     if has_stock_ema(checkpoint):
         weights.update(under(_WRAPPER, checkpoint[_STOCK_EMA_KEY]))
     # MMDetection 2.x swaps too, and keeps every layer's other weights in buffers named after it.
-    twins = {key: 'ema_' + str(key).replace('.', '_') for key in weights}
-    layers = [twin for key, twin in twins.items() if str(key).endswith('.weight')]
-    if 2 * sum(twin in weights for twin in layers) > len(layers):
-        weights.update({key: weights.pop(twin) for key, twin in twins.items() if twin in weights})
+    copies = {key: 'ema_' + str(key).replace('.', '_') for key in weights}
+    layers = [clone for key, clone in copies.items() if str(key).endswith('.weight')]
+    if 2 * sum(clone in weights for clone in layers) > len(layers):
+        weights.update(
+            {key: weights.pop(clone) for key, clone in copies.items() if clone in weights}
+        )
     return weights
 
 

@@ -16,7 +16,7 @@ from mmavg.checkpoint.format import (
     save_safetensors,
     save_torch,
 )
-from mmavg.errors import InputError
+from mmavg.utils.errors import InputError
 
 _STEMS = (
     'adapter_model.safetensors',

@@ -8,26 +8,27 @@ import re
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, ContextManager, Mapping
+from typing import IO, Any, Mapping
+
+from safetensors import safe_open
 
 from mmavg.checkpoint.format import (
     Checkpoint,
     StateDict,
     check_versions,
     is_safetensors,
-    require_safetensors,
 )
 from mmavg.checkpoint.layouts import stored_weights
 from mmavg.checkpoint.model_folders import read_folder
-from mmavg.compat.safe_loading import (
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import PathLike
+from mmavg.utils.safe_loading import (
     ForbiddenObjectsError,
     TorchScriptError,
     load_restricted,
     load_unrestricted,
     load_without_objects,
 )
-from mmavg.errors import InputError
-from mmavg.files import PathLike
 
 _TRUST = 'If you trust its author, pass --trust-checkpoints.'
 
@@ -93,13 +94,6 @@ def read_weights(path: Path) -> StateDict:
     return stored_weights(read_checkpoint(path, lazy=True, skip_objects=True), path)
 
 
-def reading_safely(trust: bool = False) -> ContextManager[None]:
-    """Send every checkpoint that MMEngine loads, from any scheme, through `read_checkpoint`."""
-    from mmavg.compat.mmengine_loading import loading_through
-
-    return loading_through(partial(read_checkpoint, trust=trust))
-
-
 def _explain(name: str, error: Exception) -> InputError:
     # Protocols 4 and 5 open with the opcode 149 (FRAME), or for a short pickle with 142 to 148.
     if re.search(r'Unsupported operand 14[2-9]\b', str(error)):
@@ -129,7 +123,7 @@ def _check_structure(checkpoint: object, name: str) -> None:
 
 
 def _read_safetensors(path: str) -> Checkpoint:
-    with require_safetensors().safe_open(path, framework='pt') as stream:
+    with safe_open(path, framework='pt') as stream:
         state_dict = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
         meta = (stream.metadata() or {}).get('meta')
     return {'state_dict': state_dict, **({} if meta is None else {'meta': json.loads(meta)})}

@@ -14,16 +14,16 @@ from typing import TextIO
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmavg.building import add_auto_average, build_runner
-from mmavg.checkpoint.reading import reading_safely
-from mmavg.checkpoint.work_dir import RECORD_NAME
-from mmavg.compat import use_torchvision_ops
+from mmavg.commands.report import PLOT_NAME, report
 from mmavg.demo.config import demo_config
 from mmavg.demo.shapes import write_dataset
-from mmavg.errors import InputError
-from mmavg.offline.report import PLOT_NAME, report
-from mmavg.record.importer.logs import log_folders
-from mmavg.record.metrics import Metrics, prefixed
+from mmavg.integrations.mmengine.config import add_auto_average, build_runner
+from mmavg.integrations.mmengine.loading import reading_safely
+from mmavg.integrations.mmengine.torchvision_ops import use_torchvision_ops
+from mmavg.utils.errors import InputError
+from mmavg.workdir.checkpoints import RECORD_NAME
+from mmavg.workdir.importer.logs import log_folders
+from mmavg.workdir.metrics import Metrics, prefixed
 
 _METRIC = 'coco/bbox_mAP'
 _CONFIG_NAME = 'mmavg_demo.py'

@@ -216,10 +216,10 @@ def test_applied_to_restores_the_model_after_an_exception():
 def test_module_shares_the_average_and_not_the_model():
     model = network()
     averaged = AveragedModel(model)
-    twin = averaged.module
+    clone = averaged.module
     states = feed(averaged, model, 3)
-    assert averaged.module is twin
-    assert_same(twin.state_dict(), weights(averaged))
+    assert averaged.module is clone
+    assert_same(clone.state_dict(), weights(averaged))
     assert_same(model.state_dict(), states[-1])
 
 

@@ -9,8 +9,8 @@ from support.runs import averaged
 from support.toy import At, Recorder, snapshot
 
 from mmavg import add_swa_phase
-from mmavg.building import build_runner, load_config
-from mmavg.checkpoint.reading import reading_safely
+from mmavg.integrations.mmengine.config import build_runner, load_config
+from mmavg.integrations.mmengine.loading import reading_safely
 
 pytestmark = pytest.mark.det
 RECIPES = sorted((ROOT / 'configs/swa').glob('*.py'))

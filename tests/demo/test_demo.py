@@ -6,7 +6,7 @@ from mmengine.device import get_device
 from support.commands import as_json, error_of, mmavg, printed
 from support.runs import averaged
 
-from mmavg.checkpoint.reading import reading_safely
+from mmavg.integrations.mmengine.loading import reading_safely
 
 pytestmark = [pytest.mark.det, pytest.mark.slow]
 

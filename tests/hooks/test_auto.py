@@ -13,9 +13,9 @@ from support.toy import Fit, Toy
 from torch import nn
 
 from mmavg import Power, report
-from mmavg.run.cadence import ThinningCadence
-from mmavg.run.picking import Width
-from mmavg.run.tracks import WidthsTrack
+from mmavg.training.cadence import ThinningCadence
+from mmavg.training.search import Width
+from mmavg.training.tracks import WidthsTrack
 
 
 def power_ema(states, sigma_rel):

@@ -9,7 +9,7 @@ from support.runs import EPOCH, averaged, build, load, log_text, toy_config
 from support.toy import At, Stop, stop
 
 from mmavg import InputError
-from mmavg.run import room
+from mmavg.training import room
 
 RELEASED = FIXTURES / 'format_1/first_defaults'
 

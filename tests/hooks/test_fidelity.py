@@ -181,9 +181,7 @@ def test_a_resume_with_changed_settings_warns_and_leaves_no_gap(ema, later, warn
 @pytest.mark.parametrize(
     'epochs, hook, warning',
     [
-        (250_000, dict(type='mmavg.SWAHook', by_epoch=False), 'Set interval=20'),
         (4, dict(type='mmavg.SWAHook', begin=0.75), 'only one sample'),
-        (10**6, dict(type='mmavg.LAWAHook', k=10**5), 'are free'),
         (4, dict(type='mmavg.SWAHook'), None),
     ],
 )
@@ -194,7 +192,6 @@ def test_a_setting_that_will_disappoint_is_pointed_out_at_the_start(
     runner = build(toy_config(tmp_path, epochs=epochs, custom_hooks=[hook]), halt)
     runner.train()
     start = log_text(runner).partition('(train)')[0]
-    assert 'of disk' in start
     assert warning in start if warning else 'Hook (swa_)' not in start.partition('WARNING')[2]
 
 

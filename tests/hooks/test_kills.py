@@ -12,7 +12,7 @@ from support.runs import Case, averaged
 pytestmark = pytest.mark.slow
 # A fork server, since starting an interpreter takes longer than these runs.
 PROCESSES = multiprocessing.get_context('forkserver')
-PROCESSES.set_forkserver_preload(['torch._dynamo', 'mmavg.hooks'])
+PROCESSES.set_forkserver_preload(['torch._dynamo', 'mmavg.integrations.mmengine.hooks'])
 
 
 def exit_code(case, *kill):

@@ -16,7 +16,7 @@ from support.runs import Case, averaged, deployed, load, log_text
 from support.toy import At, Stop, Toy, scripted, stop
 
 from mmavg import AveragedModel, Uniform, report
-from mmavg.record.importer import load_record
+from mmavg.workdir.importer import load_record
 
 
 def best_score(path):

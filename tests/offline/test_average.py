@@ -9,8 +9,8 @@ from support.reference import assert_close, assert_same, assert_same_as_on_the_c
 from support.runs import Case, averaged, build, load, toy_config
 from support.toy import Toy, snapshot
 
-from mmavg.building import build_runner
-from mmavg.checkpoint.reading import reading_safely
+from mmavg.integrations.mmengine.config import build_runner
+from mmavg.integrations.mmengine.loading import reading_safely
 
 
 def weights(number):
@@ -329,5 +329,5 @@ def test_files_that_do_not_belong_together_need_a_flag(
 
 
 def test_too_many_checkpoints_are_refused(folder, out, capsys, monkeypatch):
-    monkeypatch.setattr('mmavg.checkpoint.work_dir.MAX_CHECKPOINTS', 10)
+    monkeypatch.setattr('mmavg.workdir.checkpoints.MAX_CHECKPOINTS', 10)
     assert 'reads up to 10' in error_of(capsys, 'average', folder, '--last', 2, '-o', out)

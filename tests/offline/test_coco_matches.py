@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmavg.offline.coco_matches import bootstrap_counts, matches_behind, matches_of
+from mmavg.commands.coco_matches import bootstrap_counts, matches_behind, matches_of
 
 pytestmark = pytest.mark.det
 IMAGES, CATEGORIES = 12, [1, 2, 5, 7]

@@ -13,9 +13,10 @@ from support.commands import error_of, saved
 from support.runs import Case, build, load, toy_config
 from support.toy import Toy
 
-from mmavg import InputError, compare, report, text
-from mmavg.offline.coco_matches import ClassMatches, Matches
-from mmavg.offline.compare import paired_interval
+from mmavg import InputError, compare, report
+from mmavg.commands.coco_matches import ClassMatches, Matches
+from mmavg.commands.compare import paired_interval
+from mmavg.utils import text
 
 IMAGES, CLASSES = 40, ('cat', 'dog')
 
@@ -147,7 +148,7 @@ def test_scores_are_the_log_s_also_where_pycocotools_miscounts(setup, capsys, me
     setup.write_labels(first_id=0)
     logged = build(setup.config(**metric), model=Finder((9, 9))).val()['coco/bbox_mAP']
     file = setup.file(9, 9)
-    with text.printing_notices():
+    with text.printing():
         result = compare(setup.config(**metric), file, file)
     assert round(result.scores[0], 3) == logged < recall_as_ap(9) - 0.01
     assert 'has the id 0' in capsys.readouterr().err
@@ -255,7 +256,7 @@ def test_another_metric_is_compared_on_the_asked_split_and_noted_in_both_runs(
         f'A: {a}',
         f'B: {b}',
         '|          | A      | B      | B - A   |',
-        '| -------- | ------ | ------ | ------- |',
+        '|----------|--------|--------|---------|',
         '| toy/size | 3.0000 | 5.0000 | +2.0000 |',
         f'B - A is +2.0000.{lower} That is the plain difference: only COCO box and mask AP get an '
         'interval.',
@@ -277,7 +278,7 @@ def test_without_a_flag_the_key_is_the_config_s_and_then_the_run_s(swa, tmp_path
         assert compare(swa.config(**script), *files).key == 'toy/recall'
     for key, found in (('f1', 'toy/f1'), ('AP50', 'toy/mAP')):
         cfg = swa.config(default_hooks__checkpoint__save_best=key, **script)
-        with text.printing_notices():
+        with text.printing():
             assert compare(cfg, *files).key == found
     output = capsys.readouterr()
     assert "Cannot follow 'AP50'" in output.err and f'Scored {stranger}' in output.out
@@ -320,7 +321,7 @@ def test_a_split_that_is_only_formatted_is_refused(setup):
 
 @pytest.mark.det
 def test_without_both_files_matches_there_is_no_interval(setup, monkeypatch):
-    module = sys.modules['mmavg.offline.compare']
+    module = sys.modules['mmavg.commands.compare']
     finders = iter([module.matches_behind, lambda *_: None])
     monkeypatch.setattr(module, 'matches_behind', lambda *found: next(finders)(*found))
     assert compare(setup.config(), setup.file(1, 1), setup.file(9, 9)).interval is None
@@ -337,3 +338,16 @@ def test_a_flaw_in_the_labels_is_named(setup, tmp_path, capsys, old, new, words)
     for command in (('compare', config, setup.file(1, 2), setup.file(3, 4)), ('train', config)):
         line = error_of(capsys, *command)
         assert words in line and str(setup.labels) in line
+
+
+@pytest.mark.det
+@pytest.mark.parametrize(
+    'old, new, words',
+    [('{', '\ufeff{', 'BOM'), ('}]}', '}', 'JSONDecodeError'), ('"image_id"', '"img"', 'image_id')],
+)
+def test_labels_that_cannot_be_read_are_named(setup, tmp_path, capsys, old, new, words):
+    setup.labels.write_text(setup.labels.read_text().replace(old, new, 1), encoding='utf-8')
+    config = saved(setup.config(), tmp_path / 'config.py')
+    for command in (('compare', config, setup.file(1, 2), setup.file(3, 4)), ('train', config)):
+        line = error_of(capsys, *command)
+        assert words in line and f'Cannot read the annotation file {setup.labels}' in line

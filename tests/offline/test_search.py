@@ -9,9 +9,9 @@ from support.runs import NOISY, Case, averaged, loader
 from support.toy import At, Fit, Toy
 
 from mmavg.cli import main
-from mmavg.offline.candidates import explore
-from mmavg.record.metrics import Criterion
-from mmavg.run.picking import Contest
+from mmavg.commands.candidates import explore
+from mmavg.training.search import Search
+from mmavg.workdir.metrics import Criterion
 
 
 @pytest.fixture
@@ -115,11 +115,11 @@ def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
 def explored(paths, budget, goodness):
     folder = SimpleNamespace(improves=lambda *_: False)
     criterion = Criterion('y', 'greater')
-    contest = Contest(
+    search = Search(
         folder, '', budget, lambda each: {'y': goodness(each)}, lambda _: criterion, None
     )
-    explore(tuple(paths), [], [], False, contest)
-    return list(contest.scores)
+    explore(tuple(paths), [], [], False, search)
+    return list(search.scores)
 
 
 @pytest.mark.parametrize('seed', range(30))

@@ -8,7 +8,7 @@ from support.runs import interrupt, log_text
 from support.toy import scripted
 
 from mmavg import report
-from mmavg.record.advice import trend
+from mmavg.workdir.advice import rising_since
 
 RISING = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
 
@@ -32,10 +32,9 @@ def test_a_rising_average_gets_a_command_that_trains_longer(auto, tmp_path, flag
 
 
 @pytest.mark.parametrize('end', [[0.5, 0.5, 0.501], [0.4, 0.3, 0.2]], ids=['flat', 'falling'])
-def test_an_average_that_has_stopped_rising_gets_no_resume(case, end):
-    advice = advice_after(case, [0] * 6, [0.1, 0.2, 0.5, *end])
-    assert 'flat or falling' in advice and '--resume' not in advice
-    assert advice.endswith(f' {case.step(3)} brought nothing.')
+def test_an_average_that_has_stopped_rising_gets_no_advice(case, end):
+    runner = case.train(val_evaluator=scripted([0] * 6, [0.1, 0.2, 0.5, *end]))
+    assert report(case.folder).advice is None and 'Advice' not in log_text(runner)
 
 
 def test_a_falling_loss_is_a_rising_score(swa):
@@ -72,23 +71,23 @@ def test_a_stopped_run_is_told_to_finish(swa):
 
 def test_a_trend_is_that_of_the_last_quarter():
     rising = dict(enumerate(range(1, 9), 1))
-    assert trend(rising) == (True, 6) and trend({**rising, 8: 6}) == (False, 7)
-    assert trend({**rising, 6: 9}) == (False, 6) and trend({1: 1, 2: 2}) is None
-    assert trend({1: -5, 2: -1.001, 3: -1}) == (False, 2)
+    assert rising_since(rising) == 6
+    for curve in ({**rising, 8: 6}, {**rising, 6: 9}, {1: -5, 2: -1.001, 3: -1}):
+        assert rising_since(curve) is None
 
 
 def test_small_steady_gains_are_a_rise_and_a_plateau_is_none():
-    assert trend({20: -3.802, 40: -3.781, 60: -3.754, 80: -3.729}) == (True, 20)
-    assert trend({1: 0.3, 2: 0.5, 3: 0.501, 4: 0.502}) == (False, 2)
-    assert trend({1: 0.5, 2: 0.501, 3: 0.502, 4: 0.503}) == (False, 1)
+    assert rising_since({20: -3.802, 40: -3.781, 60: -3.754, 80: -3.729}) == 20
+    assert rising_since({1: 0.3, 2: 0.5, 3: 0.501, 4: 0.502}) is None
+    assert rising_since({1: 0.5, 2: 0.501, 3: 0.502, 4: 0.503}) is None
 
 
 def test_without_optimizer_hooks_the_log_tells_of_a_decay(swa, monkeypatch):
-    monkeypatch.setattr('mmavg.run.course.Course.read_rate', lambda *_: None)
+    monkeypatch.setattr('mmavg.training.course.Course.read_rate', lambda *_: None)
     decay = dict(type='ExponentialLR', gamma=0.1)
     assert 'decayed to 1.0%' in advice_after(swa, [1] * 3, [1] * 3, param_scheduler=decay)
 
 
 def test_a_flat_average_says_nothing_against_a_raw_model_that_improves(swa):
     advice = advice_after(swa, [0.3, 0.4, 0.5, 0.7, 0.8, 0.9], [0.4] * 6)
-    assert 'brought nothing' not in advice and 'still rising' in advice
+    assert 'still rising' in advice

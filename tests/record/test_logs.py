@@ -9,8 +9,8 @@ from support.runs import averaged, build, toy_config
 from support.toy import At
 
 from mmavg import build_runner
-from mmavg.checkpoint.reading import reading_safely
-from mmavg.record.importer import logs
+from mmavg.integrations.mmengine.loading import reading_safely
+from mmavg.workdir.importer import logs
 
 
 def scores(capsys, folder):
@@ -83,5 +83,5 @@ def test_a_long_log_is_streamed_and_a_huge_one_refused(tmp_path, capsys, monkeyp
     tracemalloc.stop()
     assert peak < log_of(tmp_path).stat().st_size / 3
     logs._read_log.cache_clear()
-    monkeypatch.setattr('mmavg.record.importer.logs.MAX_LOG_BYTES', 10**6)
-    assert 'reads logs up to 1.0 MB' in error_of(capsys, 'report', tmp_path)
+    monkeypatch.setattr('mmavg.workdir.importer.logs.MAX_LOG_BYTES', 10**6)
+    assert 'reads logs up to 1.00MB' in error_of(capsys, 'report', tmp_path)

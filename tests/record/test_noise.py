@@ -6,7 +6,7 @@ import pytest
 from support.runs import deployed, log_text
 from support.toy import scripted
 
-from mmavg.record.noise import is_clear_lead
+from mmavg.workdir.noise import is_clear_lead
 
 RUNS = 400
 

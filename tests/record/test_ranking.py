@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from mmavg.record.metrics import Preference
-from mmavg.record.rows import File, Problem, RunRecord, Start, Validation
-from mmavg.record.verdict import Best, summary, verdict
-from mmavg.record.wording import format_verdict
-from mmavg.record.yardstick import Measure
+from mmavg.workdir.metrics import Preference
+from mmavg.workdir.ranking import Best, rank_files, summary
+from mmavg.workdir.record import File, Problem, RunRecord, Start, Validation
+from mmavg.workdir.validation_id import ValidationSetup
+from mmavg.workdir.wording import format_ranking
 
 
 def start(name, yardstick='y', **fields):
@@ -31,11 +31,11 @@ def scored(step, score, tag='raw', of='a'):
 def verdict_of(*rows, **settings):
     record = RunRecord(Path('run'))
     record.add(*rows)
-    return verdict(record, **settings)
+    return rank_files(record, **settings)
 
 
 def lines(result, *advice):
-    return [' '.join(line.split()) for line in format_verdict(result, *advice).splitlines()]
+    return [' '.join(line.split()) for line in format_ranking(result, *advice).splitlines()]
 
 
 def test_the_order_of_equal_scores():
@@ -170,7 +170,7 @@ def test_small_scores_keep_four_digits():
     'measure, count, words',
     [
         (
-            Measure(evaluator='1', model='1'),
+            ValidationSetup(evaluator='1', model='1'),
             3,
             'another evaluator or other model settings: 0, 1, 2',
         ),
@@ -179,9 +179,9 @@ def test_small_scores_keep_four_digits():
 )
 def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
     result = verdict_of(
-        start('fileless', 'w', run='a', measure=Measure(tensors='1')),
+        start('fileless', 'w', run='a', measure=ValidationSetup(tensors='1')),
         start('a', 'x', measure=measure),
-        start('b', run='a', measure=Measure(evaluator='2', model='2', tensors='2')),
+        start('b', run='a', measure=ValidationSetup(evaluator='2', model='2', tensors='2')),
         *(file(name, 0.9, yardstick='x') for name in [*map(str, range(count)), 'both']),
         file('both', 0.1, of='b', run='a'),
         file('unscored', None),

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from mmavg import InputError
-from mmavg.files import fingerprint
-from mmavg.record.rows import (
+from mmavg.utils.files import fingerprint
+from mmavg.workdir.record import (
     Evaluation,
     File,
     Milestone,
@@ -24,9 +24,11 @@ from mmavg.record.rows import (
     read_record,
     time_of,
 )
-from mmavg.record.yardstick import Measure
+from mmavg.workdir.validation_id import ValidationSetup
 
-START = Start('a', 'a', 'epoch', rule='less', time=5.0, yardstick='y', measure=Measure(files=['x']))
+START = Start(
+    'a', 'a', 'epoch', rule='less', time=5.0, yardstick='y', measure=ValidationSetup(files=['x'])
+)
 SCORED = Validation('a', 'a', 'raw', 1, {'mAP': 1}, 1, 4)
 FILE = File('a', 'a', 'raw', 0, 'epoch_1.pth', '1-a', 4)
 ROWS = [
@@ -170,7 +172,7 @@ def test_a_file_counts_while_it_is_as_it_was_written(tmp_path):
 
 
 def test_an_endless_line_is_read_in_parts(monkeypatch):
-    monkeypatch.setattr('mmavg.record.rows._LONGEST_LINE', 99)
+    monkeypatch.setattr('mmavg.workdir.record._LONGEST_LINE', 99)
     assert parse_rows(format_rows([START, ROWS[3]]), '') == [ROWS[3]]
 
 

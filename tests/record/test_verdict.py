@@ -9,7 +9,7 @@ from support.reference import assert_same
 from support.runs import Case, averaged, deployed, interrupt, log_text, toy_config
 from support.toy import scripted
 
-from mmavg.record.metrics import choose_criterion
+from mmavg.workdir.metrics import choose_criterion
 
 
 @pytest.fixture(params=['recorded', 'imported'])

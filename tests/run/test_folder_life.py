@@ -25,20 +25,20 @@ from mmavg.averaging.weights import Saved
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, save_torch, track_states, weights_file
 from mmavg.checkpoint.headers import header_of
 from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.checkpoint.work_dir import RECORD_NAME
-from mmavg.offline.search import entrants_of
-from mmavg.offline.searching import SearchSettings, run_search
-from mmavg.record import rows
-from mmavg.record.importer import load_record
-from mmavg.record.metrics import AUTO
-from mmavg.record.verdict import verdict
-from mmavg.record.yardstick import Measure
-from mmavg.run.cadence import ThinningCadence
-from mmavg.run.course import Extent
-from mmavg.run.folder import Position, new_start
-from mmavg.run.host import Host
-from mmavg.run.run import Plan, Run
-from mmavg.run.tracks import WidthsTrack
+from mmavg.commands.search import candidates_of
+from mmavg.commands.searching import SearchSettings, run_search
+from mmavg.training.cadence import ThinningCadence
+from mmavg.training.course import Extent
+from mmavg.training.host import Host
+from mmavg.training.run import Plan, Run
+from mmavg.training.tracks import WidthsTrack
+from mmavg.workdir import record as rows
+from mmavg.workdir.checkpoints import RECORD_NAME
+from mmavg.workdir.folder import Position, new_start
+from mmavg.workdir.importer import load_record
+from mmavg.workdir.metrics import AUTO
+from mmavg.workdir.ranking import rank_files
+from mmavg.workdir.validation_id import ValidationSetup
 
 POINTS = {'near': 0.0, 'far': 3.0}
 QUIET = logging.getLogger('folder life')
@@ -62,7 +62,7 @@ class Trainer(Host):
         self.model, self.data, self.scores = torch.nn.Linear(2, 1, bias=False), data, []
 
     def measure(self):
-        return Measure(self.data, self.data, 'accuracy', 'vector', files=[self.data])
+        return ValidationSetup(self.data, self.data, 'accuracy', 'vector', files=[self.data])
 
     def conditions(self, is_refreshed):
         return ''
@@ -111,7 +111,7 @@ class Trainer(Host):
                 secured()
             run.finish(at, validates=True)
             secured()
-            assert not verdict(load_record(folder)).problems
+            assert not rank_files(load_record(folder)).problems
         finally:
             run.close()
 
@@ -149,7 +149,7 @@ def dying_at(last_write):
     for owner, name in ((os, 'replace'), (Path, 'rename'), (Path, 'unlink'), (torch, 'save')):
         stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name))))
     appending = guarded(rows.append_rows, half_a_row)
-    stack.enter_context(mock.patch('mmavg.run.folder.append_rows', appending))
+    stack.enter_context(mock.patch('mmavg.workdir.folder.append_rows', appending))
     return stack
 
 
@@ -162,7 +162,7 @@ class FolderLife(RuleBasedStateMachine):
         self.stack = ExitStack()
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         self.stack.enter_context(mock.patch('os.fsync'))
-        self.stack.enter_context(mock.patch('mmavg.offline.searching.find_spec', lambda _: None))
+        self.stack.enter_context(mock.patch('mmavg.commands.searching.find_spec', lambda _: None))
         self.names = count()
         self.folder, self.data = self.root / 'run', 'near'
         self.folder.mkdir()
@@ -175,7 +175,7 @@ class FolderLife(RuleBasedStateMachine):
         self.stack.close()
 
     def best(self, folder=None):
-        return verdict(load_record(folder or self.folder)).best
+        return rank_files(load_record(folder or self.folder)).best
 
     def yardstick_of(self, best):
         return [data for data in POINTS if accuracy_of(best.path, data) == best.score]
@@ -241,7 +241,7 @@ class FolderLife(RuleBasedStateMachine):
 
     def searched(self, folders, out_dir):
         request = SearchSettings(out_dir, budget=3)
-        return run_search(Trainer(self.data), entrants_of(folders, request), request)
+        return run_search(Trainer(self.data), candidates_of(folders, request), request)
 
     @precondition(lambda self: self.floors)
     @rule(last_write=deaths)
@@ -288,7 +288,7 @@ class FolderLife(RuleBasedStateMachine):
 
     @invariant()
     def the_verdict_is_true_and_nothing_better_is_lost(self):
-        result = verdict(record := load_record(self.folder))
+        result = rank_files(record := load_record(self.folder))
         for data, floor in self.floors.items():
             assert any(accuracy_of(record.locate(file), data) >= floor for file in record.files)
         if (best := result.best) is None:

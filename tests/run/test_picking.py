@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mmavg.record.metrics import Criterion
-from mmavg.run.picking import Contest, Width, greedy_soup, pick_width
+from mmavg.training.search import Search, Width, greedy_soup, pick_width
+from mmavg.workdir.metrics import Criterion
 
 ANCHORS = (0.05, 0.02, 0.125)
 
@@ -82,9 +82,11 @@ def test_a_contest_scores_once_writes_each_new_best_and_keeps_its_budget():
 
     def improves(tag, metrics, criterion):
         assert tag == 'swa_'
-        return all(criterion.goodness(metrics) > criterion.goodness(m) for m in written.values())
+        return all(
+            criterion.signed_score(metrics) > criterion.signed_score(m) for m in written.values()
+        )
 
-    contest = Contest(
+    search = Search(
         SimpleNamespace(improves=improves),
         'swa_',
         4,
@@ -92,10 +94,10 @@ def test_a_contest_scores_once_writes_each_new_best_and_keeps_its_budget():
         lambda metrics: Criterion(next(iter(metrics)), 'less'),
         written.__setitem__,
     )
-    assert list(map(contest, 'abacde')) == [-3, -4, -3, -1, -1, -math.inf]
-    assert (scored, contest.ranking()) == (list('abcd'), list('cdab'))
+    assert list(map(search, 'abacde')) == [-3, -4, -3, -1, -1, -math.inf]
+    assert (scored, search.ranking()) == (list('abcd'), list('cdab'))
     assert written == {'a': {'loss': 3}, 'c': {'loss': 1}}
 
 
 def test_a_candidate_without_scores_is_the_worst():
-    assert Contest(None, '', 1, lambda _: {}, lambda _: None, None)('a') == -math.inf
+    assert Search(None, '', 1, lambda _: {}, lambda _: None, None)('a') == -math.inf

@@ -2,9 +2,9 @@
 
 import json
 
-from mmavg.building import load_config
 from mmavg.demo.config import demo_config
 from mmavg.demo.shapes import CLASSES, write_dataset
+from mmavg.integrations.mmengine.config import load_config
 
 
 def shapes(root):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mmavg.ranks import ending_the_process_group
+from mmavg.utils.ranks import ending_the_process_group
 from support.hosts import INSTALLED, host_named
 
 

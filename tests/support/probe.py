@@ -9,7 +9,7 @@ from mmengine.registry import FUNCTIONS, HOOKS
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
-from mmavg.hooks import host
+from mmavg.integrations.mmengine import host
 from support.toy import snapshot
 
 FUNCTIONS.register_module('size_based', module=size_based_auto_wrap_policy)

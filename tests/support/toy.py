@@ -11,7 +11,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS
 from torch import nn
 
-from mmavg.record import yardstick
+from mmavg.workdir import validation_id as yardstick
 
 # A script stands in for the weights' scores, so another script is not another evaluator.
 yardstick._HOW_NOT_WHAT = re.compile(f'{yardstick._HOW_NOT_WHAT.pattern}|script')

@@ -49,9 +49,9 @@ def dtensors_are_averaged_without_communication(folder):
                 average.update_parameters(model)
             assert not [event.name for event in profiler.events() if 'c10d' in event.name]
             states.append(whole(model.state_dict()))
-        twin = AveragedModel(model, mode='state_dict', method=method)
-        twin.load_state_dict(average.state_dict())
-        saved = {k[7:]: v for k, v in twin.state_dict().items() if k.startswith('module.')}
+        clone = AveragedModel(model, mode='state_dict', method=method)
+        clone.load_state_dict(average.state_dict())
+        saved = {k[7:]: v for k, v in clone.state_dict().items() if k.startswith('module.')}
         assert saved['stem.weight'].to_local().shape == (2, 3)
         assert_close(whole(saved), reference.combine(states, profile))
 

@@ -11,9 +11,9 @@ import torch
 from benchmarks.growth import Meter, in_a_new_process
 from benchmarks.workloads import seconds
 from mmavg import report
-from mmavg.offline.coco_matches import ClassMatches, Matches
-from mmavg.offline.compare import paired_interval
-from mmavg.text import format_table
+from mmavg.commands.coco_matches import ClassMatches, Matches
+from mmavg.commands.compare import paired_interval
+from mmavg.utils.text import format_table
 
 _LOSSES = ('loss', 'loss_cls', 'loss_bbox', 'loss_rpn_cls', 'loss_rpn_bbox', 'time', 'data_time')
 

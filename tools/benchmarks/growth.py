@@ -20,11 +20,11 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from torch import nn
 
-import mmavg.offline.average  # noqa: F401  Loaded here, so that it counts as the interpreter.
+import mmavg.commands.average  # noqa: F401  Loaded here, so that it counts as the interpreter.
 from benchmarks.workloads import detector, float_elements, make_runner, seconds
 from mmavg import AutoAverageHook, AveragedModel, EMAHook, LAWAHook, SWAHook, Window
 from mmavg.cli import main
-from mmavg.text import format_table
+from mmavg.utils.text import format_table
 
 MODEL = 'Faster R-CNN R50'
 T = TypeVar('T')

@@ -15,7 +15,7 @@ import torch
 
 import mmavg
 from benchmarks.growth import Meter, in_a_new_process
-from mmavg.text import format_table
+from mmavg.utils.text import format_table
 
 STEPS = 10_000
 _PEER_STEPS = 500  # It does the same work at every step, so its time is scaled up.

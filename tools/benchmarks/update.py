@@ -17,9 +17,9 @@ from torch.optim import swa_utils
 
 from benchmarks.workloads import DETECTORS, detector, float_elements, images, make_runner, seconds
 from mmavg import AutoAverageHook, EMAHook
-from mmavg.run.cadence import ThinningCadence
-from mmavg.run.tracks import OTHER_WIDTHS
-from mmavg.text import format_table
+from mmavg.training.cadence import ThinningCadence
+from mmavg.training.tracks import OTHER_WIDTHS
+from mmavg.utils.text import format_table
 
 MOMENTUM = 0.0002
 ROUNDS, WARM_UP = 60, 5

@@ -11,7 +11,7 @@ from mmengine.runner import ValLoop
 
 from benchmarks.workloads import detector, images, make_runner, seconds
 from mmavg import EMAHook, LAWAHook, SWAHook
-from mmavg.text import format_table
+from mmavg.utils.text import format_table
 
 
 def _validations(device: str, averages: int, count: int) -> tuple[float, float]:

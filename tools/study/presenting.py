@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Iterable
 
-from mmavg.offline.plots import COLOURS, GREY, picture
-from mmavg.text import format_table
+from mmavg.commands.plots import COLOURS, GREY, picture
+from mmavg.utils.text import format_table
 from study.replaying import advice_calls, gains_on_test, shortened_search
 from study.results import (
     DATA,
@@ -156,13 +156,7 @@ def search(results: Results) -> str:
 def advice(results: Results) -> str:
     runs = (each for setting in SETTINGS for each in _seeds(results, *setting, 'held').values())
     calls = [call for run in runs for call in advice_calls(run)]
-    rows = [
-        [name, sum(said == kind for said, _ in calls), calls.count((kind, kind))]
-        for name, kind in (('Still rising', True), ('Flat or falling', False))
-    ]
-    right = sum(said == happened for said, happened in calls)
-    rows.append(['All', len(calls), f'{right} ({right / len(calls):.0%})'])
-    return format_table(['Advice', 'Given', 'Right'], rows)
+    return format_table(['Advice', 'Given', 'Right'], [['Still rising', len(calls), sum(calls)]])
 
 
 def noise(results: Results) -> str:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from mmavg.record.advice import FEWEST_VALIDATIONS, trend
-from mmavg.record.metrics import ALIKE
-from mmavg.record.noise import is_clear_lead
-from mmavg.run.picking import Width, pick_width
-from mmavg.run.run import PASSES_AFTER_A_DECAY
-from mmavg.run.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
+from mmavg.training.run import PASSES_AFTER_A_DECAY
+from mmavg.training.search import Width, pick_width
+from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
+from mmavg.workdir.advice import FEWEST_VALIDATIONS, rising_since
+from mmavg.workdir.metrics import ALIKE
+from mmavg.workdir.noise import is_clear_lead
 from study.results import Result
 
 
@@ -31,13 +31,12 @@ def shortened_search(result: Result, has_decayed: bool) -> tuple[int, float]:
     return len(tried) - 1, result.best - max(*tried, *(y for _, y in result.raw + result.averaged))
 
 
-def advice_calls(result: Result) -> Iterator[tuple[bool, bool]]:
-    """For each place to cut the run: whether it is said to rise, and whether it then did."""
+def advice_calls(result: Result) -> Iterator[bool]:
+    """For each place to cut the run at which it is said to rise: whether it then did."""
     scores = [score for _, score in result.averaged]
     for cut in range(FEWEST_VALIDATIONS, len(scores)):
-        found = trend(dict(enumerate(scores[:cut])))
-        assert found is not None
-        yield found.is_rising, max(scores[cut:]) > (1 + ALIKE) * max(scores[:cut])
+        if rising_since(dict(enumerate(scores[:cut]))) is not None:
+            yield max(scores[cut:]) > (1 + ALIKE) * max(scores[:cut])
 
 
 def gains_on_test(result: Result) -> tuple[float, float]:

@@ -1,0 +1,75 @@
+"""The callable copy of a model behind `AveragedModel.module`."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import contextmanager
+from typing import Any, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.utils.errors import InputError
+from mmavg.utils.modules import parts_of, unwrap, walk
+
+
+def copy_around(
+    live: LiveTensors, tensors: Mapping[str, Tensor], device: torch.device | None
+) -> nn.Module:
+    """Copy the model's structure around `tensors`, without copying its own weights."""
+    if live.is_sharded:
+        raise InputError(
+            'A sharded model cannot be copied. Use `with averaged.applied_to(model):`.'
+        )
+    memo: dict[int, Any] = {}
+    for name, tensor in live.tensors.items():
+        own = tensors[name]
+        if own.is_floating_point():  # A frozen one is the model's, and not yet like the others.
+            own = own.to(device or own.device, torch.promote_types(own.dtype, torch.float32))
+        memo[id(tensor)] = own if name in live.buffer_names else nn.Parameter(own, False)
+    for _, module in walk(live.model):
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # weight_norm recomputes these.
+                memo[id(value)] = value.detach()
+    try:
+        clone = copy.deepcopy(unwrap(live.model), memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f'The model cannot be copied ({error}). Use `with averaged.applied_to(model):`.'
+        ) from error
+    with in_training_mode(clone):
+        follow_unaveraged_state(clone, live.model, device)
+    return clone
+
+
+@contextmanager
+def in_training_mode(clone: nn.Module) -> Iterator[None]:
+    """For a change of the weights, so that what `eval()` derives from them is derived anew."""
+    modes = {module: module.training for module in clone.modules()}
+    if not all(modes.values()):
+        clone.train()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            if module.training != mode and mode:
+                module.train()
+            elif module.training != mode:
+                module.eval()
+
+
+def follow_unaveraged_state(
+    clone: nn.Module, model: nn.Module, device: torch.device | None
+) -> None:
+    """Copy non-persistent buffers and extra state, which the average does not hold."""
+    sources = dict(walk(model))
+    for prefix, module in walk(clone):
+        source = sources[prefix]
+        for name in parts_of(source).non_persistent:
+            buffer = parts_of(source).buffers.get(name)
+            if buffer is not None:
+                own = buffer.detach().to(device or buffer.device, copy=True)
+                parts_of(module).buffers[name] = own
+        if type(source).set_extra_state is not nn.Module.set_extra_state:
+            module.set_extra_state(copy.deepcopy(source.get_extra_state()))

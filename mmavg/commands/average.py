@@ -1,0 +1,159 @@
+"""`mmavg average`: which checkpoints, by which method, into which file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Mapping, Sequence
+
+from mmavg.averaging.methods import Method, Power, Uniform, Weighted, format_method
+from mmavg.averaging.tensors import check_patterns
+from mmavg.commands import selection
+from mmavg.commands.combining import Average, Source, average_files, average_from_state, read_source
+from mmavg.commands.rebuilding import rebuild, stored_averages
+from mmavg.commands.result import Result, check_output, preference, replacing
+from mmavg.commands.similarity import Similarity
+from mmavg.utils.errors import InputError, check_int, require
+from mmavg.utils.files import PathLike
+from mmavg.utils.text import progress_bar
+from mmavg.workdir.checkpoints import is_checkpoint, run_folder
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+
+@dataclass
+class Averaged(Result):
+    path: str
+    method: str
+    n_averaged: int
+    sources: list[str]
+
+
+def average(
+    *sources: PathLike,
+    out: PathLike,
+    force: bool = False,
+    last: int | None = None,
+    range: Sequence[int] | None = None,
+    best: int | None = None,
+    metric: str = 'auto',
+    rule: str | None = None,
+    from_state: str | bool | None = None,
+    sigma_rel: float | None = None,
+    weights: Sequence[float] | None = None,
+    copy: Sequence[str] = (),
+    config: Config | PathLike | None = None,
+    cfg_options: Mapping[str, object] | None = None,
+    update_bn: int = 0,
+    trust_checkpoints: bool = False,
+    allow_mismatch: bool = False,
+) -> Averaged:
+    """Average checkpoints, or those of one work dir. `mmavg average --help` has the arguments."""
+    out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
+    from_state = '' if from_state is True else None if from_state is False else from_state
+    _refuse_together(last=last, range=range, best=best, from_state=from_state)
+    _refuse_together(sigma_rel=sigma_rel, weights=weights)
+    check_output(out, force)
+    if check_int('--update-bn', update_bn, 0) and config is None:
+        raise InputError('--update-bn needs the model and its training data. Add --config.')
+    folder, paths = _checkpoints(given, out)
+    copied, result = check_patterns(copy), None
+    if from_state is not None:
+        if sigma_rel is not None or weights or not (folder or len(paths) == 1):
+            raise InputError('--from-state takes one checkpoint, and no --sigma-rel or --weights.')
+        result = average_from_state(paths[-1], from_state or None, trust_checkpoints)
+    elif last is not None:
+        paths = selection.last(paths, last)
+    elif range is not None:
+        paths = selection.in_range(paths, *range)
+    elif best is not None:
+        paths = selection.best(paths, best, folder or paths[0].parent, preference(metric, rule))
+    elif sigma_rel is None and folder:
+        raise InputError(
+            f'Say which of {selection.span(paths)} to average: --last K, --range A B or --best K. '
+            'Or let `mmavg search` choose.'
+        )
+    else:
+        stored = [] if sigma_rel is None else stored_averages(paths, trust_checkpoints)
+        if sigma_rel is not None and len({each.path.parent for each in stored}) == 1 < len(stored):
+            result = rebuild(stored, sigma_rel, trust_checkpoints, copied)
+        elif len(paths) < 2:
+            raise InputError(
+                f'{paths[0]} is the only checkpoint. Give two or more, or --from-state.'
+            )
+    if result is None:
+        method = _method(paths, given, sigma_rel, weights)
+        result = _of_files(paths, method, copied, trust_checkpoints, Similarity(allow_mismatch))
+    if config is not None:
+        result = _fitted(result, config, cfg_options, update_bn, trust_checkpoints)
+    with replacing(out) as partial:
+        result.save(partial, out)
+    info = result.info
+    names = selection.span(list(map(Path, info.sources or ())))
+    text = f'Wrote {out}: the {info.label}, from {names}.'
+    return Averaged(text, str(out), format_method(info.method), info.n_averaged, info.sources or [])
+
+
+def _refuse_together(**arguments: object) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f'Give {given[0]} or {given[1]}, not both.')
+
+
+def _checkpoints(given: list[Path], out: Path) -> tuple[Path | None, list[Path]]:
+    """The work dir, if one was given, and the checkpoints in the order of their training."""
+    if not given:
+        raise InputError('Give a work dir, or the checkpoints to average.')
+    is_work_dir = len(given) == 1 and given[0].is_dir() and not is_checkpoint(given[0])
+    folder = run_folder(given[0]) if is_work_dir else None
+    paths = selection.checkpoints_in(folder) if folder else selection.in_training_order(given)
+    if any(out.resolve() == path.resolve() for path in paths):
+        raise InputError(f'{out} is one of the checkpoints. Choose another file name.')
+    return folder, paths
+
+
+def _method(
+    paths: list[Path], given: list[Path], sigma_rel: float | None, weights: Sequence[float] | None
+) -> Method:
+    if weights is None:
+        return Uniform() if sigma_rel is None else Power(sigma_rel)
+    if len(weights) != len(paths):
+        raise InputError(
+            f'--weights has {len(weights)} values for {len(paths)} files: '
+            f'{selection.span(paths)}. Give one for each.'
+        )
+    as_given = [path for path in given if path in paths] or paths
+    return Weighted([weights[as_given.index(path)] for path in paths])
+
+
+def _of_files(
+    paths: list[Path], method: Method, copied: Sequence[str], trust: bool, similarity: Similarity
+) -> Average:
+    def read(path: Path) -> Source:
+        source = read_source(path, trust)
+        similarity.check(path, source)
+        progress.update()
+        return source
+
+    with progress_bar(len(paths), 'file') as progress:
+        return average_files(paths, method, read, copied)
+
+
+def _fitted(
+    result: Average,
+    config: Config | PathLike,
+    options: Mapping[str, object] | None,
+    batches: int,
+    trust: bool,
+) -> Average:
+    """Checked against the config's model, and refreshed if that was asked for."""
+    require('mmengine', '--config')
+    from mmavg.integrations.mmengine.scoring import config_for, open_judge
+
+    cfg = config_for(config, options)
+    with open_judge(cfg, trust) as judge:
+        result.weights.copy_to(judge.runner.model)
+        result = judge.refreshed(result, batches) if batches else result
+    meta = {'cfg': cfg.pretty_text, **result.source.meta}
+    return replace(result, source=replace(result.source, meta=meta))

@@ -1,0 +1,118 @@
+"""What a search scores, and in which order, within a budget."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+from mmavg.averaging.methods import Power, Uniform
+from mmavg.commands.combining import STOCK, Average, Reader, average_files, average_from_state
+from mmavg.commands.rebuilding import Stored, rebuild
+from mmavg.commands.selection import step_of
+from mmavg.training.search import Search, greedy_soup, pick_width
+
+_WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup', 'stock' or 'runs'
+    paths: tuple[Path, ...]
+    sigma_rel: float | None = None
+
+    @property
+    def name(self) -> str:
+        if self.kind == 'runs':
+            return ' + '.join(map(str, self.paths))
+        newest, count = self.paths[-1].name, len(self.paths)
+        return {
+            'single': newest,
+            'last': f'mean of the last {count}',
+            'power': f'power EMA, sigma_rel {self.sigma_rel}',
+            'rebuilt': f'power EMA, sigma_rel {self.sigma_rel}, from the stored averages',
+            'soup': 'soup of ' + ', '.join(str(step_of(path)) for path in self.paths),
+            'stock': f'stock EMA in {newest}',
+        }[self.kind]
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether it is weights as they were saved, and no new average."""
+        return len(self.paths) == 1 and self.kind != 'rebuilt'
+
+    @property
+    def label(self) -> str:
+        """Of one file's weights."""
+        kind = {'single': 'raw weights of ', 'runs': 'weights of '}.get(self.kind, '')
+        return kind + self.name
+
+    @property
+    def step(self) -> int:
+        return 0 if self.kind == 'runs' else step_of(self.paths[-1])
+
+    @property
+    def window(self) -> float:
+        """The number of checkpoints whose equal mean has the same spread in time."""
+        if self.sigma_rel is None:
+            return len(self.paths)
+        return max(1.0, math.sqrt(12) * self.sigma_rel * len(self.paths))
+
+    def build(self, read: Reader, stored: Sequence[Stored], trust: bool) -> Average:
+        if self.kind == 'rebuilt' and self.sigma_rel:
+            return rebuild(stored, self.sigma_rel, trust)
+        if self.kind == 'stock':
+            return average_from_state(self.paths[-1], STOCK, trust)
+        method = Uniform() if self.sigma_rel is None else Power(self.sigma_rel)
+        return average_files(self.paths, method, read)
+
+
+def _means(paths: tuple[Path, ...]) -> list[Candidate]:
+    """Of the last k checkpoints, the most promising first."""
+    sizes = {factor << shift for factor in (2, 3) for shift in range(len(paths).bit_length())}
+    sizes = {k for k in (*sizes, len(paths)) if 2 <= k <= len(paths)}
+    by_promise = sorted(sizes, key=lambda k: (abs(math.log(k / 6)), k))
+    return [Candidate('last', paths[-k:]) for k in by_promise]
+
+
+def explore(
+    paths: tuple[Path, ...],
+    by_logged_score: Sequence[Path],
+    stored_widths: Sequence[float],
+    has_stock_ema: bool,
+    search: Search[Candidate],
+) -> None:
+    """Try candidates until the budget of `search` is spent."""
+    means = _means(paths)
+
+    def mean_of(chosen: tuple[Path, ...]) -> float:
+        chosen = tuple(sorted(chosen, key=step_of))
+        fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
+        return search(next((each for each in means if each.paths == chosen), fresh))
+
+    # The baseline comes first: the last checkpoint, and the one with the best logged score.
+    singles = {path: mean_of((path,)) for path in (paths[-1], *by_logged_score[:1])}
+    if has_stock_ema:
+        search(Candidate('stock', paths[-1:]))
+    third = math.ceil(search.left / 3)
+    if stored_widths or len(paths) > 2:
+        kind = 'rebuilt' if stored_widths else 'power'
+        anchors = stored_widths or _WIDTHS_OF_CHECKPOINTS
+        pick_width(lambda w: search(Candidate(kind, paths, w.sigma_rel)), anchors, False, third)
+    for candidate in means[:third]:
+        search(candidate)
+
+    # Half of the rest ranks single checkpoints, and half tries them in the soup.
+    others = [path for path in dict.fromkeys((*by_logged_score, *paths[::-1])) if path != paths[-1]]
+    for path in others[: math.ceil(search.left / 2)]:
+        singles[path] = mean_of((path,))
+    greedy_soup(sorted(singles, key=singles.__getitem__, reverse=True), mean_of)
+    for chosen in (*(each.paths for each in means), *((path,) for path in others)):
+        mean_of(chosen)
+
+
+def explore_runs(paths: Sequence[Path], search: Search[Candidate]) -> None:
+    def mean_of(chosen: tuple[Path, ...]) -> float:
+        return search(Candidate('runs', chosen))
+
+    greedy_soup(sorted(paths, key=lambda path: mean_of((path,)), reverse=True), mean_of)

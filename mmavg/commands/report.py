@@ -1,0 +1,193 @@
+"""A run's state, scores and verdict, as tables, a plot or plain data."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mmavg.commands.result import Result, for_json, preference
+from mmavg.utils.errors import InputError, WriteError, check_choice, one_line
+from mmavg.utils.files import PathLike
+from mmavg.utils.text import format_difference, format_table
+from mmavg.workdir.advice import advice
+from mmavg.workdir.checkpoints import RECORD_NAME, record_folder
+from mmavg.workdir.importer import load_record
+from mmavg.workdir.metrics import Criterion
+from mmavg.workdir.ranking import Best, Ranking, name_of, rank_files
+from mmavg.workdir.record import UNPREFIXED, Evaluation, Validation
+from mmavg.workdir.status import learning_rates, state_of
+from mmavg.workdir.wording import format_ranking
+
+PLOT_NAME = 'swa_report.png'
+NO_SCORES = (
+    f'has no validation scores: no {RECORD_NAME}, which `mmavg train` and the hooks keep, and none '
+    'in */vis_data/scalars.json, which LocalVisBackend writes. `mmavg search` can score its files.'
+)
+_HISTORY_ROWS = 24
+
+
+@dataclass
+class Report(Result):
+    key: str | None
+    rule: str | None
+    deploy: Best | None
+    validations: list[dict[str, Any]]
+    status: str
+    progress: list[int] | None
+    problems: list[str]
+    tests: list[dict[str, Any]]
+    advice: str | None
+
+
+def report(
+    work_dir: PathLike,
+    *,
+    out: PathLike | None = None,
+    metric: str = 'auto',
+    rule: str | None = None,
+) -> Report:
+    """How far a run is, its scores, and its best file. `out` is where to draw the plot."""
+    if out is not None:
+        check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
+    folder = record_folder(work_dir)
+    result = rank_files(load_record(folder), preference(metric, rule))
+    criterion, state = result.criterion, state_of(result.record)
+    if criterion is None and not (folder / RECORD_NAME).is_file():
+        raise InputError(f'{folder} {NO_SCORES}')
+    words, evaluations = advice(result, state), _evaluations(result)
+    parts = [
+        f'Status: {state}.',
+        *_tables(result, evaluations),
+        format_ranking(result, words),
+    ]
+    text = '\n\n'.join(parts)
+    if out is not None and criterion and _curves(result, criterion):
+        is_default = Path(out) == Path(work_dir) / PLOT_NAME
+        text += f'\n{_try_to_plot(result, criterion, Path(out).expanduser(), is_default)}'
+    return Report(
+        text,
+        criterion.key if criterion else None,
+        criterion.rule if criterion else None,
+        result.best if result.deploy else None,
+        [_validation(row, criterion) for row in result.history],
+        state.status,
+        state.progress,
+        result.problems,
+        [_test(result, row) for row in evaluations],
+        words,
+    )
+
+
+def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:
+    return {
+        'step': row.step,
+        'epoch': row.epoch,
+        'iteration': row.iteration,
+        'weights': row.tag,
+        'method': row.label or None,
+        'closing': row.closing,
+        'score': criterion and criterion.score(row.metrics),
+        'metrics': for_json(row.metrics),
+    }
+
+
+def _evaluations(result: Ranking) -> list[Evaluation]:
+    """The latest of each kind, of files that have not been replaced since."""
+    rows = filter(result.record.exists, result.record.evaluations)
+    return list({(row.path, row.split, row.key, row.against): row for row in rows}.values())
+
+
+def _test(result: Ranking, row: Evaluation) -> dict[str, Any]:
+    metrics = for_json(row.metrics)
+    return {
+        'path': result.record.locate(row),
+        'split': row.split,
+        'key': row.key,
+        'score': metrics.get(row.key or ''),
+        'metrics': metrics,
+        'against': row.against,
+        'difference': row.difference,
+        'interval': row.interval,
+    }
+
+
+def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]]:
+    """By tag, the unprefixed one first."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in result.history:
+        if not row.closing and (score := criterion.score(row.metrics)) is not None:
+            curves[row.tag][row.step] = score
+    return dict(sorted(curves.items(), key=lambda item: item[0] not in UNPREFIXED))
+
+
+def _closing_passes(result: Ranking, criterion: Criterion) -> list[Validation]:
+    """Those of the latest end, with the regular pass that they tried to beat."""
+    rows = [row for row in result.history if criterion.score(row.metrics) is not None]
+    places = [(row.tag, row.step) for row in rows if row.closing]
+    return [row for row in rows if (row.tag, row.step) in places[-1:]]
+
+
+def _tables(result: Ranking, evaluations: list[Evaluation]) -> list[str]:
+    criterion, start, tables = result.criterion, result.start, []
+    if criterion and start and (curves := _curves(result, criterion)):
+        steps = sorted({step for curve in curves.values() for step in curve})
+        shown = steps[:: -((len(steps) - 1) // _HISTORY_ROWS + 1)][::-1]
+        rows = [[step, *(curve.get(step) for curve in curves.values())] for step in shown]
+        history = format_table([start.unit.title(), *curves], rows)
+        tables.append(f'{criterion.key} at {len(shown)} of {len(steps)} validations\n{history}')
+        if passes := _closing_passes(result, criterion):
+            header = [f'Closing passes at {start.unit} {passes[0].step}', criterion.key]
+            tables.append(
+                format_table(header, [(p.label, p.metrics[criterion.key]) for p in passes])
+            )
+    if evaluations:
+        header = ['Tested file', 'Split', 'Key', 'Score', 'Compared']
+        tables.append(format_table(header, list(map(_evaluation_cells, evaluations))))
+    return tables
+
+
+def _evaluation_cells(row: Evaluation) -> list[object]:
+    compared = None
+    if row.difference is not None:
+        compared = f'{format_difference(row.difference)} against {row.against}'
+    if compared and row.interval:
+        compared += f', 95% interval {" to ".join(map(format_difference, row.interval))}'
+    return [row.path, row.split, row.key, row.metrics.get(row.key or ''), compared]
+
+
+def _try_to_plot(result: Ranking, criterion: Criterion, path: Path, is_optional: bool) -> str:
+    try:
+        _plot(result, criterion, path)
+    except (InputError, WriteError) as error:
+        if not is_optional:
+            raise
+        return f'Note: there is no plot. {one_line(error)} --out puts it elsewhere.'
+    return f'Plot: {path}'
+
+
+def _plot(result: Ranking, criterion: Criterion, path: Path) -> None:
+    if find_spec('matplotlib') is None:
+        raise InputError('A plot needs a package: pip install matplotlib.')
+    from mmavg.commands.plots import Mark, plot_run
+
+    start, file, curves = result.start, result.deploy, _curves(result, criterion)
+    assert start is not None
+    names = {row.tag: name_of(row) for row in result.history if not row.closing}
+    mark = None
+    if file is not None and file.metrics:
+        step = file.step or max(max(curve) for curve in curves.values())
+        mark = Mark(f'Best: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
+    passes = _closing_passes(result, criterion)
+    plot_run(
+        {names[tag]: curve for tag, curve in curves.items()},
+        learning_rates(result.record, start),
+        [Mark(row.label, row.step, row.metrics[criterion.key]) for row in passes],
+        mark,
+        criterion,
+        start.unit,
+        path,
+    )

@@ -1,0 +1,52 @@
+"""What a command returns, and the checks on what it writes."""
+
+from __future__ import annotations
+
+import math
+from contextlib import contextmanager
+from dataclasses import InitVar, dataclass
+from pathlib import Path
+from typing import Iterator
+
+from mmavg.checkpoint.headers import read_header
+from mmavg.utils.errors import InputError, check_choice
+from mmavg.utils.files import remove, staged
+from mmavg.workdir.metrics import Metrics, Preference
+
+
+@dataclass
+class Result:
+    """Its fields are the keys of the command's `--json`, and its `str` is the command's text."""
+
+    text: InitVar[str]
+
+    def __post_init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def preference(metric: str, rule: str | None) -> Preference:
+    return Preference(metric or 'auto', check_choice('--rule', rule, ('greater', 'less', None)))
+
+
+def for_json(metrics: Metrics) -> dict[str, float | None]:
+    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+
+
+def check_output(out: Path, force: bool) -> None:
+    # Even --force replaces no folder but one that `average` or `export` wrote.
+    header = read_header(out) if out.is_dir() else None
+    if header and (header.rows or not header.is_result):
+        raise InputError(f'{out} exists and is a folder. Choose another name.')
+    if out.exists() and not force:
+        raise InputError(f'{out} exists. Choose another file name, or pass --force.')
+
+
+@contextmanager
+def replacing(out: Path) -> Iterator[Path]:
+    with staged(out) as partial:
+        yield partial
+        if out.is_dir():  # No rename replaces a folder.
+            remove(out)

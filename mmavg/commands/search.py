@@ -1,0 +1,151 @@
+"""Finding the best average of a run's checkpoints, or the best soup of several runs."""
+
+from __future__ import annotations
+
+import zipfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Mapping, Sequence
+
+from mmavg.checkpoint import layouts
+from mmavg.checkpoint.reading import DamagedFileError, read_checkpoint
+from mmavg.commands.candidates import Candidate, explore, explore_runs
+from mmavg.commands.combining import Average, NonFiniteError, Source, read_source
+from mmavg.commands.rebuilding import stored_averages
+from mmavg.commands.result import preference
+from mmavg.commands.searching import Candidates, SearchResult, SearchSettings, run_search
+from mmavg.commands.selection import by_score, checkpoints_in
+from mmavg.commands.similarity import Similarity
+from mmavg.commands.targets import resolve
+from mmavg.training.search import Search
+from mmavg.utils.errors import InputError, check_int, require
+from mmavg.utils.files import PathLike
+from mmavg.utils.ranks import on_rank_zero
+from mmavg.utils.text import notices
+from mmavg.workdir.record import RAW, STOCK_EMA
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+
+def search(
+    config: Config | PathLike,
+    *work_dirs: PathLike,
+    out_dir: PathLike | None = None,
+    budget: int = 40,
+    metric: str = 'auto',
+    rule: str | None = None,
+    update_bn: int = 0,
+    cfg_options: Mapping[str, object] | None = None,
+    trust_checkpoints: bool = False,
+    allow_mismatch: bool = False,
+) -> SearchResult:
+    """Score averages on the validation set, and write the best. Several work dirs make a soup."""
+    require('mmengine', 'A search')
+    from mmavg.integrations.mmengine.scoring import config_for, open_judge, require_split
+
+    folders = [Path(each).expanduser() for each in work_dirs]
+    if not folders:
+        raise InputError('Give the work dir of a run, or several for a soup.')
+    if len(folders) > 1 and out_dir is None:
+        raise InputError('A soup belongs to none of its runs. Say where it goes with --out-dir.')
+    settings = SearchSettings(
+        Path(out_dir or folders[0]).expanduser(),
+        check_int('--budget', budget, 1),
+        preference(metric, rule),
+        check_int('--update-bn', update_bn, 0),
+        trust_checkpoints,
+        allow_mismatch,
+    )
+    cfg = config_for(config, cfg_options)
+    require_split(cfg, 'val')
+    sources = candidates_of(folders, settings)
+    with open_judge(cfg, trust_checkpoints, ('val', 'test')) as judge:
+        return run_search(judge, sources, settings)
+
+
+def candidates_of(folders: Sequence[Path], settings: SearchSettings) -> Candidates:
+    return _Checkpoints(folders[0], settings) if len(folders) == 1 else _Runs(folders, settings)
+
+
+class _Checkpoints:
+    """A run's usable checkpoints, and the averages inside them."""
+
+    def __init__(self, folder: Path, settings: SearchSettings) -> None:
+        notices.info(f'Checking the checkpoints in {folder}')
+        self.run_folder: Path | None = folder
+        self.most = settings.budget
+        self._trust = trust = settings.trust
+        self._mapped: dict[Path, Source] = {}
+        self.paths = tuple(filter(self._opens, on_rank_zero(lambda: checkpoints_in(folder))))
+        self._stored = stored_averages(self.paths, trust) if self.paths else []
+        if len(self.paths) < 2 and len(self._stored) < 2:
+            raise InputError(
+                f'A search needs 2 or more checkpoints, and {folder} has {len(self.paths)}. '
+                'Train with a higher max_keep_ckpts in CheckpointHook, or with --average.'
+            )
+        newest = read_checkpoint(self.paths[-1], trust=trust, lazy=True)
+        self._has_stock_ema = layouts.has_stock_ema(newest)
+        self._logged: list[Path] = []
+        with suppress(InputError):  # The logged scores only say which checkpoints to try first.
+            self._logged = on_rank_zero(lambda: by_score(self.paths, folder, settings.asked))
+
+    def _opens(self, path: Path) -> bool:
+        try:
+            self._read(path)
+        except (DamagedFileError, NonFiniteError, layouts.UnclearLayoutError) as error:
+            notices.info(f'Left out: {error}')
+            return False
+        return True
+
+    def _read(self, path: Path) -> Source:
+        """Unpickling is slow, so mapped files stay open. The system can drop their pages."""
+        source = self._mapped.get(path) or read_source(path, self._trust)
+        if zipfile.is_zipfile(path):
+            self._mapped[path] = source
+        return source
+
+    def build(self, candidate: Candidate) -> Average:
+        return candidate.build(self._read, self._stored, self._trust)
+
+    def explore(self, search: Search[Candidate]) -> None:
+        widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
+        explore(self.paths, self._logged, widths, self._has_stock_ema, search)
+
+    def tag_of_its_file(self, candidate: Candidate) -> str | None:
+        kind, tag = ('stock', STOCK_EMA) if self._has_stock_ema else ('single', RAW)
+        return tag if candidate.kind == kind else None
+
+
+class _Runs:
+    """The best file of each of several runs."""
+
+    def __init__(self, runs: Sequence[Path], settings: SearchSettings) -> None:
+        places = [run.resolve() for run in runs]
+        if len(set(places)) < len(places):
+            raise InputError('A run is given twice. Name each once.')
+        if settings.out_dir.resolve() in places:
+            raise InputError(
+                f'--out-dir {settings.out_dir} is one of the runs. Choose another folder.'
+            )
+        if settings.budget < len(runs):
+            raise InputError(f'--budget {settings.budget} cannot score {len(runs)} runs. Raise it.')
+        self.run_folder: Path | None = None
+        self.most = min(settings.budget, 2 * len(runs) - 1)
+        targets = on_rank_zero(lambda: [resolve(run, settings.asked) for run in runs])
+        self.paths = tuple(Path(each.path) for each in targets)
+        self._tags = {Path(each.path): each.row.tag if each.row else RAW for each in targets}
+        self._read = partial(read_source, trust=settings.trust, raw=False)
+        similarity = Similarity(settings.allow_mismatch, are_scored=True)
+        for path in self.paths:
+            similarity.check(path, self._read(path))
+
+    def build(self, candidate: Candidate) -> Average:
+        return candidate.build(self._read, (), trust=False)
+
+    def explore(self, search: Search[Candidate]) -> None:
+        explore_runs(self.paths, search)
+
+    def tag_of_its_file(self, candidate: Candidate) -> str | None:
+        return self._tags[candidate.paths[0]] if candidate.is_one_file else None

@@ -1,0 +1,129 @@
+"""Choosing which saved checkpoints to average."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from pathlib import Path
+from typing import Sequence
+
+from mmavg.checkpoint.headers import read_header
+from mmavg.commands.report import NO_SCORES
+from mmavg.utils.errors import InputError, check_int
+from mmavg.utils.text import notices
+from mmavg.workdir import checkpoints
+from mmavg.workdir.checkpoints import split_name
+from mmavg.workdir.importer import load_record, of_newest_run
+from mmavg.workdir.metrics import Preference
+from mmavg.workdir.ranking import rank_files
+from mmavg.workdir.record import UNPREFIXED
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The training checkpoints of a work dir's newest run, oldest first."""
+    series = checkpoints.training_series(checkpoints.weight_files(folder))
+    if not any(read_header(paths[-1]).has_position for paths in series.values()):
+        elsewhere = {(folder / file.path).parent for file in load_record(folder).files}
+        series = checkpoints.training_series(checkpoints.weight_files(folder, elsewhere))
+    if not series and any(folder.glob('*/rank0.pth')):
+        raise InputError(
+            f"The checkpoints in {folder} are FSDP's shards. Train with state_dict_cfg='full' in "
+            "the strategy, or use the hooks' averaged files, which are whole."
+        )
+    if not series:
+        raise InputError(f'{folder} has no checkpoints such as epoch_1.pth. Check the path.')
+    pointed = checkpoints.pointed_series(folder)
+
+    def evidence(name: str) -> tuple[bool, bool, bool]:
+        has_position = any(read_header(path).has_position for path in series[name])
+        return name == pointed, has_position, name in checkpoints.STOCK_SERIES
+
+    strongest = max(map(evidence, series))
+    names = [name for name in series if evidence(name) == strongest]
+    if len(names) > 1:
+        both = ' and '.join(names)
+        raise InputError(f'{folder} has both {both} files. Name the files, or move one kind away.')
+    paths = series[names[0]]
+    newest = of_newest_run(paths, folder)
+    if others := sorted(set(paths) - set(newest), key=step_of):
+        notices.warning(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
+    return newest
+
+
+def in_training_order(paths: Sequence[Path]) -> list[Path]:
+    """Files of one numbered series by number, since a shell puts epoch_10 before epoch_9."""
+    seen = set()
+    for path in paths:
+        if not checkpoints.is_checkpoint(path):
+            raise InputError(f'{path} is no file. Give checkpoints, or one folder.')
+        if path.resolve() in seen:
+            raise InputError(f'{path} is given twice. Use --weights to give it more weight.')
+        seen.add(path.resolve())
+    series = {name and name.series for name in map(split_name, paths)}
+    if len(series) > 1 or None in series:
+        return list(paths)
+    ordered = sorted(paths, key=step_of)
+    is_one_series = len({p.parent for p in paths}) == 1 and not read_header(paths[0]).is_result
+    newest = of_newest_run(ordered, paths[0].parent) if is_one_series else ordered
+    if others := sorted(set(ordered) - set(newest), key=step_of):
+        notices.warning(f'The files mix two runs: {span(others)} did not lead to the newest one.')
+    return ordered
+
+
+def step_of(path: Path) -> int:
+    parts = split_name(path)
+    if parts is None:
+        raise InputError(f'{path} has no number in its name. Name the files to average instead.')
+    return parts.step
+
+
+def last(paths: Sequence[Path], k: int) -> list[Path]:
+    if check_int('--last', k, 1) > len(paths):
+        raise InputError(
+            f'--last {k} needs {k} checkpoints, but there are {len(paths)}: {span(paths)}.'
+        )
+    return list(paths[-k:])
+
+
+def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
+    if first > final:
+        raise InputError(f'--range {first} {final} is empty. Give the lower end first.')
+    steps = {step_of(path): path for path in paths}
+    # A run saves at multiples of an interval, and once more at its end.
+    interval = reduce(math.gcd, sorted(steps)[:-1], 0) or 1
+    inner = range(first - first % interval + interval, final, interval)
+    for step in (first, final, *inner[: len(steps) + 1]):
+        if step not in steps:
+            before, _, after = split_name(paths[0]) or ('', 0, '')
+            missing = paths[0].with_name(f'{before}{step}{after}')
+            raise InputError(
+                f'--range {first} {final} needs {missing}, which is missing. Choose another '
+                'range, or name the files.'
+            )
+    return [path for step, path in steps.items() if first <= step <= final]
+
+
+def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Path]:
+    """Those of `paths` that the run scored, in the verdict's order."""
+    record = load_record(folder)
+    result = rank_files(record, asked)
+    if result.criterion is None:
+        raise InputError(f'{folder} {NO_SCORES}')
+    given = {path.resolve(): path for path in paths}
+    ranked = ((folder / file.path).resolve() for file in result.ranking if file.tag in UNPREFIXED)
+    return [given[path] for path in ranked if path in given]
+
+
+def best(paths: Sequence[Path], k: int, folder: Path, asked: Preference) -> list[Path]:
+    ranked = by_score(paths, folder, asked)
+    if len(ranked) < check_int('--best', k, 1):
+        raise InputError(
+            f'--best {k} needs {k} checkpoints with a score, but {folder} has {len(ranked)}. '
+            'Lower it, or use `mmavg search`.'
+        )
+    return sorted(ranked[:k], key=paths.index)
+
+
+def span(paths: Sequence[Path]) -> str:
+    names = [path.name for path in paths]
+    return ', '.join(names if len(names) < 5 else [*names[:2], '...', names[-1]])

@@ -1,0 +1,82 @@
+"""A command's `DIR | CKPT`: the file that it stands for, and that file's run."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import PathLike, fingerprint, is_remote
+from mmavg.utils.text import notices
+from mmavg.workdir.checkpoints import RECORD_NAME, is_checkpoint, record_folder
+from mmavg.workdir.importer import load_record
+from mmavg.workdir.importer.logs import log_folders
+from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.ranking import rank_files
+from mmavg.workdir.record import Evaluation, File, RunRecord, append_rows
+from mmavg.workdir.wording import recommendation
+
+
+@dataclass(frozen=True)
+class Target:
+    """The other fields are None for a file that no run knows."""
+
+    path: str
+    record: RunRecord | None = None
+    row: File | None = None
+    criterion: Criterion | None = None
+
+    @property
+    def preference(self) -> Preference:
+        """The key that its run is ranked by."""
+        return Preference(self.criterion.key, self.criterion.rule) if self.criterion else AUTO
+
+    def note_test(self, split: str, metrics: Metrics) -> None:
+        criterion = None
+        with suppress(InputError):  # The scores are worth keeping without a key.
+            criterion = choose_criterion([metrics], AUTO, self.preference)
+        self.note(Evaluation('', '', split, criterion.key if criterion else None, metrics))
+
+    def note(self, evaluation: Evaluation) -> None:
+        """Keep a result with the run."""
+        if self.record is None or self.row is None:
+            return
+        row = replace(evaluation, path=self.row.path, fingerprint=fingerprint(self.path) or '')
+        try:
+            append_rows(self.record.folder, [row])
+        except OSError as error:
+            notices.info(f'Note: the result is not kept in {self.record.folder}: {error.strerror}.')
+
+
+def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
+    """A checkpoint as it is, and for a work dir the file that its verdict names."""
+    path = Path(target).expanduser()
+    if is_remote(target):
+        return Target(str(target))
+    if not path.is_dir() or is_checkpoint(path):
+        return _in_its_run(path, asked)
+    record = load_record(record_folder(path))
+    result = rank_files(record, asked)
+    if (file := result.file) and result.criterion and result.ranking:
+        notices.info(recommendation(result, result.criterion))
+    elif file:
+        notices.info(
+            f'{target} has no scored file, so nothing was compared. Its latest is '
+            f'{record.locate(file)}.'
+        )
+    else:
+        raise InputError(f'{target} has no checkpoint. Give the work dir of a run, or a file.')
+    return Target(record.locate(file), record, file, result.criterion)
+
+
+def _in_its_run(path: Path, asked: Preference) -> Target:
+    folder = path.parent
+    if path.exists() and ((folder / RECORD_NAME).is_file() or log_folders(folder)):
+        with suppress(InputError, OSError):  # The file is of use whatever lies around it.
+            result = rank_files(load_record(folder), asked)
+            for file in (*result.ranking, *result.record.files):
+                if os.path.normpath(file.path) == path.name:
+                    return Target(str(path), result.record, file, result.criterion)
+    return Target(str(path))

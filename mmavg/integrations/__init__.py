@@ -1,0 +1,1 @@
+"""The trainers. Nothing outside this folder imports one."""

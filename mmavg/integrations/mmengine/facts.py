@@ -1,0 +1,197 @@
+"""What the hooks need to know about a run that is training."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from fractions import Fraction
+from functools import reduce
+from typing import Any, Iterable, Iterator, NamedTuple
+
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook
+from mmengine.hooks import EMAHook as StockEMAHook
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.runner import IterBasedTrainLoop, Runner
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.integrations.mmengine.internals import accumulation_of, validation_settings
+from mmavg.integrations.mmengine.schedules.schedulers import PhaseLR, all_schedulers
+from mmavg.training.cadence import Cadence
+from mmavg.utils.modules import unwrap, without_wrappers
+from mmavg.utils.sharding import first_sharded
+from mmavg.workdir.importer.logs import shipped_half
+from mmavg.workdir.metrics import AUTO, Preference
+from mmavg.workdir.record import RAW, STOCK_EMA
+from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of, test_settings
+
+
+class OutDir(NamedTuple):
+    """Where a CheckpointHook saves."""
+
+    path: str
+    backend_args: dict[str, Any] | None
+
+
+def counts_epochs(runner: Runner) -> bool:
+    return not isinstance(runner.train_loop, IterBasedTrainLoop)
+
+
+def unit_name(by_epoch: bool) -> str:
+    return 'epoch' if by_epoch else 'iteration'
+
+
+def file_step(runner: Runner) -> int:
+    """The N of file names, during validation and after training."""
+    return runner.epoch if counts_epochs(runner) else runner.iter
+
+
+def iteration_at(runner: Runner, epochs: int) -> int:
+    """The iteration count after `epochs` epochs, also if a resume changed the epoch length."""
+    return runner.iter + (epochs - runner.epoch) * len(runner.train_dataloader)
+
+
+def last_iteration(runner: Runner) -> int:
+    return iteration_at(runner, runner.max_epochs) if counts_epochs(runner) else runner.max_iters
+
+
+def phase_begin(runner: Runner) -> int | None:
+    """The epochs before the SWA phase, if the run has one."""
+    phases = (each for each in all_schedulers(runner) if isinstance(each, PhaseLR))
+    return min((phase.begin_epoch for phase in phases), default=None)
+
+
+def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
+    if isinstance(begin, int) or begin == 0:
+        return int(begin)
+    # By its decimal digits: the float 0.29 times 100 is just below 29.
+    share = Fraction(str(begin))
+    if by_epoch:
+        return math.floor(share * runner.max_epochs)
+    shift = iteration_at(runner, 0) if counts_epochs(runner) else 0
+    return math.floor(share * runner.max_iters) + shift
+
+
+def _optim_wrappers(runner: Runner) -> list[OptimWrapper]:
+    wrapper = runner.optim_wrapper
+    return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+
+
+def accumulation(runner: Runner) -> int:
+    return max(map(accumulation_of, _optim_wrappers(runner)))
+
+
+def cadence(runner: Runner, by_epoch: bool, first: int, interval: int) -> Cadence:
+    if by_epoch:
+        return Cadence(first, interval, runner.max_epochs)
+    return Cadence(first, interval, last_iteration(runner), accumulation(runner))
+
+
+def optimizers(runner: Runner) -> Iterator[Optimizer]:
+    for wrapper in _optim_wrappers(runner):
+        yield wrapper.optimizer
+        if hasattr(wrapper.optimizer, 'optim'):  # ZeroRedundancyOptimizer's own shard.
+            yield wrapper.optimizer.optim
+
+
+def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
+
+
+def out_dirs(runner: Runner) -> list[OutDir]:
+    folders = []
+    for saver in checkpoint_hooks(runner):
+        path = str(saver.out_dir or runner.work_dir)
+        # The hook adds the work dir's name itself, when training starts.
+        if path != runner.work_dir and not hasattr(saver, 'file_backend'):
+            path = f'{path.rstrip("/")}/{os.path.basename(runner.work_dir.rstrip(os.sep))}'
+        folders.append(OutDir(path, saver.backend_args))
+    return folders
+
+
+def saver_preferences(runner: Runner) -> list[Preference]:
+    """The configured keys. With 'auto', CheckpointHook may follow one class's score."""
+    savers = checkpoint_hooks(runner)
+    return [
+        Preference(*wish)
+        for s in savers
+        for wish in zip(s.save_best or (), getattr(s, 'rules', ()))
+    ]
+
+
+def preference(runner: Runner, own: Iterable[Preference]) -> Preference:
+    """The hooks' `own` wishes, with their gaps filled from the config."""
+    half = Preference(scope=shipped_half(unwrap(runner.model)))
+    return reduce(Preference.over, [*own, *saver_preferences(runner), half], AUTO)
+
+
+def with_direction(runner: Runner, asked: Preference) -> Preference:
+    """`asked`, with the rule that the config gives elsewhere for that very key."""
+    stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
+    wishes = [*saver_preferences(runner), *(Preference(s.monitor, s.rule) for s in stoppers)]
+    return asked if asked.key == 'auto' else reduce(Preference.over, wishes, asked)
+
+
+def stock_emas(runner: Runner) -> list[StockEMAHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, StockEMAHook)]
+
+
+def unprefixed_tag(runner: Runner) -> str:
+    """Which weights the runner's own validation scores."""
+    return STOCK_EMA if stock_emas(runner) else RAW
+
+
+def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
+    """What a stock EMAHook swaps in for a validation."""
+    tensors: dict[str, Tensor] = {}
+    for average in (hook.ema_model for hook in stock_emas(runner)):
+        live = LiveTensors(average.module)
+        left_out = set() if average.update_buffers else live.buffer_names
+        tensors.update({name: live.tensors[name] for name in live.tensors.keys() - left_out})
+    return tensors
+
+
+def measure(runner: Runner) -> ValidationSetup:
+    """What the runner's validation measures."""
+    loop = runner.val_loop
+    if loop is None:
+        return ValidationSetup(data='none')
+    found = setup_of(*validation_settings(runner), runner.cfg.get('model'))
+    if first_sharded(runner.model):  # Its shapes depend on the number of ranks.
+        return found
+    model = unwrap(runner.model)
+    shapes = {without_wrappers(name): each.shape for name, each in model.named_parameters()}
+    settings = [test_settings(getattr(model, name, None)) for name in ('test_cfg', 'semi_test_cfg')]
+    return replace(found, tensors=digest([shapes, settings, type(loop).__name__]))
+
+
+def last_step(runner: Runner) -> int:
+    return runner.max_epochs if counts_epochs(runner) else runner.max_iters
+
+
+def val_begin(runner: Runner) -> int:
+    return getattr(runner.train_loop, 'val_begin', 1)  # A loop of one's own may have none.
+
+
+def validation_steps(runner: Runner, after: int) -> Iterator[int]:
+    """The later epochs or iterations after which the loop validates."""
+    if runner.val_loop is None:
+        return
+    loop, last = runner.train_loop, last_step(runner)
+    first = max(after + 1, val_begin(runner))
+    # An interval applies from the step before its milestone.
+    edges = [max(first, milestone - 1) for milestone in getattr(loop, 'dynamic_milestones', [0])]
+    intervals = getattr(loop, 'dynamic_intervals', [getattr(loop, 'val_interval', 1)])
+    for begin, end, interval in zip(edges, [*edges[1:], last], intervals):
+        yield from range(math.ceil(begin / interval) * interval, min(end, last), interval)
+    if first <= last:
+        yield last
+
+
+def validation_is_due(runner: Runner) -> bool:
+    """Whether the loop validates at the very point that the runner is at."""
+    step = file_step(runner)
+    in_mid_epoch = counts_epochs(runner) and runner.iter % len(runner.train_dataloader)
+    return not in_mid_epoch and next(validation_steps(runner, after=step - 1), None) == step

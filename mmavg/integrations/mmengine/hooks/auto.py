@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import torch
+from mmengine.runner import Runner
+
+from mmavg.averaging.methods import Power
+from mmavg.averaging.model import resolve_device
+from mmavg.checkpoint.format import TrackState
+from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.training.cadence import ThinningCadence
+from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Track, WidthsTrack
+from mmavg.utils.errors import InputError, check_int
+
+
+@HOOKS.register_module()
+class AutoAverageHook(AveragingHook):
+    """Tracks power EMAs of three widths, and picks among them on the validation set at the end.
+
+    Args:
+        budget: The most validation passes to spend on that.
+    """
+
+    def __init__(
+        self,
+        budget: int = 8,
+        prefix: str = 'swa_',
+        device: torch.device | str | int | None = None,
+        eval_hook: Mapping[str, object] | None = {},
+        *,
+        copy: Sequence[str] = (),
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            raise InputError(
+                f'AutoAverageHook has no argument {name!r}. It takes budget, copy, device, '
+                'eval_hook and prefix; to choose the rest by hand, use SWAHook or EMAHook.'
+            )
+        super().__init__(
+            method=Power(DEFAULT_WIDTH),
+            by_epoch=False,
+            copy=copy,
+            device=device,
+            prefix=prefix,
+            eval_hook=eval_hook,
+            max_keep_ckpts=1,
+        )
+        self.budget = check_int('budget', budget, 0)
+
+    def _make_track(self, runner: Runner, saved: TrackState | None) -> Track:
+        accumulation = facts.accumulation(runner)
+        return WidthsTrack(
+            runner.model,
+            self.method,
+            ThinningCadence(1, 1, runner.max_iters, accumulation, min(OTHER_WIDTHS)),
+            by_epoch=False,
+            device=resolve_device(self.device),
+            copy=self.copy,
+            budget=self.budget,
+        )

@@ -1,0 +1,191 @@
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Mapping
+
+from mmengine.runner import Runner
+
+from mmavg.averaging.methods import (
+    ExpMomentum,
+    Exponential,
+    Method,
+    MomentumAnnealing,
+    Power,
+    Uniform,
+)
+from mmavg.checkpoint.format import TrackState
+from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine.hooks.arguments import refuse_method, refuse_together
+from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
+from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.integrations.mmengine.resuming import StockAdoption
+from mmavg.training.cadence import Cadence
+from mmavg.training.run import Plan
+from mmavg.training.tracks import DEFAULT_WIDTH
+from mmavg.utils.errors import InputError, check_between, check_bool, check_choice, check_int
+
+_PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
+_WARM_UPS = {
+    'MomentumAnnealingEMA': (MomentumAnnealing, 100),
+    'ExpMomentumEMA': (ExpMomentum, 2000),
+}
+_METHOD_ARGUMENTS = ('momentum', 'half_life', 'sigma_rel', 'ema_type')
+_MOST_OF_THE_FIRST_SAMPLE = 0.05
+
+
+@HOOKS.register_module()
+class EMAHook(AveragingHook):
+    """An exponential moving average that leaves the unprefixed keys and the checkpoints raw.
+
+    With no argument about the method, it is a power EMA of width 0.05, buffers included.
+
+    Args:
+        momentum: The weight of the new sample. Beside an `ema_type` it defaults to 0.0002.
+        half_life: The iterations after which a sample's weight has halved.
+        sigma_rel: The width of a power-function EMA, as a share of the run so far.
+
+    The other named arguments are those of MMEngine's EMAHook. docs/reference.md describes them,
+    and the arguments that all hooks share.
+    """
+
+    def __init__(
+        self,
+        *,
+        momentum: float | None = None,
+        half_life: float | None = None,
+        sigma_rel: float | None = None,
+        ema_type: str | type | None = None,
+        gamma: float | None = None,
+        update_buffers: bool | None = None,
+        strict_load: bool = False,
+        begin_iter: int = 0,
+        begin_epoch: int = 0,
+        **shared: Any,
+    ) -> None:
+        optional = dict(
+            momentum=momentum,
+            half_life=half_life,
+            sigma_rel=sigma_rel,
+            ema_type=ema_type,
+            gamma=gamma,
+            update_buffers=update_buffers,
+            begin_iter=check_int('begin_iter', begin_iter, 0) or None,
+            begin_epoch=check_int('begin_epoch', begin_epoch, 0) or None,
+        )
+        given = [*shared, *(name for name, value in optional.items() if value is not None)]
+        refuse_together(given, 'momentum', 'half_life', 'sigma_rel')
+        refuse_together(given, 'begin', 'begin_iter', 'begin_epoch')
+        refuse_together(given, 'mode', 'update_buffers')
+        averages_buffers = update_buffers is not None and check_bool(
+            'update_buffers', update_buffers
+        )
+        self._has_mode = 'mode' in given or 'update_buffers' in given
+        shared.setdefault('mode', 'state_dict' if averages_buffers else 'parameters')
+        shared.setdefault('by_epoch', False)
+        if begin_iter:
+            if shared['by_epoch']:
+                raise InputError('begin_iter needs by_epoch=False. Give begin, in epochs.')
+            shared['begin'] = begin_iter - 1
+        super().__init__(**refuse_method(shared))
+
+        self.ema_type = _check_ema_type(ema_type or _PLAIN, given)
+        self.momentum = Exponential(0.0002 if momentum is None else momentum).momentum
+        self.half_life = None if half_life is None else check_between('half_life', half_life, 0)
+        self.sigma_rel = None if sigma_rel is None else Power(sigma_rel).sigma_rel
+        self.gamma = None if gamma is None else check_between('gamma', gamma, 0)
+        self.strict_load = check_bool('strict_load', strict_load)
+        self.begin_epoch = begin_epoch
+        self.fits_the_run = set(given).isdisjoint(_METHOD_ARGUMENTS) and not self.write_back
+
+    def _fitted(self, runner: Runner) -> Sampling:
+        return self._with(runner, Power(DEFAULT_WIDTH), 'state_dict')
+
+    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
+        if 'sigma_rel' in saved.method:
+            return self._with(runner, Power(saved.method['sigma_rel']), saved.mode)
+        momentum = saved.method.get('momentum', self.momentum)
+        return self._with(runner, Exponential(momentum), saved.mode)
+
+    def _with(self, runner: Runner, method: Method, mode: str) -> Sampling:
+        given = self._as_given(runner)
+        return replace(given, method=method, mode=given.mode if self._has_mode else mode)
+
+    def _resolve_begin(self, runner: Runner) -> int:
+        if not self.begin_epoch:
+            return super()._resolve_begin(runner)
+        if self.begin_epoch > runner.max_epochs:
+            raise InputError(
+                f'begin_epoch={self.begin_epoch}, but the run has {runner.max_epochs} epoch(s). '
+                'Lower it, or give begin_iter in an iteration-based loop.'
+            )
+        if self.by_epoch or not facts.counts_epochs(runner):
+            return self.begin_epoch - 1
+        return facts.iteration_at(runner, self.begin_epoch - 1)
+
+    def _first_due(self, begin: int) -> int:
+        return begin + 1
+
+    def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
+        if self.ema_type == _UNIFORM:
+            return Uniform()
+        if self.sigma_rel is not None:
+            return Power(self.sigma_rel)
+        momentum = self.momentum
+        if self.half_life is not None:
+            momentum = -math.expm1(-math.log(2) * self._spacing(runner, cadence) / self.half_life)
+            momentum = min(momentum, 1 - 1e-12)
+        if self.ema_type == _PLAIN:
+            return Exponential(momentum)
+        method_class, default_gamma = _WARM_UPS[self.ema_type]
+        return method_class(momentum, self.gamma or default_gamma, cadence.spacing)
+
+    def _spacing(self, runner: Runner, cadence: Cadence) -> int:
+        """Iterations between samples."""
+        return cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
+
+    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan:
+        plan = super().make_plan(runner, resumed)
+        spacing = self._spacing(runner, plan.track.cadence)
+        method, samples = plan.track.method, plan.track.cadence.count
+        if isinstance(method, Exponential) and (
+            warning := self._useless_momentum(method, samples, spacing)
+        ):
+            runner.logger.warning(plan.about(warning))
+        self.adoption = StockAdoption(spacing, self.strict_load)
+        return plan
+
+    def _useless_momentum(self, method: Exponential, samples: int, spacing: int) -> str | None:
+        advice = (
+            'Leave out the arguments about the method, so that it fits the run, or set '
+            f'half_life={max(1, samples * spacing // 20)}.'
+        )
+        if method.momentum > 0.5:
+            if self.half_life is None:
+                advice = (
+                    f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
+                )
+            return (
+                f'each new sample has the weight {method.momentum:g}, so almost nothing is '
+                f'averaged. {advice}'
+            )
+        first_share = 1.0
+        for n_averaged in range(1, samples):
+            first_share *= 1 - method.weight(n_averaged)
+            if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
+                return None
+        return (
+            f'with momentum={method.momentum:g}, the first of {samples} samples will still make '
+            f'up {first_share:.0%} of the average when training ends. {advice}'
+        )
+
+
+def _check_ema_type(ema_type: str | type, given: list[str]) -> str:
+    """The bare name of a type that a config gives as a class or with a scope."""
+    name = str(getattr(ema_type, '__name__', ema_type)).rpartition('.')[2]
+    check_choice('ema_type', name, (_PLAIN, *_WARM_UPS, _UNIFORM))
+    unused = {_PLAIN: ['gamma'], _UNIFORM: ['momentum', 'half_life', 'sigma_rel', 'gamma']}
+    for argument in unused.get(name, ['sigma_rel']):
+        if argument in given:
+            raise InputError(f'{argument} has no meaning with ema_type={name!r}. Remove one.')
+    return name

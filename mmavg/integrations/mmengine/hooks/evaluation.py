@@ -1,0 +1,62 @@
+"""The settings for scoring an average beside the raw model."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from mmavg.checkpoint.config_text import type_name
+from mmavg.integrations.mmengine.hooks import arguments
+from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.utils.errors import InputError, check_choice, check_int
+
+
+@HOOKS.register_module()
+class AveragedEvalHook(Hook):
+    """Scores an average at each validation. It is configured as an averaging hook's `eval_hook`.
+
+    Args:
+        save_best: The unprefixed key that picks the best file. `'auto'` follows CheckpointHook,
+            else the toolbox's headline key. None writes no best file.
+        rule: `'greater'` or `'less'`. None infers it from the key's name.
+        interval: The average is scored at every such validation, and at the last.
+    """
+
+    def __init__(
+        self,
+        *,
+        save_best: str | None = 'auto',
+        rule: str | None = None,
+        interval: int = 1,
+        **unknown: object,
+    ) -> None:
+        arguments.refuse_unknown(type(self), unknown)
+        if not (save_best is None or (save_best and isinstance(save_best, str))):
+            raise InputError(f"save_best must be one key, 'auto' or None, not {save_best!r}.")
+        self.save_best = save_best
+        self.rule = check_choice('rule', rule, ('greater', 'less', None))
+        self.interval = check_int('The interval of eval_hook', interval, 1)
+
+    def before_run(self, runner: Runner) -> None:
+        raise InputError(
+            'AveragedEvalHook does not run by itself. Give its arguments to an averaging hook: '
+            "dict(type='mmavg.SWAHook', eval_hook=dict(save_best=...))."
+        )
+
+
+def build_eval_hook(cfg: object) -> AveragedEvalHook | None:
+    if cfg is None:
+        return None
+    if isinstance(cfg, Mapping):
+        # Not `HOOKS.build`, which calls any dotted name. A resumed checkpoint can give this config.
+        settings = {key: value for key, value in cfg.items() if key != '_scope_'}
+        kind = settings.pop('type', AveragedEvalHook)
+        if type_name({'type': kind}) == 'AveragedEvalHook':
+            cfg = AveragedEvalHook(**settings)
+    if not isinstance(cfg, AveragedEvalHook):
+        raise InputError(
+            f"eval_hook must be None or such as dict(save_best='coco/bbox_mAP'), not {cfg!r}."
+        )
+    return cfg

@@ -1,0 +1,152 @@
+"""What MMEngine's runners keep private, and the events that they lack.
+
+Can go when they expose their resume settings, and tell hooks of a saved file and of a crash.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from contextlib import contextmanager
+from functools import lru_cache, wraps
+from pathlib import Path
+from typing import IO, Any, Callable, ContextManager, Iterator
+
+from mmengine.config import Config
+from mmengine.runner import FlexibleRunner, Runner
+from torch.utils.data import DataLoader
+
+from mmavg.utils.loaders import with_own_workers
+from mmavg.utils.modules import unwrap
+from mmavg.utils.patching import replaced
+from mmavg.utils.sharding import FSDP, is_a
+
+
+def will_train(runner: Runner) -> bool:
+    return not (runner._train_loop is None or isinstance(runner._train_loop, dict))
+
+
+def will_resume(runner: Runner) -> bool:
+    return bool(runner._resume) and not runner._has_loaded
+
+
+def load_source(runner: Runner) -> str | None:
+    return runner._resume if isinstance(runner._resume, str) else runner._load_from
+
+
+def set_load_source(runner: Runner, path: str | None, resume: bool) -> None:
+    runner._load_from, runner._resume = path, resume
+
+
+def train_loader_setting(runner: Runner) -> object:
+    """The config of the training loader, or the loader if it was given as an object."""
+    return runner._train_dataloader
+
+
+def validation_settings(runner: Runner) -> tuple[object, object]:
+    return runner._val_dataloader, runner._val_evaluator
+
+
+def accumulation_of(optim_wrapper: Any) -> int:
+    return optim_wrapper._accumulative_counts
+
+
+def detach_hook_list(runner: Runner) -> None:
+    """Let hooks be reordered from within a hook: the call in progress keeps the old list."""
+    runner._hooks = list(runner._hooks)
+
+
+def around_training(runner: Runner, context: Callable[[], ContextManager[None]]) -> None:
+    """Run the next training inside `context()`, which so learns of an exception too."""
+    loop = runner.train_loop
+    run = loop.run
+
+    def run_inside() -> object:
+        loop.run = run
+        with context():
+            return run()
+
+    loop.run = run_inside
+
+
+@lru_cache(maxsize=None)
+def around_every_resume(context: Callable[[Runner], ContextManager[None]]) -> None:
+    """On the classes, since a runner can resume before it first calls a hook."""
+
+    def wrapped(resume: Callable[..., None]) -> Callable[..., None]:
+        @wraps(resume)
+        def resume_inside(runner: Runner, *args: Any, **kwargs: Any) -> None:
+            with context(runner):
+                resume(runner, *args, **kwargs)
+
+        return resume_inside
+
+    for kind in (Runner, FlexibleRunner):
+        kind.resume = wrapped(kind.resume)  # type: ignore[method-assign]
+
+
+def around_saving(
+    runner: Runner, context: Callable[[str, str], ContextManager[None]]
+) -> Callable[[], None]:
+    """Save each checkpoint inside `context(folder, name)`, until the result is called."""
+    save = runner.save_checkpoint
+
+    def save_inside(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        with context(str(out_dir), filename):
+            save(out_dir, filename, *args, **kwargs)
+
+    runner.save_checkpoint = save_inside
+    return lambda: setattr(runner, 'save_checkpoint', save)
+
+
+def can_run_forward(runner: Runner) -> bool:
+    return hasattr(unwrap(runner.model), '_run_forward')
+
+
+def forward_loss(runner: Runner, batch: object) -> None:
+    """A training pass without its backward. Some detectors (DINO) have no working tensor mode."""
+    inner: Any = unwrap(runner.model)
+    outer = runner.model if is_a(runner.model, FSDP) else inner
+    outer._run_forward(inner.data_preprocessor(batch, True), mode='loss')
+
+
+def set_epoch(runner: Runner, epoch: int) -> None:
+    runner.train_loop._epoch = epoch
+
+
+def loop_copy(loop: Any, runner: object) -> Any:
+    """A loop that reports to `runner`, and whose workers are its own."""
+    clone = copy.copy(loop)
+    vars(clone).pop('run', None)
+    clone._runner = runner
+    for name, value in vars(loop).items():
+        if isinstance(value, DataLoader):
+            setattr(clone, name, with_own_workers(value))
+        elif isinstance(value, list) and value and isinstance(value[0], DataLoader):
+            setattr(clone, name, list(map(with_own_workers, value)))
+    return clone
+
+
+def visual_backends(runner: Runner) -> list[Any]:
+    return list(runner.visualizer._vis_backends.values())
+
+
+@contextmanager
+def reading_configs(examples: Path) -> Iterator[None]:
+    """Let MMEngine read files with a byte-order mark, and find `_base_ = 'mmavg::...'`.
+
+    It knows only OpenMMLab's packages, and would build a base's parts in that package's scope.
+    """
+    find = Config._get_cfg_path
+
+    def path_and_scope(name: str, filename: str) -> tuple[str, str | None]:
+        if name.startswith('mmavg::'):
+            return str(examples / name.partition('::')[2]), None
+        return find(name, filename)
+
+    def open_text(path: str, mode: str = 'r', encoding: str = 'utf-8') -> IO[Any]:
+        return open(path, mode, encoding='utf-8-sig' if mode == 'r' else encoding)
+
+    with replaced(Config, '_get_cfg_path', staticmethod(path_and_scope)):  # noqa: SIM117
+        with replaced(sys.modules[Config.__module__], 'open', open_text):
+            yield

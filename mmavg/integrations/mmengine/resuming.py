@@ -1,0 +1,219 @@
+"""Picking up the averages, and the run around them, from a training checkpoint."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+import torch
+from mmengine.runner import Runner, load_state_dict
+
+from mmavg.checkpoint import layouts
+from mmavg.checkpoint.config_text import (
+    Settings,
+    hook_configs,
+    is_averaging_hook,
+    parse_settings,
+    type_name,
+)
+from mmavg.checkpoint.format import (
+    KEY,
+    Checkpoint,
+    StateDict,
+    TrackState,
+    check_versions,
+    on_host,
+    track_states,
+)
+from mmavg.checkpoint.headers import Header, header_of, read_header
+from mmavg.integrations.mmengine import facts, internals
+from mmavg.integrations.mmengine.finding import NOT_RESUMABLE, find_resumable
+from mmavg.integrations.mmengine.loading import reading_safely, teach_loader
+from mmavg.training.run import Plan
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import is_remote
+from mmavg.utils.modules import unwrap
+from mmavg.utils.ranks import from_all_ranks, on_rank_zero
+from mmavg.workdir.metrics import Metrics, scalars
+from mmavg.workdir.record import RAW
+
+
+class StockAdoption(NamedTuple):
+    """How to go on from the average in a stock EMAHook's checkpoint."""
+
+    iterations_per_sample: int
+    strict: bool
+
+
+@dataclass(frozen=True)
+class StockEMA:
+    """Of a stock EMAHook's checkpoint, in a run that no longer has that hook."""
+
+    raw_weights: StateDict
+    average: StateDict
+    steps: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What is kept of a checkpoint until training shows whether it was resumed.
+
+    MMEngine calls the same hook for `load_from` and `resume`, before it has set the iteration.
+    """
+
+    header: Header
+    states: dict[str, TrackState] = field(default_factory=dict)
+    description: str = ''
+    stock: StockEMA | None = None
+    config_text: str = ''
+
+
+@contextmanager
+def resuming_safely() -> Iterator[None]:
+    """Around `Runner.resume`."""
+    # Outside the commands, which have a flag, the user's word for trust is torch's own.
+    word = os.environ.get('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '')
+    try:
+        with reading_safely(trust=word.lower() in ('1', 'y', 'yes', 'true')):
+            yield
+    except KeyError as error:
+        if error.args != ('epoch',):
+            raise
+        raise InputError(f'The file to resume {NOT_RESUMABLE}') from None
+
+
+def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
+    check_versions(checkpoint, 'The checkpoint')
+    header, stock = header_of(checkpoint), None
+    _disarm(checkpoint.get('meta') or {})
+    # `resume` maps the whole file to the GPU, a window of snapshots included.
+    for entry in checkpoint.get(KEY, {}).values():
+        for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
+            if average:
+                average.update(on_host(average))
+    if header.stock_ema and facts.unprefixed_tag(runner) == RAW:
+        weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
+        stock = StockEMA(*weights, layouts.stock_ema_steps(checkpoint))
+    text = str((checkpoint.get('meta') or {}).get('cfg'))
+    return Loaded(
+        header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock, text
+    )
+
+
+def _disarm(meta: dict[str, object]) -> None:
+    """`Runner.resume` runs `meta['config']` as Python, only to count its `gpu_ids`."""
+    if 'config' in meta:
+        text = str(meta['config'])
+        ids = parse_settings(text).get('gpu_ids')
+        counted = re.search(r'^gpu_ids = range\(0, (\d{1,6})\)$', text, re.MULTILINE)
+        count = int(counted[1]) if counted else len(ids) if isinstance(ids, list) else 0
+        meta['config'] = f'gpu_ids = {list(range(count))}'
+
+
+def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[Settings]:
+    """The configs of the resumed run's hooks that a flag had added, and that are now missing.
+
+    Beside other averaging hooks, one that is not `--average`'s was taken out on purpose.
+    """
+    prefixes = {getattr(hook, 'prefix', None) for hook in present}
+    has_auto = any(type(hook).__name__ == 'AutoAverageHook' for hook in present)
+    missing = {prefix: state for prefix, state in loaded.states.items() if prefix not in prefixes}
+    saved = hook_configs(parse_settings(loaded.config_text) if missing else {})
+    configs = {hook.get('prefix', 'swa_'): hook for hook in filter(is_averaging_hook, saved)}
+    found = []
+    for prefix, state in missing.items():
+        if state.other_widths is not None and not has_auto:
+            found.append(configs.get(prefix, {'type': 'AutoAverageHook', 'prefix': prefix}))
+        elif prefix in configs and not present:
+            found.append(configs[prefix])
+    return [{**hook, 'type': f'mmavg.{type_name(hook)}'} for hook in found]
+
+
+def resume_newest(runner: Runner) -> None:
+    """Resume rank 0's newest checkpoint, or start as configured if the run has not begun.
+
+    MMEngine trusts `last_checkpoint`, even if that file has moved or is truncated.
+    """
+    folder = Path(runner.work_dir)
+    found = on_rank_zero(lambda: find_resumable(folder, facts.out_dirs(runner)))
+    internals.set_load_source(runner, found or internals.load_source(runner), resume=bool(found))
+    if found is None:
+        runner.logger.info(f'{folder} has no checkpoint to resume, so training starts.')
+
+
+def settle_source(runner: Runner) -> None:
+    """Have every rank resume the same file, or stop."""
+    if internals.will_resume(runner) and internals.load_source(runner) is None:
+        resume_newest(runner)
+    source = internals.load_source(runner)
+    if source is None or not internals.will_resume(runner):
+        return
+    if is_remote(source):
+        folders = (each for each in facts.out_dirs(runner) if source.startswith(each.path))
+        teach_loader(source, next((each.backend_args for each in folders), None))
+    elif not all(from_all_ranks(os.path.exists(os.path.expanduser(source)))):
+        raise InputError(
+            f'The checkpoint {source} does not exist on every rank. Check the path, and copy the '
+            'file to each machine or use a shared folder.'
+        )
+    if hasattr(runner, 'strategy'):  # A FlexibleRunner has tried already.
+        runner.load_or_resume()
+
+
+def load_weights_for_scoring(runner: Runner) -> None:
+    """The config that a resumed run dumps says resume=True, and test.py leaves that on."""
+    source = internals.load_source(runner)
+    if internals.will_resume(runner) and source and read_header(Path(source)).is_result:
+        internals.set_load_source(runner, source, resume=False)
+
+
+def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
+    """Those that the resumed run's CheckpointHook has saved and that still exist, with scores."""
+    stored, found = runner.message_hub.runtime_info, {}
+    beside = Path(internals.load_source(runner) or '').parent  # The folder may have moved.
+    for saver in facts.checkpoint_hooks(runner):
+        for key in getattr(saver, 'key_indicators', ()):
+            suffix = f'_{key}' if len(saver.key_indicators) > 1 else ''
+            path, score = stored.get(f'best_ckpt{suffix}'), stored.get(f'best_score{suffix}')
+            if isinstance(path, str) and key != 'auto':
+                found[beside / os.path.basename(path)] = scalars({key: score})
+    return on_rank_zero(lambda: {path: found[path] for path in found if path.is_file()})
+
+
+def resume_run(runner: Runner, loaded: Loaded) -> None:
+    # CheckpointHook deletes its previous best file by a stored path, wherever that is.
+    if all(each.path == runner.work_dir for each in facts.out_dirs(runner)):
+        for key, path in list(runner.message_hub.runtime_info.items()):
+            if key.startswith('best_ckpt') and isinstance(path, str):
+                here = os.path.join(runner.work_dir, os.path.basename(path))
+                runner.message_hub.update_info(key, here)
+    if loaded.stock is not None:
+        load_state_dict(unwrap(runner.model), loaded.stock.raw_weights)
+        runner.logger.info("Training goes on from the raw weights in the stock EMAHook's file.")
+
+
+def resume_track(
+    runner: Runner, plan: Plan, loaded: Loaded, adoption: StockAdoption | None
+) -> None:
+    track, state = plan.track, loaded.states.get(plan.prefix)
+    position = runner.epoch if track.by_epoch else runner.iter
+    if state is not None and state.average:
+        for warning in track.resume(state, position):
+            runner.logger.warning(plan.about(warning))
+        if track.averages:
+            runner.logger.info(plan.about(f'resumed an average of {track.n_averaged} samples.'))
+    elif adoption and loaded.stock and loaded.stock.steps:
+        count = math.ceil(loaded.stock.steps / adoption.iterations_per_sample)
+        average = {f'module.{name}': value for name, value in loaded.stock.average.items()}
+        average['n_averaged'] = torch.tensor(count)
+        sampled = [track.cadence.first, position]
+        state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
+        track.load(state, sampled, adoption.strict)
+        runner.logger.info(plan.about(f"took over the stock EMAHook's average of {count} samples."))
+    elif state is None or next(track.cadence.steps(), position + 1) <= position:
+        runner.logger.warning(plan.about('the checkpoint has no average, so a new one starts.'))

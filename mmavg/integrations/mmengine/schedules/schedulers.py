@@ -1,0 +1,119 @@
+"""Learning rates of the SWA phase. Each is a closed form of the iteration, not a recurrence."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from mmengine import registry
+from mmengine.optim import _ParamScheduler
+from mmengine.runner import Runner
+
+from mmavg.integrations.mmengine.registry import PARAM_SCHEDULERS
+from mmavg.utils.errors import InputError, check_between, check_int
+
+_OPEN_END = 10**9
+
+
+def all_schedulers(runner: Runner) -> list[Any]:
+    built: Any = runner.param_schedulers or []
+    return (
+        [each for group in built.values() for each in group] if isinstance(built, dict) else built
+    )
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class PhaseLR(_ParamScheduler):
+    """Sets the learning rate of every iteration after `begin` epochs.
+
+    In a config it takes `convert_to_iter_based=True`, which makes the runner pass `epoch_length`.
+
+    Args:
+        lr: The phase's rate in place of the optimizer's. Each group keeps its ratio to it.
+        reference_lr: The rate to which the groups' initial rates have that ratio, where an earlier
+            scheduler has changed them.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        epoch_length: int | None = None,
+        lr: float | None = None,
+        begin: int = 0,
+        end: int = _OPEN_END,
+        reference_lr: float | None = None,
+    ) -> None:
+        if epoch_length is None:
+            raise InputError(f'{type(self).__name__} needs convert_to_iter_based=True.')
+        self.epoch_length = check_int('epoch_length', epoch_length, 1)
+        default_lr = optimizer.defaults['lr']
+        lr = default_lr if lr is None else check_between('lr', lr, 0)
+        self.scale = lr / (reference_lr or default_lr)
+        self.begin_epoch = check_int('begin', begin, 0)
+        if begin >= end:
+            raise InputError(
+                f'{type(self).__name__} has begin={begin}, but ends with epoch {end}. Lower begin, '
+                'or raise train_cfg.max_epochs.'
+            )
+        super().__init__(optimizer, 'lr', begin * epoch_length, end * epoch_length, by_epoch=False)
+
+    @classmethod
+    def build_iter_from_epoch(cls, *args: Any, by_epoch: bool = True, **kwargs: Any) -> PhaseLR:
+        return cls(*args, **kwargs)
+
+    def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
+        raise NotImplementedError
+
+    def _get_value(self) -> list[float]:
+        return [
+            self._rate(group, initial * self.scale, self._global_step - self.begin)
+            for group, initial in zip(self.optimizer.param_groups, self.base_values)
+        ]
+
+    def seek(self, iteration: int) -> None:
+        """Set the rates for the iteration that follows `iteration` completed ones."""
+        self._global_step = iteration
+        if self.begin <= iteration < self.end:
+            for group, value in zip(self.optimizer.param_groups, self._get_value()):
+                group['lr'] = value
+        self._last_value = [group['lr'] for group in self.optimizer.param_groups]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The config decides everything but the position, and MMEngine may hand over the state of
+        # another scheduler that once stood at this place in the list.
+        if 'begin_epoch' in state_dict:
+            self._global_step = state_dict['_global_step']
+
+
+@PARAM_SCHEDULERS.register_module()
+class CyclicSWALR(PhaseLR):
+    """In each epoch, a cosine from `lr` down to `lr / 100` (arXiv 2012.12645)."""
+
+    def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
+        return _cosine(peak, peak / 100, iteration % self.epoch_length / self.epoch_length)
+
+
+@PARAM_SCHEDULERS.register_module()
+class ConstantSWALR(PhaseLR):
+    """A cosine over one epoch from the rate before the phase to `lr`, then held (1803.05407)."""
+
+    def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
+        if iteration == 0:
+            group['swa_start_lr'] = group['lr']  # Saved with the optimizer, so resuming keeps it.
+        progress = min(iteration / self.epoch_length, 1)
+        return _cosine(group.get('swa_start_lr', peak), peak, progress)
+
+
+@PARAM_SCHEDULERS.register_module()
+class EndAtEpoch:
+    """Builds an iteration-based scheduler without an `end` as if the run had `end` epochs."""
+
+    @staticmethod
+    def build_iter_from_epoch(
+        optimizer: Any, epoch_length: int, scheduler: dict[str, Any], end: int
+    ) -> _ParamScheduler:
+        defaults = {'optimizer': optimizer, 'end': end * epoch_length}
+        return registry.PARAM_SCHEDULERS.build(scheduler, default_args=defaults)

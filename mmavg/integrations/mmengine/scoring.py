@@ -1,0 +1,171 @@
+"""A config's model and data, built once, on which saved weights are refreshed and scored."""
+
+from __future__ import annotations
+
+import copy
+import io
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
+
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+from mmavg.averaging.weights import Weights, swapped_in
+from mmavg.checkpoint.config_text import hook_configs, is_ours
+from mmavg.commands.combining import Average
+from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine.annotations import Annotations, naming_unreadable_files
+from mmavg.integrations.mmengine.config import as_config, build_runner, join_ranks, without_strategy
+from mmavg.integrations.mmengine.host import RunnerHost, preparing_hooks
+from mmavg.integrations.mmengine.internals import set_epoch, train_loader_setting
+from mmavg.integrations.mmengine.loading import reading_safely
+from mmavg.integrations.mmengine.passes import metrics_of
+from mmavg.integrations.mmengine.refresh import check_refreshable
+from mmavg.training.host import refreshed_statistics
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import PathLike
+from mmavg.utils.ranks import on_rank_zero
+from mmavg.workdir.importer.logs import preference_of
+from mmavg.workdir.metrics import Metrics, Preference, scalars
+from mmavg.workdir.record import SEARCH_PREFIX
+from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of
+
+# They end the strong augmentation late in a run, and the statistics should see the same images.
+_PIPELINE_SWITCHES = ('PipelineSwitchHook', 'YOLOXModeSwitchHook')
+# Two datasets that differ only in these hold the same images.
+_PRESENTATION = ('pipeline', 'test_mode', 'backend_args')
+_STOCK_HOOKS = ('runtime_info', 'timer', 'sampler_seed', 'logger', 'param_scheduler', 'checkpoint')
+
+
+def config_for(config: Config | PathLike, options: Mapping[str, object] | None) -> Config:
+    with _silent():
+        cfg = as_config(config, options)
+    if not isinstance(config, Config):  # A dumped config names the launcher of its training.
+        cfg.launcher = 'none'
+    join_ranks(cfg)
+    return cfg
+
+
+@contextmanager
+def open_judge(
+    cfg: Config, trust: bool = False, splits: Sequence[str] = ()
+) -> Iterator[ConfigJudge]:
+    """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
+    preference, cfg = preference_of(cfg), without_strategy(cfg)
+    for name in (*_STOCK_HOOKS, 'visualization'):
+        (cfg.get('default_hooks') or {}).pop(name, None)
+    cfg.custom_hooks = [hook for hook in hook_configs(cfg) if not is_ours(hook) and 'type' in hook]
+    cfg.update(default_hooks=None, visualizer=None, load_from=None, resume=False, log_level='ERROR')
+    if (cfg.get('randomness') or {}).get('seed') is None:
+        cfg.randomness = {**(cfg.get('randomness') or {}), 'seed': 0}  # A repeatable refresh.
+    with ExitStack() as stack:
+        cfg.work_dir = stack.enter_context(TemporaryDirectory())
+        stack.enter_context(naming_unreadable_files(cfg))
+        annotations = [Annotations(cfg, split) for split in splits]
+        stack.enter_context(reading_safely(trust))  # A model or a hook may load a teacher.
+        with _silent():
+            runner = build_runner(cfg)
+        for handler in runner.logger.handlers:  # Windows and NFS cannot delete an open file.
+            stack.callback(runner.logger.removeHandler, handler)
+            stack.callback(handler.close)
+        hooks = (hook for split in ('val', 'test') for hook, _ in preparing_hooks(runner, split))
+        for hook in dict.fromkeys(hooks):
+            hook.before_run(runner)
+        with _silent():
+            for each in annotations:
+                stack.enter_context(each.checked_against(runner))
+        yield ConfigJudge(runner, preference)
+
+
+def _silent() -> ContextManager[object]:
+    return redirect_stdout(io.StringIO())  # pycocotools prints a page for each evaluation.
+
+
+def require_split(cfg: Config, split: str) -> None:
+    if not cfg.get(f'{split}_dataloader'):
+        raise InputError(f'The config has no {split}_dataloader. Add one, with {split}_evaluator.')
+
+
+class ConfigJudge:
+    """It scores as a training does."""
+
+    def __init__(self, runner: Runner, preference: Preference) -> None:
+        self.runner = runner
+        self.preference = preference
+        self._host = RunnerHost(runner)
+
+    def _loop(self, split: str) -> Any:
+        with _silent():
+            return getattr(self.runner, f'{split}_loop')
+
+    def measure(self) -> ValidationSetup:
+        self._loop('val')  # All ranks build it together.
+        return on_rank_zero(lambda: facts.measure(self.runner))
+
+    def conditions(self, is_refreshed: bool) -> str:
+        parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
+        parts += ['train_dataloader', 'randomness'] if is_refreshed else []
+        return digest(repr([self.runner.cfg.get(part) for part in parts]))
+
+    def score(self, weights: Weights, split: str = 'val') -> Metrics:
+        with _silent(), swapped_in(self.runner.model, weights):
+            metrics = self._host.score(weights, SEARCH_PREFIX, split)
+        return on_rank_zero(lambda: scalars(metrics))
+
+    def refreshed(self, average: Average, batches: int) -> Average:
+        runner, source = self.runner, average.source
+        if train_loader_setting(runner) is None:
+            raise InputError('--update-bn needs a config with a train_dataloader.')
+        check_refreshable(runner)
+        with _silent():
+            set_epoch(runner, max(0, source.meta.get('epoch', runner.max_epochs) - 1))
+        # Some models read these while they train, as YOLOX's preprocessor does.
+        runner.message_hub.update_info_dict({'iter': 0, 'epoch': runner.epoch})
+        for hook in runner.hooks:
+            if type(hook).__name__ in _PIPELINE_SWITCHES:
+                hook.before_train_epoch(runner)
+        with swapped_in(runner.model, average.weights):
+            found = refreshed_statistics(
+                self._host, average.weights, batches, average.info.step or 0
+            )
+        weights = copy.copy(source.weights)
+        weights.update({n: t.to(weights[n]) for n, t in found.tensors.items() if n in weights})
+        return Average(replace(source, weights=weights), replace(average.info, update_bn=batches))
+
+    def annotation_files(self, split: str) -> list[str]:
+        cfg = self.runner.cfg
+        return setup_of(cfg[f'{split}_dataloader'], cfg[f'{split}_evaluator'], None).files
+
+    def only_formats(self, split: str) -> bool:
+        return any(getattr(each, 'format_only', False) for each in metrics_of(self._loop(split)))
+
+    def why_not_test(self) -> str | None:
+        cfg = self.runner.cfg
+        if not cfg.get('test_dataloader'):
+            return 'the config has no test split'
+        if _content(_datasets(cfg.test_dataloader)) == _content(_datasets(cfg.val_dataloader)):
+            return 'the test split is the validation split'
+        loop = self._loop('test')
+        loaders = getattr(loop, 'dataloaders', None) or [loop.dataloader]
+        if self.only_formats('test') or not all(_has_labels(each.dataset) for each in loaders):
+            return 'the test split has no labels'
+        return None
+
+
+def _datasets(loaders: Any) -> list[object]:
+    return [each['dataset'] for each in (loaders if isinstance(loaders, list) else [loaders])]
+
+
+def _content(dataset: object) -> object:
+    if isinstance(dataset, Mapping):
+        return {key: _content(value) for key, value in dataset.items() if key not in _PRESENTATION}
+    return list(map(_content, dataset)) if isinstance(dataset, (list, tuple)) else dataset
+
+
+def _has_labels(dataset: Any) -> bool:
+    if not hasattr(dataset, 'get_data_info'):
+        return True
+    # Only a detection data set can show that it has none.
+    return any(dataset.get_data_info(i).get('instances', True) for i in range(len(dataset)))

@@ -1,1 +1,0 @@
-"""Averaging through a training, whatever the trainer. It needs torch only."""

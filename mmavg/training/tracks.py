@@ -1,0 +1,311 @@
+"""One average, or a set of widths, through a run: its samples, its candidates and its state."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from mmavg.averaging.frozen import Frozen
+from mmavg.averaging.live import LiveTensors
+from mmavg.averaging.methods import Method, Power, method_in_words
+from mmavg.averaging.mixing import Profile, mixing_shares
+from mmavg.averaging.model import TrackedAverage
+from mmavg.averaging.tensors import matching
+from mmavg.averaging.weights import Mix, Weights
+from mmavg.checkpoint.format import StateDict, TrackState, builtin
+from mmavg.training import room, shards
+from mmavg.training.cadence import Cadence
+from mmavg.training.host import REFRESH_BATCHES
+from mmavg.training.search import Width, pick_width
+from mmavg.utils.errors import InputError, describe_mismatch
+from mmavg.utils.text import format_size
+from mmavg.workdir.metrics import ALIKE
+
+# A model that still learns fast does best near the narrow one, and a settled one near the wide.
+# Each is 2.5 times the last, which is close enough for mixes to fill the gaps.
+DEFAULT_WIDTH, OTHER_WIDTHS = 0.05, (0.02, 0.125)
+_CPU = torch.device('cpu')
+_REMEDY = 'Restore the setting, or give the average another prefix to start a new one.'
+
+
+@dataclass
+class Track:
+    model: nn.Module
+    method: Method
+    cadence: Cadence
+    by_epoch: bool
+    mode: str = 'state_dict'
+    device: torch.device | None = None
+    copy: Sequence[str] = ()
+    begin: int = 0
+    min_samples: int = 1
+    update_bn: int = 0
+    budget: int = 0  # Of passes at the end.
+    is_fitted: bool = False  # Whether its timing or method was chosen to fit the run.
+    # Empty until the first sample. The first is that of `method`.
+    averages: list[TrackedAverage] = field(default_factory=list)
+    sampled: list[int] = field(default_factory=list)  # The first and the latest sampled step.
+
+    def __post_init__(self) -> None:
+        self.frozen = Frozen(self.model)
+        self._checks_left = 2
+        self._is_placed = self.device is not None
+
+    @property
+    def methods(self) -> list[Method]:
+        return [self.method]
+
+    @property
+    def n_averaged(self) -> int:
+        return int(self.averages[0].n_averaged) if self.averages else 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.n_averaged >= self.min_samples
+
+    def sample(self, step: int) -> None:
+        # A teacher shows in the first samples. Later ones by iteration must not wait for a GPU.
+        if self._checks_left or self.by_epoch:
+            self._checks_left = max(0, self._checks_left - 1)
+            self.follow_changed()
+        self.follow_unfrozen()
+        if not self._is_placed:
+            self._place()
+        if self.averages:
+            self._update(step)
+        else:
+            self._begin([step, step])
+            for average in self.averages:
+                average.update_parameters(self.model)
+        self.sampled[1] = step
+
+    def _place(self) -> None:
+        """On the model's GPUs if they have room, which shows only once the training has stepped."""
+        self._is_placed = True
+        copies = len(self.methods) + 1  # With the back-up of the raw weights while scoring.
+        sizes = self._bytes_by_device(self.frozen.names).items()
+        if not all(room.has_room(d, copies, size) for d, size in sizes if d.type == 'cuda'):
+            self.device = _CPU
+        for average in self.averages:
+            average.move(self.device)
+
+    def _update(self, step: int) -> None:
+        self.averages[0].update_parameters(self.model)
+
+    def _begin(self, sampled: list[int]) -> None:
+        device = self.device if self._is_placed else _CPU  # A resumed one waits for `_place`.
+        settings = dict(device=device, mode=self.mode, copy=self.copy)
+        self.averages = [
+            TrackedAverage(self.model, self.frozen.names, method=method, **settings)
+            for method in self.methods
+        ]
+        self.sampled = sampled
+
+    def follow_unfrozen(self) -> None:
+        """Before an optimizer's step, a unfrozen parameter still has the value of all samples."""
+        self._follow(self.frozen.unfrozen())
+
+    def follow_changed(self) -> None:
+        self._follow(self.frozen.changed())
+
+    def _follow(self, names: set[str]) -> None:
+        if names:
+            self.frozen.release(names)
+            for average in self.averages:
+                average.take_in(names)
+
+    def forget(self) -> None:
+        self.averages, self.sampled = [], []
+
+    def first_non_finite(self) -> str | None:
+        return next(filter(None, (average.first_non_finite() for average in self.averages)), None)
+
+    @property
+    def regular(self) -> Width:
+        """What each validation scores."""
+        return Width(None, refreshed=self.update_bn > 0)
+
+    @property
+    def guess(self) -> Width | None:
+        """What to offer as the best where nothing can be scored, if anything."""
+        return None
+
+    def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
+        """Try the candidates for the end of the run, `regular` first."""
+
+    def method_of(self, width: Width) -> Method:
+        return self.method
+
+    def weights_of(self, width: Width) -> Weights:
+        return self.averages[0]
+
+    def state(self, with_average: bool) -> TrackState:
+        self.follow_changed()
+        average = shards.stored(self.averages[0], self.model) if with_average else None
+        method = builtin(self.method.describe())
+        sampled = list(self.sampled)
+        state = TrackState(method, self.mode, self.n_averaged, self.by_epoch, sampled, average)
+        return replace(state, is_fitted=self.is_fitted)
+
+    def resume(self, state: TrackState, position: int) -> list[str]:
+        """Go on from a saved average, if the settings allow it, and return what to warn of."""
+        (first, latest), warnings = state.sampled, []
+        if state.by_epoch != self.by_epoch:
+            first, latest = min(self.cadence.first, position), position
+            warnings.append('by_epoch has changed, so old and new samples are spaced differently.')
+        if latest <= self.begin:
+            left_out = f'begin={self.begin} leaves out every saved sample, so a new average starts.'
+            return [*warnings, left_out]
+        saved, wanted = state.method, builtin(self.method.describe())
+        if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
+            raise InputError(
+                f'The saved average is the {method_in_words(saved)}, but the config has '
+                f'another method: the {method_in_words(wanted)}. {_REMEDY}'
+            )
+        methods = [f'the {method_in_words(each)}' for each in (saved, wanted)]
+        for old, new in (methods, (state.mode, self.mode)):
+            if old != new:
+                warnings.append(f'the average was made with {old} and goes on with {new}.')
+        if first <= self.begin:
+            warnings.append(
+                f'the average goes on with its samples since {first}, despite begin={self.begin}.'
+            )
+        self.load(state, [first, latest])
+        return warnings
+
+    def load(self, state: TrackState, sampled: list[int], strict: bool = False) -> None:
+        """Unless `strict`, a tensor that only one side has is no error: models grow buffers."""
+        saved = [shards.local(each, self.model) for each in self._saved_averages(state)]
+        live = LiveTensors(self.model).tensors
+        self.frozen.release(
+            name
+            for name in self.frozen.names
+            if any(_differs(each.get(f'module.{name}'), live[name]) for each in saved)
+        )
+        self._begin(sampled)
+        for average, tensors in zip(self.averages, saved):
+            try:
+                average.load_state_dict(tensors, strict=strict)
+            except RuntimeError as error:
+                difference = describe_mismatch(error)
+                raise InputError(
+                    f'The saved average does not fit the model: {difference}. {_REMEDY}'
+                ) from None
+
+    def _saved_averages(self, state: TrackState) -> list[StateDict]:
+        return [state.average or {}]
+
+    @property
+    def copies(self) -> int:
+        """Of the weights that train, in memory and in each training checkpoint."""
+        return len(self.methods) + self.method.n_snapshots
+
+    @property
+    def bytes_per_copy(self) -> int:
+        return sum(self._bytes_by_device(left_out=self.frozen.names).values())
+
+    def _bytes_by_device(self, left_out: set[str]) -> Counter[torch.device]:
+        tensors = LiveTensors(self.model).tensors
+        held = {id(tensor): tensor for name, tensor in tensors.items() if name not in left_out}
+        sizes: Counter[torch.device] = Counter()
+        for each in held.values():
+            sizes[each.device] += each.numel() * max(4, each.element_size())
+        return sizes
+
+    def check_memory(self) -> None:
+        samples = min(self.method.n_snapshots, self.cadence.count)
+        needed, memory = (samples + 1) * self.bytes_per_copy, room.memory_of_a_rank()
+        if samples and needed > memory:
+            raise InputError(
+                f'A window of {samples} samples takes {format_size(needed)} of memory on each '
+                f'rank, and this machine has {format_size(memory)} for each. Lower k, or use '
+                'EMAHook.'
+            )
+
+    def describe(self, is_scored: bool, interval: int) -> str:
+        unit = 'epoch' if self.by_epoch else 'iteration'
+        every = unit if self.cadence.interval == 1 else f'{self.cadence.interval} {unit}s'
+        return (
+            f'the {method_in_words(self.method.describe())}, sampled every {every} from the end of '
+            f'{unit} {max(self.cadence.first, 1)}.'
+        )
+
+    def warnings(self) -> Iterator[str]:
+        """Of settings that will disappoint."""
+        if len(list(islice(self.cadence.steps(), 2))) == 1:
+            yield (
+                'the run takes only one sample, so the average will be the raw model. Lower begin '
+                'or interval, or use --average.'
+            )
+        names = LiveTensors(self.model).tensors.keys()
+        for pattern in (each for each in self.copy if not matching(names, each)):
+            yield f'copy has {pattern!r}, which matches no tensor of the model.'
+
+
+def _differs(saved: torch.Tensor | None, live: torch.Tensor) -> bool:
+    return saved is not None and not torch.equal(saved.to(live), live)
+
+
+class WidthsTrack(Track):
+    """Power EMAs of several widths, weighted by time so that samples may be spaced at will."""
+
+    widths = (DEFAULT_WIDTH, *OTHER_WIDTHS)
+    _powers = tuple(map(Power, widths))
+
+    @property
+    def methods(self) -> list[Method]:
+        return list(self._powers)
+
+    def _update(self, step: int) -> None:
+        previous = self.sampled[1]
+        shares = [power.weight_between(previous, step) for power in self._powers]
+        self.averages[0].sample_with(self.averages[1:], shares)
+
+    @property
+    def regular(self) -> Width:
+        return Width(DEFAULT_WIDTH)
+
+    @property
+    def guess(self) -> Width:
+        return Width(DEFAULT_WIDTH, refreshed=True)
+
+    def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
+        pick_width(score_of, self.widths, can_refresh, self.budget + 1, ALIKE)
+
+    def method_of(self, width: Width) -> Method:
+        return Power(width.sigma_rel or DEFAULT_WIDTH)
+
+    def weights_of(self, width: Width) -> Weights:
+        if width.sigma_rel in self.widths:
+            return self.averages[self.widths.index(width.sigma_rel)]
+        stored = [Profile(1, each) for each in self.widths]
+        shares = mixing_shares(stored, Profile(1, width.sigma_rel or DEFAULT_WIDTH))
+        return Mix(list(zip(self.averages, shares)))
+
+    def state(self, with_average: bool) -> TrackState:
+        state = super().state(with_average)
+        others = zip(OTHER_WIDTHS, self.averages[1:] if with_average else ())
+        stored = {width: shards.stored(average, self.model) for width, average in others}
+        return replace(state, other_widths=stored)
+
+    def _saved_averages(self, state: TrackState) -> list[StateDict]:
+        return [(state.other_widths or {}).get(each) or state.average or {} for each in self.widths]
+
+    def describe(self, is_scored: bool, interval: int) -> str:
+        each = 'each validation' if interval == 1 else f'every {interval} validations'
+        passes = (
+            f'one extra pass for {each} and at most {self.budget} more at the end, some '
+            f'of them after a BatchNorm refresh on up to {REFRESH_BATCHES} batches'
+        )
+        return (
+            f'power EMAs of the widths {", ".join(map(str, sorted(self.widths)))}. They cost '
+            f'{self.copies} copies of the weights that train '
+            f'({format_size(self.copies * self.bytes_per_copy)}) on '
+            f'{self.device or "the device of the model"}, one more while scoring, and '
+            f'{passes if is_scored else "no validation pass"}.'
+        )

@@ -1,0 +1,1 @@
+"""Errors, files, ranks and text, and the private parts of torch that mmavg relies on."""

@@ -1,0 +1,134 @@
+"""Safe handling of files: atomic writes, fingerprints and a folder's lock."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+import warnings
+import zlib
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from threading import ThreadError
+from typing import BinaryIO, Iterator, Union
+
+from fasteners import InterProcessLock
+
+from mmavg.utils.errors import InputError, WriteError
+
+PathLike = Union[str, 'os.PathLike[str]']
+_TAIL = 1 << 16
+_LOCK_NAME = '.mmavg.lock'
+_LOCKED: set[tuple[int, Path]] = set()
+# In a model's folder, these tell its weights. A model card or a tokenizer may be added freely.
+_TELLING = ('*.safetensors', '*model*.bin', 'mmavg.json')
+
+
+def fingerprint(path: PathLike) -> str | None:
+    """Tells one file's or model folder's content from another's. None if it is missing.
+
+    The end is enough: a checkpoint is a zip file, which closes with its entries' checksums.
+    """
+    if os.path.isdir(path):
+        parts = sorted(each for pattern in _TELLING for each in Path(path).glob(pattern))
+        return '+'.join(str(fingerprint(each)) for each in parts) or None
+    try:
+        with open(path, 'rb') as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - _TAIL))
+            return f'{size}-{zlib.crc32(stream.read()):08x}'
+    except OSError:
+        return None
+
+
+def is_remote(path: PathLike) -> bool:
+    return '://' in str(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Renamed first, so that a kill leaves no half of a folder under its name.
+        shutil.rmtree(path.rename(_partial_name(path)))
+    else:
+        path.unlink()
+
+
+def remove_partial_files(folder: Path, pattern: str) -> None:
+    """Delete what killed writers of files named like `pattern` left."""
+    for leftover in folder.glob(f'.{pattern}*.partial'):
+        remove(leftover)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f'.{path.name[:200]}.{uuid.uuid4().hex[:8]}.partial')
+
+
+@contextmanager
+def staged(path: PathLike) -> Iterator[Path]:
+    """A hidden name to write a file or a folder to. It is flushed and renamed when all went well.
+
+    A reader, or a run that is killed, so sees the old content or the new.
+    """
+    path = Path(path)
+    partial = _partial_name(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        # By name, since a library may have put a file of its own in the place of an open one.
+        for each in filter(Path.is_file, [partial, *partial.rglob('*')]):
+            with open(each, 'r+b') as stream:
+                os.fsync(stream.fileno())
+        os.replace(partial, path)
+    except (OSError, RuntimeError) as error:
+        # torch.save hides a full disk behind a RuntimeError about its zip writer.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise WriteError(
+            f'Could not write {path}: {cause}. Earlier files are intact; check the free space '
+            'and the permissions of that folder.'
+        ) from error
+    finally:
+        with suppress(OSError):
+            remove(partial)
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    with staged(path) as partial, open(partial, 'wb') as stream:
+        yield stream
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in the folder.
+
+    The lock ends with its process, and forked data workers do not inherit it.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    place, lock = (os.getpid(), folder.resolve()), InterProcessLock(folder / _LOCK_NAME)
+    with ExitStack() as stack:
+        if place not in _LOCKED:  # Releasing a second lock would end this process's first.
+            try:
+                if not lock.acquire(timeout=1):  # `is_locked` holds it for a moment.
+                    raise InputError(
+                        f'Another training is writing in {folder}. Stop it, or choose another '
+                        'work dir.'
+                    )
+                stack.callback(lock.release)
+            except ThreadError as error:  # Some network file systems have no locks.
+                warnings.warn(f'{error}. Run one training at a time there.', stacklevel=1)
+            _LOCKED.add(place)
+            stack.callback(_LOCKED.discard, place)
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a training is writing in the folder, as far as its file system can tell."""
+    if (os.getpid(), folder.resolve()) in _LOCKED:
+        return True
+    lock = InterProcessLock(folder / _LOCK_NAME)
+    with suppress(OSError, ThreadError):  # The folder may be read-only.
+        if (folder / _LOCK_NAME).is_file():
+            if not lock.acquire(blocking=False):
+                return True
+            lock.release()
+    return False

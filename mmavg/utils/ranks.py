@@ -1,0 +1,118 @@
+"""Keeping the ranks of a distributed run in step. With one process these do nothing extra."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any, Callable, ContextManager, Generic, Iterator, TypeVar, cast
+
+import torch.distributed as dist
+
+from mmavg.utils.errors import one_line
+
+T = TypeVar('T')
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_rank_zero() -> bool:
+    return rank() == 0
+
+
+@contextmanager
+def ending_the_process_group() -> Iterator[None]:
+    """End a process group that the block starts, together with its threads.
+
+    A gloo thread takes the GIL to free a collective's tensors. If Python is exiting by then, the
+    process aborts. The threads end only when nothing refers to the group any more.
+    """
+    is_ours = dist.is_available() and not dist.is_initialized()
+    if is_ours:  # Imported later, its default arguments would refer to the group for good.
+        import_module('torch.distributed.nn')
+    yield
+    if is_ours and dist.is_initialized():
+        dist.destroy_process_group()
+        gc.collect()
+
+
+def on_rank_zero(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0, and give every rank its result or its error, so that none hangs."""
+    if world_size() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    if is_rank_zero():
+        try:
+            outcome[0] = action()
+        except Exception as error:
+            outcome[1] = error
+    shared = list(outcome)
+    dist.broadcast_object_list(shared)
+    result, failure = outcome if is_rank_zero() else shared
+    if failure is not None:
+        raise failure
+    return result
+
+
+@contextmanager
+def entered_on_rank_zero(context: ContextManager[object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        on_rank_zero(lambda: stack.enter_context(context))
+        yield
+
+
+class RankZero(Generic[T]):
+    """An object that only rank 0 has, as `local`.
+
+    All ranks call the methods of `shared` together, and all get what rank 0's object returns.
+    """
+
+    def __init__(self, build: Callable[[], T]) -> None:
+        self.local: T | None = None
+        self.shared = cast(T, self)
+        on_rank_zero(lambda: setattr(self, 'local', build()))
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        if name.startswith('_'):
+            raise AttributeError(name)
+        return lambda *arguments: on_rank_zero(lambda: getattr(self.local, name)(*arguments))
+
+
+def from_all_ranks(value: T) -> list[T]:
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def first_of_any_rank(finding: str | None) -> str | None:
+    return next(filter(None, from_all_ranks(finding)), None)
+
+
+class OtherRankError(RuntimeError):
+    """The step failed on another rank."""
+
+
+def stop_if_another_rank_failed() -> None:
+    """The point at which the healthy ranks of a `failing_together` block hear of a failure."""
+    if failure := first_of_any_rank(None):
+        raise OtherRankError(failure)
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Raise on all ranks if the block raises on one. It may hold no other collective call."""
+    try:
+        yield
+    except OtherRankError:
+        raise
+    except Exception as error:
+        first_of_any_rank(one_line(error))
+        raise
+    stop_if_another_rank_failed()

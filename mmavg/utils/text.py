@@ -1,0 +1,75 @@
+"""What mmavg tells its user: notices, progress and tables."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from contextlib import ExitStack, contextmanager
+from typing import Iterator, Sequence, TextIO
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from mmavg.utils.ranks import is_rank_zero
+
+# The commands' notices. They show only within `printing`, or through a program's handlers.
+notices = logging.getLogger('mmavg')
+notices.addHandler(logging.NullHandler())
+
+
+@contextmanager
+def printing(use_stdout: bool = True) -> Iterator[None]:
+    """Print the notices."""
+    with ExitStack() as stack:
+        stack.callback(notices.setLevel, notices.level)
+        notices.setLevel(logging.INFO)
+        for handler in _console(sys.stdout if use_stdout else sys.stderr):
+            notices.addHandler(handler)
+            stack.callback(notices.removeHandler, handler)
+        yield
+
+
+def training_logger() -> logging.Logger:
+    """For a trainer that has no log of its own: `mmavg.training`, or one that prints instead."""
+    named = logging.getLogger('mmavg.training')
+    if named.handlers:
+        return named
+    logger = logging.Logger(named.name, named.level or logging.INFO)
+    logger.handlers = _console(sys.stdout)
+    return logger
+
+
+def _console(stream: TextIO) -> list[logging.Handler]:
+    """They print on rank 0, and warnings go to standard error."""
+    lines, warnings = logging.StreamHandler(stream), logging.StreamHandler(sys.stderr)
+    lines.addFilter(lambda record: is_rank_zero() and record.levelno < logging.WARNING)
+    warnings.addFilter(lambda record: is_rank_zero() and record.levelno >= logging.WARNING)
+    warnings.setFormatter(logging.Formatter('Warning: %(message)s'))
+    return [lines, warnings]
+
+
+def progress_bar(total: int, unit: str) -> tqdm:
+    """It shows on a terminal, while a command's notices do."""
+    is_wanted = notices.isEnabledFor(logging.INFO) and is_rank_zero()
+    return tqdm(total=total, unit=unit, leave=False, disable=None if is_wanted else True)
+
+
+def format_size(size: float) -> str:
+    return tqdm.format_sizeof(size, 'B')
+
+
+def format_score(score: float | None) -> str:
+    """With at least four significant digits."""
+    if score is None:
+        return 'no score'
+    return f'{score:#.4g}' if 0 < abs(score) < 0.1 else f'{score:.4f}'
+
+
+def format_difference(difference: float) -> str:
+    return f'{difference:+.3g}' if 0 < abs(difference) < 0.001 else f'{difference:+.4f}'
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns that are also a Markdown table."""
+    cells = [[format_score(v) if isinstance(v, float) else v for v in row] for row in rows]
+    return tabulate(cells, header, 'github', missingval='-', disable_numparse=True)

@@ -1,0 +1,16 @@
+"""The versions of the package and of the data that it stores."""
+
+from __future__ import annotations
+
+from mmavg.utils.errors import InputError
+
+__version__ = '0.2.0'
+FORMAT = 1
+
+
+def check_format(found: object, name: str) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise InputError(
+            f'{name} has mmavg format {found}, and mmavg {__version__} reads formats up to '
+            f'{FORMAT}. Upgrade mmavg.'
+        )

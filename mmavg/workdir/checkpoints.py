@@ -1,0 +1,143 @@
+"""Finding a run's checkpoints, wherever it put them and whatever it called them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Iterable, NamedTuple
+
+from mmavg.checkpoint.format import FOLDER_META
+from mmavg.checkpoint.headers import read_header
+from mmavg.checkpoint.model_folders import shards_in
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import PathLike, is_remote
+
+RECORD_NAME = 'mmavg_record.jsonl'
+SET_ASIDE = 'set_aside'
+UNPUSHED = '_mmavg'  # The Trainer pushes all of its output folder but names like this.
+STOCK_SERIES = {'epoch_N', 'iter_N'}
+MAX_CHECKPOINTS = 10_000
+_POINTER = 'last_checkpoint'
+_ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors')
+_PUBLISHED = re.compile(r'-[0-9a-f]{8}\.pth$')  # CheckpointHook's copy without training state.
+
+
+class Numbered(NamedTuple):
+    """A file's name, cut at its step."""
+
+    before: str
+    step: int
+    after: str
+
+    @property
+    def series(self) -> str:
+        """Such as `epoch_N`. Of Lightning's `epoch=7-step=400`, all other values are left out."""
+        name = f'{self.before}N{os.path.splitext("N" + self.after)[0][1:]}'
+        return re.sub(r'=-?[\d.]+|-v\d+$', '', name) if '=' in name else name
+
+
+def split_name(path: Path) -> Numbered | None:
+    """Of several numbers, the step is the one that the file's meta has too, or else the last."""
+    numbers = list(re.finditer(r'\d+', path.stem))
+    if len(numbers) > 1:
+        header = read_header(path)
+        stated = [n for n in numbers if int(n[0]) in (header.epoch, header.iteration)]
+        numbers = (
+            [n for n in numbers if path.name[: n.start()].endswith('step=')] or stated or numbers
+        )
+    if not numbers:
+        return None
+    found = numbers[-1]
+    return Numbered(path.name[: found.start()], int(found[0]), path.name[found.end() :])
+
+
+def last_checkpoint(work_dir: Path) -> str | None:
+    """What `last_checkpoint` points at, or its namesake in a work dir that was moved or copied."""
+    pointer = work_dir / _POINTER
+    content = pointer.read_bytes() if pointer.is_file() else b''
+    target = content.decode('utf-8-sig', errors='surrogateescape').strip()
+    if not target or is_remote(target):
+        return target or None
+    parts = re.split(r'[\\/]', target)  # It may have been written on Windows.
+    within = parts[parts.index(work_dir.name) + 1 :] if work_dir.name in parts else parts[-1:]
+    nearby = [work_dir.joinpath(*each) for each in (parts[-1:], within, parts[-2:], parts[-3:])]
+    if found := next(filter(os.path.exists, nearby), None):
+        return str(found)
+    is_usable = os.path.exists(target) and not _is_another_s(Path(target).parent, work_dir)
+    return target if is_usable else str(nearby[0])
+
+
+def _is_another_s(folder: Path, work_dir: Path) -> bool:
+    """Whether `folder` lies in another work dir, such as the one that this was copied from."""
+    ours, theirs = work_dir.resolve(), folder.resolve()
+    outside = {theirs, *theirs.parents} - {ours, *ours.parents}
+    return ours not in theirs.parents and any(
+        (each / name).is_file() for each in outside for name in (_POINTER, RECORD_NAME)
+    )
+
+
+def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
+    """All that looks like a checkpoint, in the work dir and where its trainer saves."""
+    last = Path(last_checkpoint(work_dir) or '')
+    folders = [work_dir, *out_dirs, *([last.parent] if last.is_file() else [])]
+    paths = [
+        path
+        for folder in {folder.resolve(): folder for folder in reversed(folders)}.values()
+        if not _is_another_s(folder, work_dir)
+        for path in sorted(folder.glob('[!.]*'))
+        if _looks_like_weights(path, last.suffix) and not _PUBLISHED.search(path.name)
+    ]
+    if len(paths) > MAX_CHECKPOINTS:
+        raise InputError(
+            f'{work_dir} has {len(paths)} checkpoints, and mmavg reads up to {MAX_CHECKPOINTS}. '
+            'Move the older ones to another folder.'
+        )
+    return paths
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it is a file or a model's folder, and no work dir."""
+    if not path.is_dir():
+        return path.is_file()
+    has_a_record = (record_folder(path) / RECORD_NAME).is_file()
+    is_work_dir = has_a_record or any(path.glob('checkpoint-[0-9]*'))
+    return not is_work_dir and (bool(shards_in(path)) or any(path.glob('rank0.pth')))
+
+
+def run_folder(folder: PathLike) -> Path:
+    """A trainer may keep a run's files one level below the folder that users know it by."""
+    folder = Path(folder).expanduser()
+    is_below = not (folder / RECORD_NAME).exists() and any(folder.glob('checkpoints/*.ckpt'))
+    return folder / 'checkpoints' if is_below else folder
+
+
+def record_folder(folder: PathLike) -> Path:
+    folder = run_folder(folder)
+    return folder / UNPUSHED if (folder / UNPUSHED / RECORD_NAME).is_file() else folder
+
+
+def _looks_like_weights(path: Path, own_ending: str) -> bool:
+    if path.is_dir():
+        return bool(re.fullmatch(r'checkpoint-\d+', path.name)) or (path / FOLDER_META).is_file()
+    return path.suffix.lower() in (*_ENDINGS, own_ending or None) and path.is_file()
+
+
+def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """The numbered training checkpoints by rising number, under names such as `epoch_N`."""
+    series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
+    for path in paths:
+        name = None if path.name.startswith('best_') else split_name(path)
+        if name is None:
+            continue
+        header = read_header(path)
+        if not (header.is_result or (header.damage and name.before.endswith('_model_'))):
+            series[name.series].append((name.step, path))
+    return {name: [path for _, path in sorted(files)] for name, files in sorted(series.items())}
+
+
+def pointed_series(work_dir: Path) -> str | None:
+    """The series of the file that `last_checkpoint` names, even if that is gone."""
+    name = split_name(Path(last_checkpoint(work_dir) or ''))
+    return name.series if name else None

@@ -1,0 +1,109 @@
+"""The steps and the scores of validations, where MMEngine's log has them wrong."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Iterable, Iterator, Sequence
+
+from mmavg.checkpoint.config_text import Settings, type_name
+from mmavg.checkpoint.headers import Header
+from mmavg.workdir.importer.logs import Log, LoggedValidation
+from mmavg.workdir.metrics import Metrics
+
+_MEAN_PATTERN = r'.*(loss|time|data_time|grad_norm).*'
+
+
+def counts_epochs(log: Log, headers: Sequence[Header]) -> bool:
+    if loop := log.settings.get('train_cfg'):
+        return 'max_iters' not in loop and 'Iter' not in type_name(loop)
+    if epochs := [header.epoch for header in headers if header.epoch is not None]:
+        return any(epochs)
+    for row in log.validations:
+        if row.before is not None:
+            return row.step == row.before.epoch or 0 < row.step < row.before.iteration
+    return True
+
+
+def true_steps(log: Log, by_epoch: bool, headers: Sequence[Header]) -> list[int]:
+    if by_epoch:
+        return [_epoch_of(row, log, headers) for row in log.validations]
+    if all(row.step for row in log.validations):
+        return [row.step for row in log.validations]
+    # Each is logged at step 0, so it has to be placed between the training rows around it.
+    begun = log.resumed.iteration if log.resumed else 0
+    loop = log.settings.get('train_cfg') or {}
+    saved = sorted({header.iteration for header in headers if header.iteration})
+    plans = [_planned(loop)] if loop else []
+    for plan in (*plans, saved, *_regular_plans(log.validations, begun, saved)):
+        steps = _placed(log.validations, (step for step in plan if step > begun))
+        if steps is not None:
+            return steps
+    return [row.before.iteration if row.before else 0 for row in log.validations]
+
+
+def _epoch_of(row: LoggedValidation, log: Log, headers: Sequence[Header]) -> int:
+    """LoggerHook(log_metric_by_epoch=False) logs the iteration in an epoch-based loop too."""
+    if row.before is None or row.step < row.before.iteration or row.step == row.before.epoch:
+        return row.step
+    saved = next((h for h in headers if h.epoch and h.iteration), None)
+    if saved is not None and saved.epoch and saved.iteration:
+        return round(row.step * saved.epoch / saved.iteration)
+    return row.before.epoch or log.validations.index(row) + 1
+
+
+def _planned(loop: Settings) -> Iterator[int]:
+    last = int(loop.get('max_iters') or 0)
+    intervals = [(0, loop.get('val_interval') or 1000), *(loop.get('dynamic_intervals') or ())]
+    for step in range(loop.get('val_begin') or 1, last + 1):
+        interval = [value for milestone, value in intervals if milestone <= step + 1][-1]
+        if step % interval == 0 or step == last:
+            yield step
+
+
+def _regular_plans(
+    rows: Sequence[LoggedValidation], begun: int, saved: list[int]
+) -> Iterator[Iterable[int]]:
+    """Every interval that could fit the first validation, those of the checkpoints first."""
+    low = rows[0].before.iteration if rows[0].before else 0
+    high = rows[0].after.iteration if rows[0].after else max([low, *saved]) + 1
+    intervals = range(max(1, low - begun), high + 1)
+    for interval in sorted(
+        intervals, key=lambda each: -sum(step % each == 0 for step in saved[:9])
+    ):
+        yield range(interval, 1 << 40, interval)
+
+
+def _placed(rows: Sequence[LoggedValidation], plan: Iterator[int]) -> list[int] | None:
+    steps = []
+    for row in rows:
+        low = row.before.iteration if row.before else 0
+        step = next((each for each in plan if each >= low), None)
+        if step is None or (row.after is not None and step >= row.after.iteration):
+            return None
+        steps.append(step)
+    return steps
+
+
+def true_scores(
+    log: Log, earlier: Sequence[Metrics], boundary: Metrics, headers: Sequence[Header]
+) -> list[Metrics]:
+    """Undo the running mean that the logger takes of keys such as `loss`.
+
+    The mean goes on from the `earlier` scores of a resumed run. Those of the resumed step itself,
+    `boundary`, are part of it only if the checkpoint was saved again after its validation.
+    """
+    processor = log.settings.get('log_processor') or {}
+    window = processor.get('window_size') or 10
+    pattern = processor.get('mean_pattern') or _MEAN_PATTERN
+    scores = [dict(row.metrics) for row in log.validations]
+    for key in filter(re.compile(pattern).search, {key for each in scores for key in each}):
+        history = [each[key] for each in earlier if key in each]
+        saved = max((h.validation_history.get(key, []) for h in headers), key=len, default=[])
+        if math.isclose([*saved[len(history) :], math.nan][0], boundary.get(key, math.nan)):
+            history.append(boundary[key])
+        for each in (each for each in scores if key in each):
+            others = history[len(history) - min(window - 1, len(history)) :]
+            each[key] = float(f'{each[key] * (len(others) + 1) - math.fsum(others):.11g}')
+            history.append(each[key])
+    return scores

@@ -1,0 +1,236 @@
+"""Reading what MMEngine logged in one start. Nothing else parses a log."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Mapping, NamedTuple
+
+from mmavg.checkpoint.config_text import (
+    Settings,
+    hook_configs,
+    is_averaging_hook,
+    parse_settings,
+    type_name,
+)
+from mmavg.utils.errors import InputError
+from mmavg.utils.files import fingerprint, is_remote
+from mmavg.utils.text import format_size
+from mmavg.workdir.checkpoints import STOCK_SERIES
+from mmavg.workdir.metrics import Metrics, Preference, infer_rule
+from mmavg.workdir.record import json_rows
+from mmavg.workdir.validation_id import ValidationSetup, setup_of
+
+MAX_LOG_BYTES = 4 * 10**9
+_TIMES = ('time', 'data_time')
+_MAX_RATES = 4000
+
+
+class Progress(NamedTuple):
+    """A training row."""
+
+    iteration: int
+    epoch: int | None
+    rate: float | None
+
+
+@dataclass
+class LoggedValidation:
+    step: int  # 0 in an iteration-based loop, unless LoggerHook was told otherwise.
+    metrics: Metrics
+    before: Progress | None
+    after: Progress | None = None
+
+
+@dataclass
+class Log:
+    name: str  # The start's time stamp.
+    folder: Path | None = None
+    settings: Settings = field(default_factory=dict)
+    validations: list[LoggedValidation] = field(default_factory=list)
+    progress: list[Progress] = field(default_factory=list)  # Thinned out in a long log.
+    resumed: Progress | None = None
+    epoch_length: int | None = None
+    prefixes: set[str] = field(default_factory=set)
+    stock_ema: bool = False
+
+    @property
+    def out_dirs(self) -> list[str]:
+        named = (saver.get('out_dir') for saver in _savers(self.settings))
+        return [each for each in named if isinstance(each, str) and not is_remote(each)]
+
+    @property
+    def series(self) -> set[str]:
+        """The names of its checkpoints, such as `epoch_N`."""
+        templates = [saver.get('filename_tmpl') for saver in _savers(self.settings)]
+        own = {re.sub(r'\{.*?\}', 'N', os.path.splitext(each)[0]) for each in templates if each}
+        return own if own and all(templates) else own | STOCK_SERIES
+
+
+def _savers(settings: Settings) -> list[Settings]:
+    return [hook for hook in hook_configs(settings) if type_name(hook) == 'CheckpointHook']
+
+
+def preference_of(settings: Settings) -> Preference:
+    """The key and the rule that a config ranks its checkpoints by."""
+    wanted = Preference(scope=shipped_half(settings.get('model')))
+    for hook in filter(is_averaging_hook, hook_configs(settings)):
+        own = hook.get('eval_hook') or {}
+        wanted = wanted.over(Preference(own.get('save_best') or 'auto', own.get('rule')))
+    for saver in _savers(settings):
+        key, rule = (_first(saver.get(name)) for name in ('save_best', 'rule'))
+        for direction in ('less', 'greater'):
+            words = saver.get(f'{direction}_keys') or ()
+            words = [words] if isinstance(words, str) else words
+            if any(word.lower() in str(key).lower() for word in words):
+                rule = rule or direction
+        wanted = wanted.over(Preference(key or 'auto', rule))
+    return wanted
+
+
+def shipped_half(model: object) -> str:
+    """Of a teacher and a student, the one that predicts. `model` is built, or its settings."""
+    semi = (model if isinstance(model, Mapping) else getattr(model, '__dict__', {})).get(
+        'semi_test_cfg'
+    )
+    return str(semi.get('predict_on', 'teacher')) if isinstance(semi, Mapping) else ''
+
+
+def _first(value: str | list[str] | None) -> str | None:
+    return next(iter(value), None) if isinstance(value, list) else value
+
+
+def log_folders(work_dir: Path) -> dict[str, Path]:
+    """By the time stamp that each start of a runner gave its files, oldest first."""
+    found: dict[str, Path] = {}
+    for folder in sorted(filter(Path.is_dir, work_dir.glob('*'))):
+        inside = (*folder.glob('*.log'), *folder.glob('vis_data/*.json'), folder)
+        stamps = [match[0] for path in inside if (match := re.match(r'\d{8}_\d{6}', path.name))]
+        if _scalars(folder).is_file():
+            stamps.append(
+                time.strftime('%Y%m%d_%H%M%S', time.localtime(_scalars(folder).stat().st_mtime))
+            )
+        if stamps and not any(folder.glob('*.pth')):
+            found.setdefault(stamps[0], folder)
+    return dict(sorted(found.items()))
+
+
+def _scalars(folder: Path) -> Path:
+    return folder / 'vis_data' / 'scalars.json'
+
+
+def _settings(path: Path) -> Settings:
+    return parse_settings(path.read_text('utf-8-sig', 'replace')) if path.is_file() else {}
+
+
+def logged_setup(work_dir: Path, stamp: str) -> ValidationSetup:
+    """What a start without a measure of its own validated on, as far as its config tells."""
+    path = log_folders(work_dir).get(stamp, work_dir) / 'vis_data' / 'config.py'
+    settings = _settings(path)
+    if not settings.get('val_dataloader'):
+        return ValidationSetup()
+    measure = setup_of(*map(settings.get, ('val_dataloader', 'val_evaluator', 'model')))
+    if measure.labels and any(os.stat(f).st_mtime > path.stat().st_mtime for f in measure.files):
+        return replace(measure, labels='changed since')
+    return measure
+
+
+def read_log(folder: Path, stamp: str) -> Log:
+    """A report asks for one log several times, so it is kept while its files stay as they are."""
+    files = (*folder.glob('*.log'), *folder.glob('vis_data/*'), *folder.parent.glob('*.py'))
+    state = tuple((path, fingerprint(path)) for path in files)
+    return _read_log(folder, stamp, state)
+
+
+@lru_cache(maxsize=8)
+def _read_log(folder: Path, stamp: str, state: object) -> Log:
+    log = Log(stamp, folder)
+    # Only the local backend dumps a config for each start.
+    for path in (folder / 'vis_data' / 'config.py', *sorted(folder.parent.glob('*.py'))):
+        if 'train_cfg' not in log.settings:
+            log.settings = _settings(path)
+    for path, read in (
+        (_scalars(folder), _read_scalars),
+        (folder / f'{stamp}.log', _read_preamble),
+    ):
+        if path.is_file() and path.stat().st_size > MAX_LOG_BYTES:
+            raise InputError(
+                f'{path} has {format_size(path.stat().st_size)}, and mmavg reads logs up to '
+                f'{format_size(MAX_LOG_BYTES)}. Remove its older training rows.'
+            )
+        if path.is_file():
+            read(path, log)
+    for hook in hook_configs(log.settings):
+        if is_averaging_hook(hook):
+            log.prefixes.add(str(hook.get('prefix') or 'swa_'))
+        log.stock_ema |= type_name(hook) == 'EMAHook' and not is_averaging_hook(hook)
+    return log
+
+
+def _read_scalars(path: Path, log: Log) -> None:
+    untimed: list[LoggedValidation] = []
+    waiting: list[LoggedValidation] = []
+    latest, count, stride = None, 0, 1
+    with open(path, 'rb') as stream:
+        for logged in json_rows(stream):
+            row = {_bare(key): v for key, v in logged.items() if isinstance(v, (int, float))}
+            step = int(row.pop('step', 0))
+            # `lr` is the first parameter group's, which may have a multiplier.
+            rate = row.get('base_lr', next((row[key] for key in row if _is_rate(key)), None))
+            if ('iter' in row or rate is not None) and not row.keys().isdisjoint(('loss', *_TIMES)):
+                epoch = int(row['epoch']) if 'epoch' in row else None
+                latest = Progress(int(row.get('iter', step)), epoch, rate)
+                while waiting:
+                    waiting.pop().after = latest
+                if count % stride == 0:
+                    log.progress.append(latest)
+                if len(log.progress) > _MAX_RATES:
+                    log.progress, stride = log.progress[::2], stride * 2
+                count += 1
+                continue
+            metrics = {key: float(value) for key, value in row.items() if key not in _TIMES}
+            # LoggerHook adds the times, which `visualizer.add_scalar` and old releases do not.
+            if row.keys() >= set(_TIMES):
+                kept = log.validations
+            elif not log.validations and _look_like_scores(metrics):
+                kept = untimed
+            else:
+                continue
+            waiting.append(LoggedValidation(step, metrics, latest))
+            kept.append(waiting[-1])
+    log.validations = log.validations or untimed
+
+
+def _bare(key: str) -> str:
+    return key.partition('/')[2] if key.startswith(('train/', 'val/')) else key
+
+
+def _is_rate(key: str) -> bool:
+    return key == 'lr' or key.endswith('.lr')
+
+
+def _look_like_scores(metrics: Metrics) -> bool:
+    return any(infer_rule(key) and 'loss' not in key for key in metrics)
+
+
+def _read_preamble(path: Path, log: Log) -> None:
+    """What the text log says before training, for runs whose config and files are gone."""
+    ema_hooks = our_ema_hooks = 0
+    stage = ''
+    with open(path, encoding='utf-8', errors='replace') as stream:
+        for line in iter(partial(stream.readline, 1 << 16), ''):
+            if '(train)' in line:
+                match = re.search(r'\(train\)\s+\[\d+\]\[\s*\d+/(\d+)\]', line)
+                log.epoch_length = int(match[1]) if match else None
+                break
+            if match := re.search(r'resumed epoch: (\d+), iter: (\d+)', line):
+                log.resumed = Progress(int(match[2]), int(match[1]), None)
+            stage = line.strip() if re.fullmatch(r'\w+:\s*', line) else stage
+            ema_hooks += stage == 'before_train:' and bool(re.match(r'\(.*\) EMAHook\b', line))
+            our_ema_hooks += bool(re.search(r'EMAHook \(\S+\): .*the average goes to', line))
+            log.prefixes.update(re.findall(r'the average goes to (\S+) keys', line))
+    log.stock_ema = ema_hooks > our_ema_hooks

@@ -1,0 +1,232 @@
+"""Metric keys: their prefixed forms, which one decides, and in which direction."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, Dict, Iterable, Mapping
+
+from mmavg.utils.errors import InputError
+
+Metrics = Dict[str, float]
+# Scores within this share of each other count as equal.
+ALIKE = 0.01
+
+# The toolboxes' headline keys, without their scope. The first pattern that fits any key decides.
+_HEADLINES = (
+    r'PQ|HOTA|NDS',
+    r'.*mAP|((val|eval)_)?map',
+    r'(bbox_|segm_|Total )?AP|mIoU|miou|MOTA|hmean',
+    r'mDice|mFscore|top-?1(_acc)?|accuracy|word_acc|Recall@1|AR@100|CIDEr',
+    r'PCKh?|NME|MPJPE(_all)?|PSNR|fid|FID|SAD|rmse',
+    r'[fF]1([-_]score)?|AUC|acc',
+    r'(bbox|segm)_mAP_50|.*_3D_AP40_moderate(_strict)?',
+    r'.*_3D_AP11_moderate(_strict)?',
+)
+# Among equally prominent keys, one over all classes beats one class's.
+_ALL_CLASSES = re.compile(
+    r'(?<![a-z])(?i:overall|all|mean|avg|average|macro|total)(?![a-z])'
+    r'|(^|/)(bbox_|segm_)?m[A-Z][^/]*$'
+)
+# Whole words of known metrics, which may end in a number, as in `top1` and `AP50`.
+_LESS = re.compile(
+    r'(loss(es)?|err|errors?|nll|fid|kid|mae|[sw]?mape|r?msl?e|epe|nme|mpjpe|mrrpe|lpips'
+    r'|niqe|swd|sad|wer|cer|eer|ece|ppl|perplexity|silog|rel|bpc|bpb|bpd|brier)\d*'
+)
+_GREATER = re.compile(
+    r'([am]?acc|accuracy|au(ro|pr)?c|m?precision|m?recall|m?ap|m?ar|m?dice|m?iou|m?fscore|psnr'
+    r'|(ms)?ssim|pckh?|hmean|cider|(sacre)?bleu|rouge(l|lsum)?|pq|hota|mota|nds|top)\d*|(id)?f1'
+)
+# With one of these, a key is no longer the metric that it names.
+_DERIVED = {'neg', 'negative', 'inv', 'inverse', 'std', 'var', 'gap', 'drop', 'diff', 'delta'}
+_DERIVED |= {'time', 'scale', 'weight', 'threshold', 'count'}
+_TRAINING, _VALIDATION = {'train', 'training'}, {'val', 'valid', 'validation', 'eval', 'dev'}
+
+
+def prefixed(key: str, prefix: str) -> str:
+    """'coco/swa_bbox_mAP' for 'coco/bbox_mAP'. analyze_logs.py reads only the part after '/'."""
+    scope, slash, name = key.rpartition('/')
+    return f'{scope}{slash}{prefix}{name}'
+
+
+def has_prefix(key: str, prefix: str) -> bool:
+    return key.rpartition('/')[2].startswith(prefix)
+
+
+def unprefixed(key: str, prefix: str) -> str:
+    scope, slash, name = key.rpartition('/')
+    return f'{scope}{slash}{name[len(prefix) :]}'
+
+
+def scalars(metrics: Mapping[str, Any]) -> Metrics:
+    """The metrics that are single numbers."""
+    return {
+        str(key): float(value) if isinstance(value, Real) else float(value.item())
+        for key, value in metrics.items()
+        if isinstance(value, Real)
+        or (math.prod(getattr(value, 'shape', [0])) == 1 and isinstance(value.item(), Real))
+    }
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The key that ranks files, and its direction."""
+
+    key: str
+    rule: str
+    warning: str = field(default='', compare=False)  # Why it is not the one that was expected.
+
+    def score(self, metrics: Metrics | None) -> float | None:
+        value = (metrics or {}).get(self.key)
+        return value if value is not None and _is_score(self.key, value) else None
+
+    def signed_score(self, metrics: Metrics | None) -> float:
+        """The score with the sign that makes higher better. No score is the worst."""
+        score = self.score(metrics)
+        if score is None:
+            return -math.inf
+        return score if self.rule == 'greater' else -score
+
+
+def _is_score(key: str, value: float) -> bool:
+    # COCO's tools give -1 for what they did not compute.
+    return math.isfinite(value) and not (value == -1 and re.search('AP|AR|precision', key))
+
+
+@dataclass(frozen=True)
+class Preference:
+    """The key and the direction that a config or a command asks for, if any."""
+
+    key: str = 'auto'
+    rule: str | None = None
+    scope: str = ''  # Of a model with several halves, as 'teacher': the one that ships.
+
+    def over(self, other: Preference) -> Preference:
+        """This, with its gaps filled from `other`."""
+        scope = self.scope or other.scope
+        if self.key == 'auto' or _names(self.key, other.key):
+            key = other.key if self.key == 'auto' else self.key
+            return Preference(key, self.rule or other.rule, scope)
+        return replace(self, scope=scope)
+
+
+AUTO = Preference()
+
+
+def choose_criterion(
+    scores: Iterable[Metrics],
+    asked: Preference = AUTO,
+    configured: Preference = AUTO,
+    names: tuple[str, str] = ('--metric', '--rule'),
+) -> Criterion | None:
+    """The one choice of the key, for every command and host. None if there are no scores.
+
+    What is `asked` must fit. What is only `configured` gives way, with a warning. `names` are the
+    caller's names for the key and the rule, which messages quote.
+    """
+    keys: dict[str, bool] = {}
+    for metrics in scores:
+        for key, value in metrics.items():
+            keys[key] = keys.get(key) or _is_score(key, value)
+    if not keys:
+        return None
+    wanted = asked.over(configured)
+    fallback = replace(asked, scope=wanted.scope)
+    try:
+        criterion = _resolve(wanted, list(keys), names)
+    except InputError as error:
+        if wanted.key == asked.key or asked.key != 'auto':
+            raise
+        try:
+            criterion = _resolve(fallback, list(keys), names)
+        except InputError:
+            raise error from None
+        criterion = replace(criterion, warning=f'Cannot follow {wanted.key!r}. {error}')
+    usable = [key for key in keys if keys[key] and infer_rule(key) == criterion.rule]
+    if keys[criterion.key] or asked.key != 'auto' or not usable:
+        return criterion
+    other = _resolve(fallback, usable, names)
+    return replace(other, warning=f'{criterion.key} is -1 or NaN, so {other.key} ranks the files.')
+
+
+def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Criterion:
+    if wanted.key in keys:
+        matches = [wanted.key]
+    else:
+        matches = [key for key in keys if wanted.key == 'auto' or _names(wanted.key, key)]
+        matches = [key for key in matches if key.startswith(f'{wanted.scope}/')] or matches
+    existing = f'The keys are: {", ".join(keys)}.'
+    if wanted.key == 'auto':
+        matches = [key for key in matches if not is_of_training(key, keys)]
+        known = [key for key in matches if infer_rule(key)]
+        if wanted.rule:  # One key of no known direction may be what that rule was given for.
+            unknown = [key for key in matches if key not in known]
+            fitting = [key for key in known if infer_rule(key) == wanted.rule]
+            known = fitting or unknown * (len(unknown) == 1) or known * (not unknown)
+        if not known and len(matches) != 1:
+            raise InputError(
+                f'Cannot tell which validation score to rank by. Set {names[0]} to one, and '
+                f'{names[1]} to its direction. {existing}'
+            )
+        matches = [min(known or matches, key=lambda key: _obscurity(key, keys))]
+    if len(matches) != 1:
+        raise InputError(f'{names[0]} {wanted.key!r} does not name one metric. {existing}')
+    rule = wanted.rule or infer_rule(matches[0])
+    if rule is None:
+        choices = "'max' or 'min'" if names[1] == 'mode' else "'greater' or 'less'"
+        raise InputError(
+            f'Cannot tell whether a greater {matches[0]} is better. Set {names[1]} to '
+            f'{choices}, or {names[0]} to another key. {existing}'
+        )
+    return Criterion(matches[0], rule)
+
+
+def _names(short: str, key: str) -> bool:
+    return key == short or key.endswith(f'/{short}')
+
+
+def _words(text: str) -> list[str]:
+    """`valLoss` has two. `mIoU` has one, since it is a known word as it stands."""
+    words = []
+    for part in re.findall('[A-Za-z0-9]+', text):
+        is_known = _LESS.fullmatch(part.lower()) or _GREATER.fullmatch(part.lower())
+        words += [part] if is_known else re.findall(r'[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+', part)
+    return [word.lower() for word in words]
+
+
+def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:
+    """By its name, or as `loss` is beside `val_loss`."""
+    words = _words(key)
+    if not _VALIDATION.isdisjoint(words):
+        return False
+    named = (each for each in map(_words, keys) if not _VALIDATION.isdisjoint(each))
+    copies = ([word for word in each if word not in _VALIDATION] for each in named)
+    return not _TRAINING.isdisjoint(words) or words in copies
+
+
+def _obscurity(key: str, keys: list[str]) -> tuple[bool, int, bool, bool]:
+    name = key.rpartition('/')[2]
+    tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
+    is_a_part = any(key.startswith(f'{other}_') for other in keys)  # As `map_50` is of `map`.
+    is_of_test = 'test' in _words(key)
+    return is_of_test, next(tiers, len(_HEADLINES)), not _ALL_CLASSES.search(key), is_a_part
+
+
+def infer_rule(key: str) -> str | None:
+    """None unless whole words of the key tell its direction."""
+    # The metric's own name comes before its scope, as in `loss/accuracy`.
+    for words in (_words(key.rpartition('/')[2]), _words(key)):
+        if not _DERIVED.isdisjoint(words):
+            return None
+        rules = [
+            'less' if _LESS.fullmatch(word) else 'greater'
+            for word in words
+            if _LESS.fullmatch(word) or _GREATER.fullmatch(word)
+        ]
+        if 'loss' in words or rules[-1:] == ['less']:  # As in `loss_iou` and `top1_error`.
+            return 'less'
+        if rules:
+            return None if 'less' in rules else 'greater'
+    return None

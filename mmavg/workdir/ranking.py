@@ -1,0 +1,193 @@
+"""The best file of a work dir, as a pure function of its record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.noise import is_clear_lead
+from mmavg.workdir.record import (
+    ASIDE,
+    RAW,
+    SEARCH_PREFIX,
+    STOCK_EMA,
+    TRAINING,
+    UNPREFIXED,
+    Baseline,
+    File,
+    RunRecord,
+    Start,
+    Validation,
+    best_stem,
+)
+
+UNPREFIXED_NAMES = {RAW: 'raw weights', STOCK_EMA: "stock EMAHook's average"}
+
+
+@dataclass(frozen=True)
+class Best:
+    """The file that a verdict names."""
+
+    path: str
+    score: float | None  # None if nothing was scored.
+    weights: str  # 'raw', 'stock EMA' or an average's prefix.
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    record: RunRecord
+    start: Start | None = None  # The newest training on the ruling yardstick, or else search.
+    yardstick: str | None = None
+    criterion: Criterion | None = None  # None if nothing was scored.
+    ranking: list[File] = field(default_factory=list)  # The files with a score, the best first.
+    history: list[Validation] = field(default_factory=list)  # Of `start`, on that yardstick.
+    unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
+    deploy: File | None = None  # The best file. None if no score speaks for any.
+
+    @property
+    def baseline(self) -> File | None:
+        """The best file that the user would have had without averaging."""
+        return next(filter(is_baseline, self.ranking), None)
+
+    @property
+    def file(self) -> File | None:
+        """What the work dir stands for, even where nothing could be compared."""
+        return self.deploy or self.baseline or self.unscored
+
+    @property
+    def best(self) -> Best | None:
+        file = self.file
+        if file is None:
+            return None
+        score = self.criterion.score(file.metrics) if self.criterion else None
+        return Best(self.record.locate(file), score, file.tag, file.step)
+
+    @property
+    def problems(self) -> list[str]:
+        starts = self.record.lineage(self.start)
+        unit = self.start.unit if self.start else ''
+        rows = (row for row in self.record.problems if row.start in starts)
+        return [f'At {unit} {row.step}: {row.message}' for row in rows]
+
+
+def is_baseline(file: File) -> bool:
+    return file.tag in UNPREFIXED or isinstance(file, Baseline)
+
+
+def _newest_first(record: RunRecord) -> list[Start]:
+    return sorted(reversed(record.starts.values()), key=lambda each: each.kind == ASIDE)
+
+
+def newest_run(record: RunRecord) -> str | None:
+    """The newest that has a file on disk, if any has."""
+    runs, with_files = [s.run for s in _newest_first(record)], {f.run for f in record.files}
+    return next((run for run in runs if run in with_files), runs[0] if runs else None)
+
+
+def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = None) -> Ranking:
+    """Name the best file of a record that is `on_disk`, for every command and trainer.
+
+    It is a file of one run: `run`, or else the newest that has a file. Within that run, only scores
+    with one yardstick compete: the newest one that has a scored file.
+    """
+    run = run or newest_run(record)
+    own, of_start = [file for file in record.files if file.run == run], record.yardsticks()
+    starts = [each for each in _newest_first(record) if each.run == run]
+    if not starts:
+        return Ranking(record)
+    scored = {file.yardstick for file in own if file.metrics}
+    yardstick = of_start[next((s for s in starts if of_start[s.id] in scored), starts[0]).id]
+    alike = [each for each in starts if of_start[each.id] == yardstick]
+    start = next((each for each in alike if each.kind == TRAINING), alike[0])
+    files = [file for file in own if file.yardstick == yardstick]
+    history = record.history(start, yardstick) if start.kind == TRAINING else []
+    unscored = max(
+        own,
+        key=lambda file: (file.step or 0, file.tag not in UNPREFIXED, file.iteration or 0),
+        default=None,
+    )
+    scores = [row.metrics for row in history] + [file.metrics or {} for file in files]
+    criterion = choose_criterion(scores, asked, start.preference)
+    if criterion is None:
+        return Ranking(record, start, yardstick, None, [], history, unscored)
+
+    def standing(file: File) -> tuple[float, bool, int, int]:
+        # A tie goes to a file of the training, to an average's best file, to a checkpoint before
+        # its copy, and last to the later step.
+        is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
+        lasting = (-1 if file.tag in UNPREFIXED else 1) if is_copy else 0
+        return (
+            criterion.signed_score(file.metrics),
+            file.tag != SEARCH_PREFIX,
+            lasting,
+            file.step or 0,
+        )
+
+    usable = [file for file in files if criterion.score(file.metrics) is not None]
+    ranking = sorted(usable, key=standing, reverse=True)
+    result = Ranking(record, start, yardstick, criterion, ranking, history, unscored)
+    return replace(result, deploy=_best_file(result, criterion))
+
+
+def _best_file(result: Ranking, criterion: Criterion) -> File | None:
+    """The best average that clearly beats the baseline, or else the baseline."""
+    if criterion.rule == 'greater' and not any(criterion.score(f.metrics) for f in result.ranking):
+        return None  # A model that scores 0 has learnt nothing.
+    baseline = result.baseline
+    leaders: dict[str, File] = {}
+    if baseline is None:
+        return next(iter(result.ranking), None)
+    for file in result.ranking[: result.ranking.index(baseline)]:
+        leaders.setdefault(file.tag, file)
+    clear = (file for file in leaders.values() if _leads(file, baseline, result, criterion))
+    return next(clear, baseline)
+
+
+def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) -> bool:
+    record, own = result.record, criterion.signed_score(file.metrics)
+    is_searched, to_beat = file.tag == SEARCH_PREFIX, criterion.signed_score(baseline.metrics)
+    rows = record.history(record.starts[file.start]) if is_searched else result.history
+    scores = [
+        (row, criterion.signed_score(row.metrics))
+        for row in rows
+        if criterion.score(row.metrics) is not None
+    ]
+    raw = {row.step: score for row, score in scores if row.tag in UNPREFIXED}
+    pairs, others = [], []
+    for row, score in scores:
+        if row.tag != file.tag or score > own:  # A better one's file is gone.
+            continue
+        if row.step in raw and not row.closing:
+            pairs.append((raw[row.step], score))
+        elif not is_searched or score >= to_beat:  # A search also tries what is plainly bad.
+            others.append(score)
+    if own not in [*others, *(score for _, score in pairs)]:  # A resume went back before it.
+        others.append(own)
+    return is_clear_lead(to_beat, pairs, others)
+
+
+def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validation | None:
+    rows = (row for row in history if row.tag in UNPREFIXED)
+    scored = [row for row in rows if criterion.score(row.metrics) is not None]
+    return max(scored, key=lambda row: criterion.signed_score(row.metrics), default=None)
+
+
+def name_of(row: Validation | File) -> str:
+    if row.tag in UNPREFIXED or isinstance(row, Baseline):
+        return method_of(row)
+    return f'{row.tag} {row.label}'.strip()
+
+
+def method_of(row: Validation | File) -> str:
+    return row.label or UNPREFIXED_NAMES.get(row.tag) or f'{row.tag} average'
+
+
+def summary(result: Ranking) -> tuple[Metrics, dict[str, str]]:
+    """The verdict for an experiment tracker: its numbers and its texts."""
+    file, criterion = result.deploy, result.criterion
+    if file is None or criterion is None:
+        return {}, {}
+    numbers = {'verdict/score': (file.metrics or {})[criterion.key], 'verdict/step': file.step or 0}
+    texts = {'key': criterion.key, 'method': method_of(file), 'file': result.record.locate(file)}
+    return numbers, {f'verdict/{name}': text for name, text in texts.items()}
