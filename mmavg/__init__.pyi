@@ -26,5 +26,6 @@ from .integrations.mmengine.schedules import SWAPhaseHook as SWAPhaseHook
 from .integrations.mmengine.schedules import add_swa_phase as add_swa_phase
 from .integrations.mmengine.schedules import hold_lr as hold_lr
 from .training.averager import Averager as Averager
+from .training.host import Host as Host
 from .utils.errors import InputError as InputError
 from .utils.version import __version__ as __version__

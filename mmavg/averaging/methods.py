@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Callable, List, Mapping, Sequence
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mmavg.averaging.store import Store
-from mmavg.utils.errors import check_between
+from mmavg.utils.errors import InputError, check_between
 
 AvgFn = Callable[[Tensor, Tensor, Tensor], Tensor]
 MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
@@ -92,9 +93,18 @@ class Uniform(Method):
 
 
 class Exponential(Method):
-    """An exponential moving average. As in MMEngine, `momentum` is the new sample's weight."""
+    """An exponential moving average. Give one of the two arguments.
 
-    def __init__(self, momentum: float) -> None:
+    Args:
+        momentum: The new sample's weight, as in MMEngine, such as 0.001.
+        decay: The old average's weight, as in timm and diffusers, such as 0.999.
+    """
+
+    def __init__(self, momentum: float | None = None, *, decay: float | None = None) -> None:
+        if (momentum is None) == (decay is None):
+            raise InputError('Give Exponential either decay, as 0.999, or momentum, as 0.001.')
+        if decay is not None:  # By its decimal digits, so that both spellings are one setting.
+            momentum = float(1 - Fraction(str(check_between('decay', decay, 0, 1))))
         self.momentum = check_between('momentum', momentum, 0, 1)
 
     def weight(self, n_averaged: int) -> float:

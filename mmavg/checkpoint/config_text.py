@@ -26,6 +26,12 @@ def parse_settings(text: str) -> Settings:
     return {getattr(node.targets[0], 'id', ''): _value(node.value) for node in assignments}
 
 
+def saved_settings(checkpoint: Mapping[str, Any]) -> Settings:
+    """Of the config in a checkpoint's meta; empty if it has none."""
+    text = (checkpoint.get('meta') or {}).get('cfg')
+    return parse_settings(text) if isinstance(text, str) else {}
+
+
 def _value(node: ast.AST) -> object:
     if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
         inner = _value(node.args[0]) if node.args else {}

@@ -48,8 +48,6 @@ class Header:
     start: str | None = None
     run_ids: tuple[str, ...] = ()  # Before there were records, each hook had one of its own.
     prefixes: tuple[str, ...] = ()
-    # How many iterations were timed, and the last one's duration, which no other run shares.
-    last_timing: tuple[int, float] | None = None
     validation_history: dict[str, list[float]] = field(default_factory=dict)
 
     @property
@@ -101,7 +99,6 @@ def _of_folder(folder: Path) -> Checkpoint:
 def header_of(checkpoint: Checkpoint) -> Header:
     meta, states = checkpoint.get('meta') or {}, track_states(checkpoint)
     histories = logged_histories(checkpoint)
-    timings = histories.get('train/time', ())
     return Header(
         info=averaged_info(checkpoint),
         plain_best=(meta.get(KEY) or {}).get('plain_best'),
@@ -117,7 +114,6 @@ def header_of(checkpoint: Checkpoint) -> Header:
         start=meta.get(START_KEY),
         run_ids=tuple(state.run_id for state in states.values() if state.run_id),
         prefixes=tuple(states),
-        last_timing=(len(timings), float(timings[-1])) if len(timings) else None,
         validation_history={
             key[4:]: list(map(float, values))
             for key, values in histories.items()

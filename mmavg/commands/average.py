@@ -19,7 +19,7 @@ from mmavg.utils.text import progress_bar
 from mmavg.workdir.checkpoints import is_checkpoint, run_folder
 
 if TYPE_CHECKING:
-    from mmengine.config import Config
+    from mmavg.integrations.mmengine.config import Config
 
 
 @dataclass
@@ -149,11 +149,11 @@ def _fitted(
 ) -> Average:
     """Checked against the config's model, and refreshed if that was asked for."""
     require('mmengine', '--config')
-    from mmavg.integrations.mmengine.scoring import config_for, open_judge
+    from mmavg.integrations.mmengine.scoring import config_for, open_host
 
     cfg = config_for(config, options)
-    with open_judge(cfg, trust) as judge:
-        result.weights.copy_to(judge.runner.model)
-        result = judge.refreshed(result, batches) if batches else result
+    with open_host(cfg, trust) as host:
+        result.weights.copy_to(host.runner.model)
+        result = result.refreshed(host, batches) if batches else result
     meta = {'cfg': cfg.pretty_text, **result.source.meta}
     return replace(result, source=replace(result.source, meta=meta))

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -34,6 +34,9 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.modules import renamed, without_wrappers
 from mmavg.utils.sharding import is_a
 from mmavg.workdir.checkpoints import split_name
+
+if TYPE_CHECKING:
+    from mmavg.integrations.mmengine.scoring import ConfigHost
 
 # The name by which --from-state picks a stock EMAHook's average from among ours.
 STOCK = 'stock'
@@ -92,6 +95,15 @@ class Average:
     @property
     def weights(self) -> Saved:
         return Saved(self.source.weights, (self.info.sources or ['The average'])[-1])
+
+    def refreshed(self, host: ConfigHost, batches: int) -> Average:
+        """With BatchNorm statistics from the training data."""
+        source, weights = self.source, copy.copy(self.source.weights)
+        found = host.statistics(
+            self.weights, batches, self.info.step or 0, source.meta.get('epoch')
+        )
+        weights.update({name: t.to(weights[name]) for name, t in found.items() if name in weights})
+        return Average(replace(source, weights=weights), replace(self.info, update_bn=batches))
 
     def save(self, path: Path, name: Path, meta: Mapping[str, object] | None = None) -> None:
         self.source.save(path, name, {KEY: self.info.stored(), **(meta or {})})

@@ -24,10 +24,10 @@ from mmavg.utils.errors import InputError, check_choice, check_int
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import format_difference, format_table, notices
 from mmavg.workdir.metrics import Criterion, Metrics, Preference, choose_criterion
-from mmavg.workdir.record import Evaluation
+from mmavg.workdir.rows import Evaluation
 
 if TYPE_CHECKING:
-    from mmavg.integrations.mmengine.scoring import Config, ConfigJudge
+    from mmavg.integrations.mmengine.scoring import Config, ConfigHost
 
 _MOST_DRAWS = 100_000
 
@@ -62,7 +62,7 @@ def compare(
     allow_mismatch: bool = False,
 ) -> Comparison:
     """Score two checkpoints or work dirs. COCO's AP gets a paired bootstrap interval."""
-    from mmavg.integrations.mmengine.scoring import config_for, open_judge, require_split
+    from mmavg.integrations.mmengine.scoring import config_for, open_host, require_split
 
     if check_int('--draws', draws, 40) > _MOST_DRAWS:
         raise InputError(f'--draws takes up to {_MOST_DRAWS}, not {draws}. 1000 are enough.')
@@ -74,13 +74,13 @@ def compare(
         source = read_source(path, trust_checkpoints, raw=False)
         similarity.check(path, source, is_averaged=False)
         weights.append(Saved(source.weights, path))
-    with open_judge(cfg, trust_checkpoints, [split]) as judge:
-        if judge.only_formats(split):
+    with open_host(cfg, trust_checkpoints, [split]) as host:
+        if host.only_formats(split):
             raise InputError(
                 f'The {split} evaluator has format_only=True. Use a split with labels.'
             )
-        configured = judge.preference.over(targets[1].preference.over(targets[0].preference))
-        criterion, both = _score(judge, weights, split, asked, configured)
+        configured = host.preference.over(targets[1].preference.over(targets[0].preference))
+        criterion, both = _score(host, weights, split, asked, configured)
     key, interval, classes = criterion.key, None, {}
     scores = [each.metrics[key] for each in both]
     first, second = (each.matches for each in both)
@@ -107,7 +107,7 @@ def compare(
 
 
 def _score(
-    judge: ConfigJudge,
+    host: ConfigHost,
     weights: Sequence[Saved],
     split: str,
     asked: Preference,
@@ -116,10 +116,10 @@ def _score(
     criterion, both = None, []
     for each in weights:
         with collected_evaluations() as evaluations:
-            metrics = judge.score(each, split)
+            metrics = host.score(each, split)
         criterion = criterion or choose_criterion([metrics], asked, configured)
         if criterion is None or criterion.score(metrics) is None:
-            files = ', '.join(judge.annotation_files(split)) or f'the {split} split'
+            files = ', '.join(host.annotation_files(split)) or f'the {split} split'
             raise InputError(
                 f'The evaluator returned no score for {each.source}. Check that it detects '
                 f'anything with `mmavg test`, and that {files} has annotations.'

@@ -10,23 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from mmavg.commands.result import Result, for_json, preference
+from mmavg.commands.targets import NO_SCORES, record_of
 from mmavg.utils.errors import InputError, WriteError, check_choice, one_line
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import format_difference, format_table
 from mmavg.workdir.advice import advice
 from mmavg.workdir.checkpoints import RECORD_NAME, record_folder
-from mmavg.workdir.importer import load_record
+from mmavg.workdir.importer.progress import learning_rates
 from mmavg.workdir.metrics import Criterion
 from mmavg.workdir.ranking import Best, Ranking, name_of, rank_files
-from mmavg.workdir.record import UNPREFIXED, Evaluation, Validation
-from mmavg.workdir.status import learning_rates, state_of
+from mmavg.workdir.rows import UNPREFIXED, Evaluation, Validation
+from mmavg.workdir.status import state_of
 from mmavg.workdir.wording import format_ranking
 
 PLOT_NAME = 'swa_report.png'
-NO_SCORES = (
-    f'has no validation scores: no {RECORD_NAME}, which `mmavg train` and the hooks keep, and none '
-    'in */vis_data/scalars.json, which LocalVisBackend writes. `mmavg search` can score its files.'
-)
 _HISTORY_ROWS = 24
 
 
@@ -54,7 +51,7 @@ def report(
     if out is not None:
         check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
     folder = record_folder(work_dir)
-    result = rank_files(load_record(folder), preference(metric, rule))
+    result = rank_files(record_of(folder), preference(metric, rule))
     criterion, state = result.criterion, state_of(result.record)
     if criterion is None and not (folder / RECORD_NAME).is_file():
         raise InputError(f'{folder} {NO_SCORES}')
@@ -72,7 +69,7 @@ def report(
         text,
         criterion.key if criterion else None,
         criterion.rule if criterion else None,
-        result.best if result.deploy else None,
+        result.best if result.winner else None,
         [_validation(row, criterion) for row in result.history],
         state.status,
         state.progress,
@@ -89,7 +86,7 @@ def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:
         'iteration': row.iteration,
         'weights': row.tag,
         'method': row.label or None,
-        'closing': row.closing,
+        'closing': row.is_final,
         'score': criterion and criterion.score(row.metrics),
         'metrics': for_json(row.metrics),
     }
@@ -119,7 +116,7 @@ def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]
     """By tag, the unprefixed one first."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in result.history:
-        if not row.closing and (score := criterion.score(row.metrics)) is not None:
+        if not row.is_final and (score := criterion.score(row.metrics)) is not None:
             curves[row.tag][row.step] = score
     return dict(sorted(curves.items(), key=lambda item: item[0] not in UNPREFIXED))
 
@@ -127,7 +124,7 @@ def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]
 def _closing_passes(result: Ranking, criterion: Criterion) -> list[Validation]:
     """Those of the latest end, with the regular pass that they tried to beat."""
     rows = [row for row in result.history if criterion.score(row.metrics) is not None]
-    places = [(row.tag, row.step) for row in rows if row.closing]
+    places = [(row.tag, row.step) for row in rows if row.is_final]
     return [row for row in rows if (row.tag, row.step) in places[-1:]]
 
 
@@ -174,9 +171,9 @@ def _plot(result: Ranking, criterion: Criterion, path: Path) -> None:
         raise InputError('A plot needs a package: pip install matplotlib.')
     from mmavg.commands.plots import Mark, plot_run
 
-    start, file, curves = result.start, result.deploy, _curves(result, criterion)
+    start, file, curves = result.start, result.winner, _curves(result, criterion)
     assert start is not None
-    names = {row.tag: name_of(row) for row in result.history if not row.closing}
+    names = {row.tag: name_of(row) for row in result.history if not row.is_final}
     mark = None
     if file is not None and file.metrics:
         step = file.step or max(max(curve) for curve in curves.values())

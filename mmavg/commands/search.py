@@ -23,10 +23,10 @@ from mmavg.utils.errors import InputError, check_int, require
 from mmavg.utils.files import PathLike
 from mmavg.utils.ranks import on_rank_zero
 from mmavg.utils.text import notices
-from mmavg.workdir.record import RAW, STOCK_EMA
+from mmavg.workdir.rows import MMENGINE_EMA, RAW
 
 if TYPE_CHECKING:
-    from mmengine.config import Config
+    from mmavg.integrations.mmengine.config import Config
 
 
 def search(
@@ -43,7 +43,7 @@ def search(
 ) -> SearchResult:
     """Score averages on the validation set, and write the best. Several work dirs make a soup."""
     require('mmengine', 'A search')
-    from mmavg.integrations.mmengine.scoring import config_for, open_judge, require_split
+    from mmavg.integrations.mmengine.scoring import config_for, open_host, require_split
 
     folders = [Path(each).expanduser() for each in work_dirs]
     if not folders:
@@ -61,8 +61,8 @@ def search(
     cfg = config_for(config, cfg_options)
     require_split(cfg, 'val')
     sources = candidates_of(folders, settings)
-    with open_judge(cfg, trust_checkpoints, ('val', 'test')) as judge:
-        return run_search(judge, sources, settings)
+    with open_host(cfg, trust_checkpoints, ('val', 'test')) as host:
+        return run_search(host, sources, settings)
 
 
 def candidates_of(folders: Sequence[Path], settings: SearchSettings) -> Candidates:
@@ -114,7 +114,7 @@ class _Checkpoints:
         explore(self.paths, self._logged, widths, self._has_stock_ema, search)
 
     def tag_of_its_file(self, candidate: Candidate) -> str | None:
-        kind, tag = ('stock', STOCK_EMA) if self._has_stock_ema else ('single', RAW)
+        kind, tag = ('stock', MMENGINE_EMA) if self._has_stock_ema else ('single', RAW)
         return tag if candidate.kind == kind else None
 
 

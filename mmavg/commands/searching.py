@@ -1,68 +1,39 @@
-"""One search or soup: its scores, its winner, and that winner's place in a folder's verdict."""
+"""One search or soup: its scores, its winner, and that winner's place among a folder's files."""
 
 from __future__ import annotations
 
 import json
 import math
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from mmavg.averaging.weights import Saved, Weights
-from mmavg.checkpoint.format import ROWS_KEY
+from mmavg.averaging.weights import Saved
 from mmavg.commands.candidates import Candidate
 from mmavg.commands.combining import Average, read_source
 from mmavg.commands.result import Result, for_json
+from mmavg.training.averager import Averager
 from mmavg.training.search import Search
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import atomic_write, fingerprint, is_remote
-from mmavg.utils.ranks import RankZero, on_rank_zero
+from mmavg.utils.ranks import on_rank_zero
 from mmavg.utils.text import format_difference, format_score, format_table, notices
 from mmavg.utils.version import FORMAT, check_format
-from mmavg.workdir.folder import (
-    Position,
-    RunFolder,
-    known_setup,
-    new_start,
-    open_record,
-    yardstick_for,
-)
+from mmavg.workdir.folder import Position, validation_id_for
+from mmavg.workdir.keeping import Changes
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.ranking import Best, Ranking, newest_run, rank_files
-from mmavg.workdir.record import (
-    ASIDE,
-    RAW,
-    SEARCH,
-    SEARCH_PREFIX,
-    UNPREFIXED,
-    RunRecord,
-    Start,
-    best_stem,
-)
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import ASIDE, RAW, SEARCH, SEARCH_PREFIX, UNPREFIXED, File, Start, best_stem
 from mmavg.workdir.validation_id import ValidationSetup, digest
 from mmavg.workdir.wording import format_ranking
 
+if TYPE_CHECKING:
+    from mmavg.integrations.mmengine.scoring import ConfigHost
+
 BEST_NAME, JSON_NAME, PLOT_NAME = 'swa_search_best.pth', 'swa_search.json', 'swa_search.png'
-
-
-class Judge(Protocol):
-    """A model and its data, on which saved weights are scored."""
-
-    preference: Preference
-
-    def measure(self) -> ValidationSetup: ...
-
-    def conditions(self, is_refreshed: bool) -> str:
-        """Changes with any setting that could change a score."""
-
-    def score(self, weights: Weights, split: str = 'val') -> Metrics: ...
-
-    def refreshed(self, average: Average, batches: int) -> Average:
-        """With BatchNorm statistics from the training data."""
-
-    def why_not_test(self) -> str | None:
-        """Why the test split gives no independent score, if so."""
 
 
 class Candidates(Protocol):
@@ -94,71 +65,69 @@ class SearchResult(Result):
     rule: str
     winner: dict[str, Any]
     candidates: list[dict[str, Any]]
-    deploy: Best | None  # The verdict of the run, or of a soup's folder, with the winner in it.
+    deploy: Best | None  # The best file of the run, or of a soup's folder, with the winner in it.
 
 
-def run_search(judge: Judge, sources: Candidates, settings: SearchSettings) -> SearchResult:
-    return _Search(judge, sources, settings).run()
+def run_search(host: ConfigHost, sources: Candidates, settings: SearchSettings) -> SearchResult:
+    with closing(Averager(host, work_dir=sources.run_folder or settings.out_dir)) as averager:
+        return _SearchCommand(host, averager, sources, settings).run()
 
 
-class _Search:
-    def __init__(self, judge: Judge, sources: Candidates, settings: SearchSettings) -> None:
-        self._judge = judge
+class _SearchCommand:
+    def __init__(
+        self, host: ConfigHost, averager: Averager, sources: Candidates, settings: SearchSettings
+    ) -> None:
+        self._host = host
+        self._averager = averager
         self._sources = sources
         self._settings = settings
         self._cache = on_rank_zero(lambda: _earlier_scores(settings.out_dir))
         self._built: dict[Candidate, Average] = {}
         self._written: Candidate | None = None
         self._mismatch = ''
-        home = sources.run_folder or settings.out_dir
+        self._search: Search[Candidate] = Search(settings.budget, self._try, self._choose)
         on_rank_zero(lambda: settings.out_dir.mkdir(parents=True, exist_ok=True))
-        record, _ = on_rank_zero(lambda: open_record(home, notices))
+        record, _ = on_rank_zero(lambda: host.read_record(averager.work_dir))
         own = record.latest.preference if record.latest and sources.run_folder else AUTO
-        self._configured = judge.preference.over(own)
-        self._start = start = self._start_in(record)
-        self._folder = RankZero(lambda: RunFolder(record, start, notices, out_dir=settings.out_dir))
-        self._search: Search[Candidate] = Search(
-            self._folder.shared,
-            SEARCH_PREFIX,
-            settings.budget,
-            self._score,
-            self._choose,
-            self._write,
-        )
+        self._configured = host.preference.over(own)
+        self._start = self._start_in(record)
+        averager.open(Position(), [], self._start)
+        averager.folder.out_dir = settings.out_dir
 
     def _start_in(self, record: RunRecord) -> Start:
-        """A soup's yardstick rules its folder. A run's search on other data stands aside."""
+        """A soup's validation rules its folder. A run's search on other data stands aside."""
+        at = Position(unit=record.latest.unit if record.latest else 'epoch')
         preference = self._settings.asked.over(self._configured)
-        unit = record.latest.unit if record.latest else 'epoch'
-        start = new_start(unit, preference, self._judge.measure(), SEARCH)
-        start = replace(start, yardstick=on_rank_zero(lambda: yardstick_for(start, record)))
+        start = on_rank_zero(lambda: self._host.new_start(record, at))
+        start = replace(start, kind=SEARCH, resume='', longer='', **vars(preference))
+        start = replace(start, validation_id=validation_id_for(start, record))
         if self._sources.run_folder is None:
             runs = sorted(str(path.resolve().parent) for path in self._sources.paths)
             return replace(start, run=digest(runs))
-        start = replace(start, run=on_rank_zero(lambda: newest_run(record.on_disk())) or start.run)
+        on_disk = on_rank_zero(record.on_disk)
+        start = replace(start, run=newest_run(on_disk) or start.run)
         try:
-            ruling = on_rank_zero(lambda: rank_files(record.on_disk(), self._settings.asked))
+            ruling = rank_files(on_disk, self._settings.asked)
         except InputError:  # The run has no score of that key.
             ruling = Ranking(record)
-        if not ruling.ranking or ruling.start is None or ruling.yardstick == start.yardstick:
+        if not ruling.files or ruling.start is None or ruling.validation_id == start.validation_id:
             return start
-        ours, training = start.measure or ValidationSetup(), ruling.start
-        theirs = on_rank_zero(lambda: known_setup(record, training))
+        ours, theirs = (each.setup or ValidationSetup() for each in (start, ruling.start))
         if ours.files == theirs.files and ours.differences(theirs) == ['other annotations']:
             return start  # They were corrected in place, so the old scores are outdated.
         if differences := ours.differences(theirs):
             cause = f'This config has {" and ".join(differences)}'
         elif not (cause := self._changed_score(ruling)):
-            return replace(start, yardstick=ruling.yardstick)
+            return replace(start, validation_id=ruling.validation_id)
         self._mismatch = (
-            f"{cause}, so this config scores differently. The winner is left out of the run's "
-            'verdict:\n'
+            f'{cause}, so this config scores differently. The winner does not compete with the '
+            "run's files:\n"
         )
         return replace(start, kind=ASIDE)
 
     def _changed_score(self, ruling: Ranking) -> str:
         """Where the run did not note what it measured, its files must score here as they did."""
-        files = [f for f in ruling.ranking if f.tag != SEARCH_PREFIX and not is_remote(f.path)]
+        files = [f for f in ruling.files if f.tag != SEARCH_PREFIX and not is_remote(f.path)]
         criterion, cause = ruling.criterion, ''
         assert criterion is not None
         # An average gets a say too: on several ranks, a raw score is not quite that of its file.
@@ -166,7 +135,7 @@ class _Search:
         for file in (*files[:1], *averages[:1]):
             path = Path(ruling.record.locate(file))
             weights = Saved(read_source(path, self._settings.trust, raw=False).weights, path)
-            here, there = criterion.score(self._judge.score(weights)), criterion.score(file.metrics)
+            here, there = criterion.score(self._host.score(weights)), criterion.score(file.metrics)
             # Another device moves a score a little. More room would pass other data as a gain.
             if math.isclose(here or 0, there or 0, rel_tol=0.002, abs_tol=0.002):
                 return ''
@@ -187,14 +156,14 @@ class _Search:
         if best.kind == 'runs' and not best.is_one_file:  # Or else the folder has the best run's.
             alone = next(each for each in ranked if each.is_one_file)
             self._note_baseline(alone, search.scores[alone])
-        no_test = self._judge.why_not_test()
-        test = None if no_test else self._judge.score(self._build(best).weights, 'test')
+        no_test = self._host.why_not_test()
+        test = None if no_test else self._host.score(self._build(best).weights, 'test')
         winner = {'name': best.name, 'file': BEST_NAME, 'val': for_json(metrics)}
         outcome = {**winner, 'selected_on': 'val', 'test': test and for_json(test)}
         self._save_scores(outcome)
         scores = {each: criterion.score(search.scores[each]) for each in ranked}
         others = [JSON_NAME, *on_rank_zero(lambda: self._plot(scores, criterion))]
-        result = self._verdict(criterion)
+        result = self._ranking(criterion)
         independent = f'There is no independent score, since {no_test}.'
         if test is not None:
             independent = f'On the test split it has {format_score(criterion.score(test))}.'
@@ -209,12 +178,13 @@ class _Search:
         tried = self._candidates()
         return SearchResult(text, criterion.key, criterion.rule, outcome, tried, result.best)
 
-    def _verdict(self, criterion: Criterion) -> Ranking:
+    def _ranking(self, criterion: Criterion) -> Ranking:
         """As `export` will find it, which needs a key only where none can be inferred."""
+        folder = self._averager.folder
         try:
-            return self._folder.shared.ranking(self._settings.asked)
+            return on_rank_zero(lambda: folder.ranking(self._settings.asked))
         except InputError:
-            return self._folder.shared.ranking(Preference(criterion.key, criterion.rule))
+            return on_rank_zero(lambda: folder.ranking(Preference(criterion.key, criterion.rule)))
 
     def _in_words(self, scores: dict[Candidate, float | None]) -> str:
         best = next(iter(scores))
@@ -240,60 +210,80 @@ class _Search:
             average, batches = self._sources.build(candidate), self._settings.update_bn
             is_mixed = not candidate.is_one_file
             self._built[candidate] = (
-                self._judge.refreshed(average, batches) if batches and is_mixed else average
+                average.refreshed(self._host, batches) if batches and is_mixed else average
             )
         return self._built[candidate]
 
     def _choose(self, metrics: Metrics) -> Criterion | None:
         return choose_criterion([metrics], self._settings.asked, self._configured)
 
-    def _score(self, candidate: Candidate) -> Metrics:
+    def _try(self, candidate: Candidate) -> Metrics:
+        """Score it, and write it if it beats the search's best file."""
         key = on_rank_zero(lambda: self._cache_key(candidate))
         remark = ' (scored earlier)' if key in self._cache else ''
         if key not in self._cache:
-            self._cache[key] = self._judge.score(self._build(candidate).weights)
+            self._cache[key] = self._host.score(self._build(candidate).weights)
             self._save_scores(winner=None)
-        criterion = self._search.criterion or self._choose(self._cache[key])
-        score = criterion.score(self._cache[key]) if criterion else None
+        metrics, folder = self._cache[key], self._averager.folder
+        criterion = self._search.criterion or self._choose(metrics)
+        score = format_score(criterion.score(metrics) if criterion else None)
         count = f'{len(self._search.scores) + 1} of at most {self._sources.most}'
-        notices.info(f'[{count}] {candidate.name}: {format_score(score)}{remark}')
-        if not candidate.is_one_file:  # The verdict tells the noise from these.
-            at, metrics = Position(candidate.step), self._cache[key]
-            self._folder.shared.note_validation(at, SEARCH_PREFIX, metrics, candidate.name, True)
+        notices.info(f'[{count}] {candidate.name}: {score}{remark}')
+        row = self._row(SEARCH_PREFIX, candidate.step, metrics, candidate.name)
+        if not candidate.is_one_file:  # The ranking tells the noise from these.
+            on_rank_zero(lambda: folder.note_validation(row, is_final=True))
         elif candidate.kind != 'runs':
-            self._note_baseline(candidate, self._cache[key])
-        return self._cache[key]
+            self._note_baseline(candidate, metrics)
+        if criterion and criterion.signed_score(metrics) > self._to_beat(criterion):
+            self._write(candidate, metrics)
+        return metrics
+
+    def _to_beat(self, criterion: Criterion) -> float:
+        """The score of the winner on disk, which may be an earlier search's."""
+        files, own = on_rank_zero(self._averager.folder.files), self._start
+        winners = [
+            criterion.signed_score(file.metrics)
+            for file in files
+            if (file.run, file.validation_id) == (own.run, own.validation_id)
+            if (self._averager.work_dir / file.path).resolve() == self._winner.resolve()
+        ]
+        return max(winners, default=-math.inf)
+
+    @property
+    def _winner(self) -> Path:
+        return self._settings.out_dir / BEST_NAME
+
+    def _row(self, tag: str, step: int | None, metrics: Metrics, label: str) -> File:
+        return replace(self._averager.folder.file_row(tag, metrics, label), step=step or None)
 
     def _note_baseline(self, candidate: Candidate, metrics: Metrics) -> None:
         if tag := self._sources.tag_of_its_file(candidate):
-            folder, label = self._folder.shared, candidate.label if candidate.kind == 'runs' else ''
-            row = folder.row_for(tag, Position(candidate.step), metrics, label)
-            folder.note_baseline(row, candidate.paths[0])
+            label = candidate.label if candidate.kind == 'runs' else ''
+            row = self._row(tag, candidate.step, metrics, label)
+            on_rank_zero(lambda: self._averager.folder.note_baseline(row, candidate.paths[0]))
 
     def _cache_key(self, candidate: Candidate) -> str:
         """Changes with anything that could change the candidate's score."""
-        batches, measure = self._settings.update_bn, self._start.measure or ValidationSetup()
+        batches, measure = self._settings.update_bn, self._start.setup or ValidationSetup()
         files = list(map(fingerprint, candidate.paths))
-        conditions = self._judge.conditions(batches > 0)
-        return digest([measure.yardstick, conditions, batches, candidate.name, files])
+        conditions = self._host.conditions(batches > 0)
+        return digest([measure.validation_id, conditions, batches, candidate.name, files])
 
     def _write(self, candidate: Candidate, metrics: Metrics) -> None:
         average = self._build(candidate)
-        info = replace(average.info, metrics=metrics, run_id=self._start.run)
+        info = replace(average.info, metrics=metrics)
         if candidate.kind == 'runs':
             info = replace(info, step=None, sampled=None)
-
-        def save(path: Path, rows: str) -> None:
-            replace(average, info=info).save(path, Path(BEST_NAME), {ROWS_KEY: rows})
-
-        folder = self._folder.shared
         tag, label = SEARCH_PREFIX, info.label
         if candidate.is_one_file:
             own = self._sources.tag_of_its_file(candidate) or RAW
             tag, label = own if own in UNPREFIXED else tag, candidate.label
-        row = folder.row_for(tag, Position(info.step or 0), metrics, label)
-        if failure := folder.write(save, row, [best_stem(SEARCH_PREFIX)], True).failure:
-            raise failure
+        self._averager.write(
+            Changes([best_stem(SEARCH_PREFIX)]),
+            self._row(tag, info.step, metrics, label),
+            info,
+            lambda path, meta: average.source.save(path, Path(BEST_NAME), meta),
+        )
         self._written = candidate
 
     def _candidates(self) -> list[dict[str, Any]]:

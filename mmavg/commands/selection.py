@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Sequence
 
 from mmavg.checkpoint.headers import read_header
-from mmavg.commands.report import NO_SCORES
+from mmavg.commands.targets import NO_SCORES
 from mmavg.utils.errors import InputError, check_int
 from mmavg.utils.text import notices
 from mmavg.workdir import checkpoints
@@ -16,7 +16,7 @@ from mmavg.workdir.checkpoints import split_name
 from mmavg.workdir.importer import load_record, of_newest_run
 from mmavg.workdir.metrics import Preference
 from mmavg.workdir.ranking import rank_files
-from mmavg.workdir.record import UNPREFIXED
+from mmavg.workdir.rows import UNPREFIXED
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -110,7 +110,7 @@ def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Pat
     if result.criterion is None:
         raise InputError(f'{folder} {NO_SCORES}')
     given = {path.resolve(): path for path in paths}
-    ranked = ((folder / file.path).resolve() for file in result.ranking if file.tag in UNPREFIXED)
+    ranked = ((folder / file.path).resolve() for file in result.files if file.tag in UNPREFIXED)
     return [given[path] for path in ranked if path in given]
 
 

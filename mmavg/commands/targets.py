@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from mmavg.utils.errors import InputError
@@ -15,8 +16,28 @@ from mmavg.workdir.importer import load_record
 from mmavg.workdir.importer.logs import log_folders
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.ranking import rank_files
-from mmavg.workdir.record import Evaluation, File, RunRecord, append_rows
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import Evaluation, File, append_rows
 from mmavg.workdir.wording import recommendation
+
+NO_SCORES = (
+    f'has no validation scores: no {RECORD_NAME}, which `mmavg train` and the hooks keep, and none '
+    'in */vis_data/scalars.json, which LocalVisBackend writes. `mmavg search` can score its files.'
+)
+
+
+def record_of(folder: Path) -> RunRecord:
+    """All that is known of a work dir, with only the files that exist."""
+    return load_record(folder, _exists_remotely)
+
+
+def _exists_remotely(uri: str) -> bool:
+    """Only MMEngine saves there, so without it such a file is of no use."""
+    if find_spec('mmengine') is None:
+        return False
+    from mmavg.integrations.mmengine.loading import exists_remotely
+
+    return exists_remotely(uri)
 
 
 @dataclass(frozen=True)
@@ -57,9 +78,9 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
         return Target(str(target))
     if not path.is_dir() or is_checkpoint(path):
         return _in_its_run(path, asked)
-    record = load_record(record_folder(path))
+    record = record_of(record_folder(path))
     result = rank_files(record, asked)
-    if (file := result.file) and result.criterion and result.ranking:
+    if (file := result.file) and result.criterion and result.files:
         notices.info(recommendation(result, result.criterion))
     elif file:
         notices.info(
@@ -75,8 +96,8 @@ def _in_its_run(path: Path, asked: Preference) -> Target:
     folder = path.parent
     if path.exists() and ((folder / RECORD_NAME).is_file() or log_folders(folder)):
         with suppress(InputError, OSError):  # The file is of use whatever lies around it.
-            result = rank_files(load_record(folder), asked)
-            for file in (*result.ranking, *result.record.files):
+            result = rank_files(record_of(folder), asked)
+            for file in (*result.files, *result.record.files):
                 if os.path.normpath(file.path) == path.name:
                     return Target(str(path), result.record, file, result.criterion)
     return Target(str(path))

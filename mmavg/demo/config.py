@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mmengine.config import Config
-
 from mmavg.checkpoint.config_text import Settings
 from mmavg.demo.shapes import CLASSES
+from mmavg.integrations.mmengine.config import Config
 
 
 def demo_config(data_root: Path, epochs: int) -> Config:

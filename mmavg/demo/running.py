@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import io
+import logging
 import shlex
 import shutil
 import sys
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TextIO
-
-from mmengine.hooks import Hook
-from mmengine.runner import Runner
 
 from mmavg.commands.report import PLOT_NAME, report
 from mmavg.demo.config import demo_config
@@ -23,7 +19,6 @@ from mmavg.integrations.mmengine.torchvision_ops import use_torchvision_ops
 from mmavg.utils.errors import InputError
 from mmavg.workdir.checkpoints import RECORD_NAME
 from mmavg.workdir.importer.logs import log_folders
-from mmavg.workdir.metrics import Metrics, prefixed
 
 _METRIC = 'coco/bbox_mAP'
 _CONFIG_NAME = 'mmavg_demo.py'
@@ -47,11 +42,12 @@ def run_demo(folder: Path, epochs: int) -> None:
     add_auto_average(cfg)
 
     command = shlex.join(['mmavg', 'train', str(config), '--average', '--work-dir', str(folder)])
-    print(f'Training a small RTMDet, as this does:\n  {command}\nBox AP on validation:', flush=True)
-    progress = _Progress(sys.stdout)
+    print(f'Training a small RTMDet, as this does:\n  {command}', flush=True)
+    progress = logging.StreamHandler(sys.stdout)
+    progress.addFilter(lambda record: record.getMessage().startswith('epoch '))
     with redirect_stdout(io.StringIO()), reading_safely():  # The log file has it all.
         runner = build_runner(cfg)
-        runner.register_hook(progress, priority='LOW')
+        runner.logger.addHandler(progress)
         runner.train()
         result = report(folder, out=folder / PLOT_NAME)
         if (best := result.deploy) is None:
@@ -62,16 +58,3 @@ def run_demo(folder: Path, epochs: int) -> None:
     print(f'\n{result}\nIt has the box AP {tested:.3f} on the test split. To repeat that:')
     print(f'  {shlex.join(["mmavg", "test", str(config), str(folder)])}')
     print(f'Config, log and checkpoints: {folder}')
-
-
-class _Progress(Hook):
-    def __init__(self, console: TextIO) -> None:
-        self._console = console
-        self._start = time.monotonic()
-
-    def after_val_epoch(self, runner: Runner, metrics: Metrics | None = None) -> None:
-        keys, found = {'raw': _METRIC, 'averaged': prefixed(_METRIC, 'swa_')}, metrics or {}
-        scores = '  '.join(f'{name} {found[key]:.3f}' for name, key in keys.items() if key in found)
-        elapsed = time.monotonic() - self._start
-        line = f'  epoch {runner.epoch:2}/{runner.max_epochs} {elapsed:4.0f} s  {scores}'
-        print(line, file=self._console, flush=True)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
 
+from mmavg.averaging.methods import Method
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import FOLDER_META, builtin, save_torch
 from mmavg.checkpoint.headers import read_header
@@ -19,44 +19,39 @@ from mmavg.checkpoint.model_folders import save_folder_meta, shards_in
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations import huggingface_internals as internals
 from mmavg.integrations.trackers import add_texts
-from mmavg.training.auto import (
-    AutoHost,
-    AutoRun,
-    AutoSettings,
-    Device,
-    checked_state,
-)
-from mmavg.training.constant_lr import held_fraction
-from mmavg.training.course import Extent
-from mmavg.training.host import REFRESH_BATCHES, Writer
+from mmavg.training.averager import LIVE, Averager
+from mmavg.training.host import REFRESH_BATCHES, Host, Writer
+from mmavg.training.learning_rate import ConstantLR, constant_lr, saved_state
 from mmavg.training.outcome import Outcome, load_into
-from mmavg.training.run import LIVE
+from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, install_hint
 from mmavg.utils.files import PathLike, staged
 from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import failing_together, is_rank_zero, on_rank_zero
 from mmavg.workdir.checkpoints import RECORD_NAME, SET_ASIDE, UNPUSHED
 from mmavg.workdir.folder import Position
-from mmavg.workdir.metrics import Preference, scalars
+from mmavg.workdir.metrics import Metrics, Preference, scalars
 from mmavg.workdir.ranking import Best
 from mmavg.workdir.record import read_record
 
 if find_spec('transformers') is None:
     raise ImportError(install_hint('transformers', 'mmavg.huggingface', 'huggingface'))
 
-from transformers import SchedulerType, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 __all__ = ['auto_average']
 
 _STATE_NAME = 'mmavg_state.pt'
-_OWN_SCHEDULER = 'hold_lr cannot change a scheduler of your own. Leave out one of the two.'
 _NO_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
 
 
 def auto_average(
     trainer: Any,
     *,
+    method: Method | None = None,
+    begin: float = 0,
+    interval: int = 1,
     work_dir: PathLike | None = None,
     hold_lr: bool | float = False,
     metric: str | None = None,
@@ -68,9 +63,16 @@ def auto_average(
     eval_interval: int = 1,
     refresh: Callable[[Any], object] | None = None,
 ) -> AutoAverage:
-    """Have the trainer track several averages, score them, and name the best folder.
+    """Have a Trainer average its weights, score them beside the raw ones, and name the best folder.
+
+    For example::
+
+        averaging = auto_average(trainer, method=mmavg.Exponential(decay=0.999))
+        trainer.train()
+        print(averaging.best.path)
 
     Args:
+        trainer: A `transformers.Trainer`, before its `train`.
         work_dir: For the record and the folders. The default is `_mmavg` in `output_dir`, which
             the Trainer never pushes to a hub.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
@@ -84,11 +86,25 @@ def auto_average(
         )
     if any(isinstance(each, AutoAverage) for each in trainer.callback_handler.callbacks):
         raise InputError('This trainer has an auto_average already. Call it once.')
-    settings = AutoSettings(metric, rule, budget, device, prefix, copy, eval_interval, refresh)
-    fraction = held_fraction(hold_lr)
+    settings = Settings(
+        method=method,
+        begin=begin,
+        interval=interval,
+        metric=_key(metric) if metric and isinstance(metric, str) else metric,
+        rule=rule,
+        budget=budget,
+        device=device,
+        prefix=prefix,
+        copy=copy,
+        eval_interval=eval_interval,
+        refresh=refresh,
+    )
     _check(trainer, settings)
-    if fraction is not None:
-        _hold(trainer, fraction)
+    if constant_lr(hold_lr) and trainer.args.optim.endswith('layerwise'):
+        raise InputError(
+            'hold_lr cannot reach the rates of a layerwise optimizer. Set '
+            "lr_scheduler_type='constant_with_warmup' instead."
+        )
     averaging = AutoAverage(trainer, settings, work_dir, hold_lr)
     # First, so that the trackers are still open when it ends.
     trainer.callback_handler.callbacks.insert(0, averaging)
@@ -99,7 +115,7 @@ def _key(name: str) -> str:
     return name if name.startswith('eval_') else f'eval_{name}'
 
 
-def _check(trainer: Any, settings: AutoSettings) -> None:
+def _check(trainer: Any, settings: Settings) -> None:
     internals.check_private_parts(trainer)
     if (
         trainer.args.deepspeed
@@ -121,30 +137,6 @@ def _check(trainer: Any, settings: AutoSettings) -> None:
                 f'{settings.prefix}: auto_average writes {settings.prefix}best by itself, and '
                 'load_best_model_at_end loads the best of both.'
             )
-
-
-def _hold(trainer: Any, fraction: float) -> None:
-    if trainer.lr_scheduler is not None:
-        raise InputError(_OWN_SCHEDULER)
-    args = trainer.args
-    if args.lr_scheduler_type != SchedulerType.CONSTANT:
-        args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT_WITH_WARMUP, {}
-    _scale_learning_rate(trainer, fraction)
-
-
-def _scale_learning_rate(trainer: Any, factor: float) -> None:
-    trainer.args.learning_rate *= factor
-    for group in trainer.optimizer.param_groups if trainer.optimizer else ():
-        group['lr'] *= factor
-
-
-def _check_held(scheduler: object, args: Any, steps: int) -> None:
-    """A subclass that builds its own scheduler pays no heed to what `_hold` has set."""
-    if args.optim.endswith('layerwise'):  # Its schedulers, one a layer, are out of reach.
-        return
-    end = max(steps, args.get_warmup_steps(steps))
-    if not isinstance(scheduler, LambdaLR) or any(each(end) != 1 for each in scheduler.lr_lambdas):
-        raise InputError(_OWN_SCHEDULER)
 
 
 @dataclass(frozen=True)
@@ -169,18 +161,20 @@ class _Folder:
         inner.load_state_dict(weights, strict=False)  # A tied weight is saved under one name.
 
 
-class _TrainerHost(AutoHost):
-    ending = ''
+class _TrainerHost(Host):
+    name, ending = 'auto_average', ''
+    refresh_batches = 1
 
-    def __init__(self, trainer: Any, evaluate: Callable[[], Any], settings: AutoSettings) -> None:
-        super().__init__(trainer.model, settings.refresh)
+    def __init__(self, trainer: Any, evaluate: Callable[[], Any], settings: Settings) -> None:
+        super().__init__(trainer.model, refresh=settings.refresh)
         self._trainer = trainer
-        self._evaluate = evaluate
-        self.refresh_batches = 1
+        self._evaluate_again = evaluate
+        self.can_validate = trainer.eval_dataset is not None
+        self.preference = _configured(trainer, settings.metric)
 
-    def score(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+    def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         with failing_together():
-            metrics = internals.silent_evaluation(self._trainer, self._evaluate)
+            metrics = internals.silent_evaluation(self._trainer, self._evaluate_again)
         return _scores(metrics)
 
     def run_training_batches(self) -> None:
@@ -197,8 +191,24 @@ class _TrainerHost(AutoHost):
 
         return write
 
-    def read(self, path: Path) -> Weights:
+    @staticmethod
+    def load(path: Path) -> Weights:
         return _Folder(path)
+
+    def averaged_key(self, key: str, prefix: str) -> str:
+        return _key(prefix) + key[len('eval_') :]
+
+    def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        trainer = self._trainer
+        if numbers:
+            trainer.log(dict(numbers))
+        for callback in trainer.callback_handler.callbacks if is_rank_zero() else ():
+            add_texts(internals.experiment_of(callback), texts, trainer.state.global_step)
+
+    def how_to_go_on(self, at: Position) -> tuple[str, str]:
+        how = 'call trainer.train(resume_from_checkpoint=True)'
+        length = 'num_train_epochs' if at.total_unit == 'epoch' else 'max_steps'
+        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
 
 
 def _scores(metrics: Mapping[str, object]) -> dict[str, object]:
@@ -206,17 +216,18 @@ def _scores(metrics: Mapping[str, object]) -> dict[str, object]:
 
 
 class AutoAverage(TrainerCallback):
-    """What `auto_average` returns. `best` is the verdict's folder, once `train` has ended."""
+    """What `auto_average` returns. `best` is the best folder, once `train` has ended."""
 
     def __init__(
-        self, trainer: Any, settings: AutoSettings, work_dir: PathLike | None, hold_lr: bool | float
+        self, trainer: Any, settings: Settings, work_dir: PathLike | None, hold_lr: bool | float
     ) -> None:
         self._outcome: Outcome | None = None
         self._trainer = trainer
         self._settings = settings
         self._work_dir = work_dir
-        self._hold_lr, self._held = hold_lr, held_fraction(hold_lr)
-        self._run: AutoRun | None = None
+        self._hold_lr = hold_lr
+        self._constant: ConstantLR | None = None
+        self._averager: Averager | None = None
         self._state: Mapping[str, Any] | None = None
         self._is_evaluating = False
         self._ignored_keys: list[str] | None = None
@@ -237,65 +248,58 @@ class AutoAverage(TrainerCallback):
     def _training(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _check(self._trainer, self._settings)
         self._outcome, self._state = None, self._saved_state(resume_from_checkpoint)
+        self._constant = constant_lr(self._hold_lr, self._state)
         self._ignored_keys = kwargs.get('ignore_keys_for_eval')
         try:
-            output = self._train(resume_from_checkpoint, *args, **kwargs)
-            failure = self._run.run.last_write_error if self._run else None
+            with internals.logging_rate(self._trainer, self._used_rate):
+                output = self._train(resume_from_checkpoint, *args, **kwargs)
+            failure = self._averager.write_error if self._averager else None
         finally:
-            if self._run is not None:
-                self._run.close()
-            self._run = self._state = None
+            if self._averager is not None:
+                self._averager.close()
+            self._averager = self._state = None
         if failure is not None and self.best is None:
             raise failure
         return output
 
     def _saved_state(self, source: Any) -> Mapping[str, Any] | None:
-        output_dir = self._trainer.args.output_dir
-        source = get_last_checkpoint(output_dir) if source is True else source
-        if not source or not (path := Path(source, _STATE_NAME)).is_file():
-            return None
-        state = checked_state(read_checkpoint(path))
-        held = held_fraction(self._hold_lr, state)
-        if held and self._held:
-            _scale_learning_rate(self._trainer, held / self._held)
-        self._held = held
-        return state
+        source = get_last_checkpoint(self._trainer.args.output_dir) if source is True else source
+        path = Path(source or '', _STATE_NAME)
+        return read_checkpoint(path) if source and path.is_file() else None
+
+    def _used_rate(self, scheduled: float) -> float:
+        constant = self._constant
+        return constant.factor * max([scheduled, *constant.peaks[:1]]) if constant else scheduled
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self._run is not None:  # auto_find_batch_size starts over.
-            self._run.close()
-        if self._held is not None:
-            _check_held(self._trainer.lr_scheduler, args, state.max_steps)
-        settings, extent = self._settings, _extent(args, state)
-        settings = replace(settings, metric=settings.metric and _key(settings.metric))
-        folder = self._work_dir or on_rank_zero(lambda: _own_folder(Path(args.output_dir)))
-        how = 'call trainer.train(resume_from_checkpoint=True)'
-        length = 'num_train_epochs' if extent.unit == 'epoch' else 'max_steps'
-        self._run = AutoRun(
-            'auto_average',
-            _TrainerHost(self._trainer, self._evaluate_again, settings),
-            settings,
-            Path(folder).expanduser(),
-            state.global_step,
-            extent,
-            self._state,
-            resume=how,
-            longer=f'set {length}={math.ceil(1.5 * (extent.total or 0))}, and {how}',
-            configured=_configured(self._trainer, settings.metric),
+        if self._averager is not None:  # auto_find_batch_size starts over.
+            self._averager.close()
+        self._averager = averager = Averager(
+            _TrainerHost(self._trainer, self._evaluate_again, self._settings),
+            work_dir=self._work_dir or on_rank_zero(lambda: _own_folder(Path(args.output_dir))),
+            total_steps=state.max_steps or None,
+            **vars(self._settings),
         )
-        if self._run.has_an_unknown_past and self._trainer.eval_dataset is not None:
-            self._score_the_trainer_s_best(args, state)
-
-    def _score_the_trainer_s_best(self, args: Any, state: Any) -> None:
+        if self._state is not None:
+            averager.load_state_dict(self._state)
+        averager.open(_position(args, state))
         stored = Path(state.best_model_checkpoint or '')
         places = (stored, Path(args.output_dir, stored.name))  # The folder may have moved.
         best = next((each for each in places if stored.name and each.is_dir()), None)
-        if self._run is not None and best is not None:
-            self._run.run.add_baseline(best, read_header(best).iteration or 0)
+        if best is not None and averager.has_an_unknown_past and averager.host.can_validate:
+            averager.add_baseline(best, read_header(best).iteration or 0)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._constant is not None:
+            self._constant.hold([self._trainer.optimizer])
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self._constant is not None:
+            self._constant.release()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self._run is not None:
-            self._run.sample(state.global_step, _extent(args, state))
+        if self._averager is not None:
+            self._averager.step(_position(args, state))
 
     def _whole_evaluation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """With several data sets, `evaluate` calls itself for each."""
@@ -312,11 +316,11 @@ class AutoAverage(TrainerCallback):
         is_regular = not (self._is_evaluating or args or kwargs.keys() - {'ignore_keys'})
         metrics = self._whole_evaluation(*args, **kwargs)
         step = self._trainer.state.global_step
-        if self._run is None or not is_regular or step == 0:
+        if self._averager is None or not is_regular or step == 0:
             return metrics
         self._ignored_keys = kwargs.get('ignore_keys')
-        scores = scalars(self._run.validate(Position(step, None, step), _scores(metrics)))
-        named = {_key(self._settings.prefix) + key[5:]: value for key, value in scores.items()}
+        found = self._averager.validate(_scores(metrics))
+        named = scalars({key: value for key, value in found.items() if key not in metrics})
         if named:
             self._trainer.log(dict(named))
         return {**metrics, **named}
@@ -324,29 +328,22 @@ class AutoAverage(TrainerCallback):
     def _saving(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._save_model(output_dir, *args, **kwargs)
         folder, step = Path(output_dir or ''), self._trainer.state.global_step
-        if self._run is None or self._trainer.args.save_only_model:
+        if self._averager is None or self._trainer.args.save_only_model:
             return
         if folder.name == f'checkpoint-{step}' and self._trainer.args.should_save:
-            with self._run.run.contained('Saving the averages'), staged(
-                folder / _STATE_NAME
-            ) as path:
-                save_torch({**self._run.state_dict(step), 'held': self._held}, path)
+            with self._averager.contained('Saving the averages'):
+                state = {**self._averager.state_dict(), **saved_state(self._constant)}
+                with staged(folder / _STATE_NAME) as path:
+                    save_torch(state, path)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self._run is None:
+        if self._averager is None:
             return
         is_replaced = args.load_best_model_at_end and state.best_model_checkpoint is not None
-        at = Position(state.global_step, None, state.global_step)
-        validates = self._trainer.eval_dataset is not None
-        result = self._run.finish(at, validates, None if is_replaced else LIVE)
-        self._outcome = Outcome.of(result)
+        self._averager.conclude(None if is_replaced else LIVE)
+        self._outcome = self._averager.outcome
         if args.load_best_model_at_end and self.best is not None:
             self.load_best()
-        with self._run.publishing(result) as (numbers, texts):
-            if numbers:
-                self._trainer.log(dict(numbers))
-            for callback in self._trainer.callback_handler.callbacks if is_rank_zero() else ():
-                add_texts(internals.experiment_of(callback), texts, at.step)
 
 
 def _configured(trainer: Any, metric: str | None) -> Preference:
@@ -373,7 +370,8 @@ def _own_folder(output_dir: Path) -> Path:
     return folder
 
 
-def _extent(args: Any, state: Any) -> Extent:
+def _position(args: Any, state: Any) -> Position:
     if args.max_steps > 0 or args.num_train_epochs % 1:
-        return Extent(state.global_step, state.max_steps)
-    return Extent(int((state.epoch or 0) + 1e-9), int(args.num_train_epochs), 'epoch')
+        return Position(state.global_step, total=state.max_steps)
+    epochs = int((state.epoch or 0) + 1e-9)
+    return Position(state.global_step, epochs, int(args.num_train_epochs), 'epoch')

@@ -10,7 +10,7 @@ import inspect
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 from mmavg.utils.errors import InputError
 from mmavg.utils.patching import replaced
@@ -20,7 +20,10 @@ def check_private_parts(trainer: Any) -> None:
     from transformers import Trainer
 
     can_keep_local = '_internal_call' in inspect.signature(Trainer.save_model).parameters
-    if not (can_keep_local and hasattr(trainer.callback_handler, 'callbacks')):
+    has_parts = hasattr(trainer.callback_handler, 'callbacks') and hasattr(
+        trainer, '_get_learning_rate'
+    )
+    if not (can_keep_local and has_parts):
         raise InputError(
             'This transformers lacks a part that mmavg needs. Install a release from 4.57 to 5, '
             'or use mmavg.Averager.'
@@ -44,6 +47,12 @@ def silent_evaluation(trainer: Any, evaluate: Callable[[], dict[str, Any]]) -> d
         ):
             stack.enter_context(replaced(owner, name, value))
         return evaluate()
+
+
+def logging_rate(trainer: Any, used: Callable[[float], float]) -> ContextManager[None]:
+    """Have the trainer log `used(rate)` in place of its scheduler's learning rate."""
+    scheduled = trainer._get_learning_rate
+    return replaced(trainer, '_get_learning_rate', lambda: used(scheduled()))
 
 
 def training_batches(trainer: Any, count: int) -> Iterator[Any]:

@@ -15,31 +15,26 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
+from mmavg.averaging.methods import Method
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.headers import read_header
 from mmavg.integrations import lightning_internals as internals
 from mmavg.integrations.trackers import add_texts
-from mmavg.training.auto import (
-    AutoHost,
-    AutoRun,
-    AutoSettings,
-    Device,
-    read_saved,
-)
-from mmavg.training.constant_lr import HeldRate, held_fraction
-from mmavg.training.course import Extent
-from mmavg.training.host import Writer
+from mmavg.training.averager import Averager
+from mmavg.training.host import Host, Writer
+from mmavg.training.learning_rate import ConstantLR, constant_lr, saved_state
 from mmavg.training.outcome import Outcome, load_into
+from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, check_choice, install_hint
-from mmavg.utils.files import PathLike, is_remote
+from mmavg.utils.files import is_remote
 from mmavg.utils.patching import replaced
 from mmavg.utils.ranks import failing_together
 from mmavg.utils.sharding import is_a
 from mmavg.workdir.folder import Position
-from mmavg.workdir.importer import load_record
 from mmavg.workdir.metrics import (
     AUTO,
+    Metrics,
     Preference,
     has_prefix,
     is_of_training,
@@ -48,7 +43,7 @@ from mmavg.workdir.metrics import (
     unprefixed,
 )
 from mmavg.workdir.ranking import Best, rank_files
-from mmavg.workdir.record import read_record
+from mmavg.workdir.record import read_record, upgraded
 
 __all__ = ['AutoAverage']
 
@@ -62,14 +57,16 @@ _RULES = {'min': 'less', 'max': 'greater'}
 _LOADER_INDEX = re.compile(r'/dataloader_idx_\d+$')
 
 
-class _LightningHost(AutoHost):
-    ending = '.ckpt'
+class _LightningHost(Host):
+    name, option_names, ending = 'AutoAverage', ('monitor', 'mode'), '.ckpt'
 
-    def __init__(self, trainer: Any, refresh: Callable[[Any], object] | None) -> None:
-        super().__init__(trainer.lightning_module, refresh)
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        super().__init__(trainer.lightning_module, refresh=settings.refresh)
         self._trainer = trainer
+        self.can_validate = trainer.enable_validation
+        self.preference = _configured(trainer, settings)
 
-    def score(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+    def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         with failing_together():
             for module in self.model.modules():  # They still hold the raw pass.
                 if is_a(module, 'Metric') and hasattr(module, 'reset'):
@@ -86,9 +83,30 @@ class _LightningHost(AutoHost):
         weights = checkpoint['state_dict']
         return lambda path, meta: save_torch({**checkpoint, **weights_file(weights, meta)}, path)
 
+    def averaged_key(self, key: str, prefix: str) -> str:
+        name = _LOADER_INDEX.sub('', key)
+        return prefixed(name, prefix) + key[len(name) :]
+
+    def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        _log(self._trainer, numbers)
+        for logger in self._trainer.loggers:
+            experiment, run_id = (getattr(logger, name, None) for name in ('experiment', 'run_id'))
+            add_texts(experiment, texts, internals.logger_step(self._trainer), run_id)
+
+    def how_to_go_on(self, at: Position) -> tuple[str, str]:
+        how = 'call fit with ckpt_path set to the newest checkpoint'
+        length = 'max_epochs' if at.total_unit == 'epoch' else 'max_steps'
+        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
+
 
 class AutoAverage(*_BASES):  # type: ignore[misc]
-    """Tracks several averages, scores them beside the raw model, and names the best file.
+    """A callback that averages the weights, scores the average, and names the best file.
+
+    For example::
+
+        averaging = AutoAverage('val_loss', method=mmavg.Uniform(), begin=0.75)
+        Trainer(callbacks=[averaging]).fit(module, data)
+        Module.load_from_checkpoint(averaging.best.path)
 
     Args:
         monitor, mode: The key that ranks files, and `'min'` or `'max'`. They default to those of a
@@ -104,7 +122,10 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         monitor: str | None = None,
         mode: str | None = None,
         *,
-        work_dir: PathLike | None = None,
+        method: Method | None = None,
+        begin: int | float = 0,
+        interval: int = 1,
+        work_dir: str | Path | None = None,
         hold_lr: bool | float = False,
         metric: str | None = None,
         rule: str | None = None,
@@ -119,21 +140,29 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if (monitor and metric) or (mode and rule):
             raise InputError('monitor and mode mean the same as metric and rule. Give one pair.')
         rule = _RULES.get(mode or '', rule)
-        self._settings = AutoSettings(
-            monitor or metric, rule, budget, device, prefix, copy, eval_interval, refresh
+        self._settings = Settings(
+            method=method,
+            begin=begin,
+            interval=interval,
+            metric=monitor or metric,
+            rule=rule,
+            budget=budget,
+            device=device,
+            prefix=prefix,
+            copy=copy,
+            eval_interval=eval_interval,
+            refresh=refresh,
         )
         if self._is_averaged(self._settings.metric):
             raise InputError(f'monitor={monitor or metric!r} must be given without {prefix}.')
-        self._hold_lr, self._fraction = hold_lr, held_fraction(hold_lr)
+        self._hold_lr, self._constant = hold_lr, constant_lr(hold_lr)
         self._work_dir = work_dir
-        self._held: HeldRate | None = None
-        self._run: AutoRun | None = None
+        self._averager: Averager | None = None  # Only during `fit`, since callbacks are pickled.
         self._state: Mapping[str, Any] = {}
         self._module: nn.Module | None = None
         self._outcome: Outcome | None = None
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
-        self._step = 0
 
     @property
     def best(self) -> Best | None:
@@ -142,28 +171,16 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         return outcome.best if outcome else None
 
     def _result(self) -> Outcome | None:
-        if self._module is None and self._work_dir and Path(self._work_dir).is_dir():
-            # A spawned process has done the training.
-            return Outcome.of(rank_files(load_record(Path(self._work_dir))))
+        if self._module is None and self._work_dir:  # A spawned process has done the training.
+            return Outcome.of(rank_files(upgraded(read_record(Path(self._work_dir))).on_disk()))
         return self._outcome
 
     def load_best(self, module: nn.Module | None = None) -> None:
         """Put that file's weights into the trained module, or into the given one."""
-        load_into(self._module if module is None else module, self._result(), read_saved)
+        load_into(self._module if module is None else module, self._result(), Host.load)
 
     def _is_averaged(self, key: object) -> bool:
-        prefix = self._settings.prefix
-        return isinstance(key, str) and has_prefix(_LOADER_INDEX.sub('', key), prefix)
-
-    def _averaged(self, key: str) -> str:
-        name = _LOADER_INDEX.sub('', key)
-        return prefixed(name, self._settings.prefix) + key[len(name) :]
-
-    def _raw(self, key: str) -> str:
-        name = _LOADER_INDEX.sub('', key)
-        if not self._is_averaged(key):
-            return key
-        return unprefixed(name, self._settings.prefix) + key[len(name) :]
+        return _has_prefix(key, self._settings.prefix)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != 'fit':
@@ -193,77 +210,47 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._module, self._outcome = pl_module, None
-        internals.around_fitting(trainer, lambda: self._fitting(trainer))
+        internals.around_fitting(trainer, self, lambda: self._fitting(trainer))
 
     @contextmanager
     def _fitting(self, trainer: Any) -> Iterator[None]:
         state = self._state if self._state.get('step') == trainer.global_step > 0 else {}
-        self._fraction = held_fraction(self._hold_lr, state)
-        self._state, self._step = state, trainer.global_step
+        self._state, self._constant = state, constant_lr(self._hold_lr, state)
         with ExitStack() as stack:
             stack.callback(self._close)
-            if self._fraction is not None:
-                self._held = HeldRate(self._fraction, state.get('peaks', ()))
-                stack.enter_context(_stepping_at(self._held, trainer))
+            if self._constant is not None:
+                stack.enter_context(_stepping_at(self._constant, trainer))
             yield
-            if self._run is None and state:  # A kill may have cut the closing passes short.
+            if self._averager is None and state:  # A kill may have cut the run's end short.
                 self.on_train_start(trainer, trainer.lightning_module)
                 self.on_train_end(trainer, trainer.lightning_module)
-            failure = self._run.run.last_write_error if self._run else None
+            failure = self._averager.write_error if self._averager else None
         if failure is not None and self._outcome is None:
             raise failure
 
     def _close(self) -> None:
-        if self._run is not None:
+        if self._averager is not None:
             self._state = self.state_dict()
-            self._run.close()
-        self._run = self._held = None
+            self._averager.close()
+        self._averager = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.fast_dev_run:  # It writes no file, and its one step must displace none.
             return
-        settings = self._settings
-        extent = _extent(trainer, trainer.current_epoch)
-        how = 'call fit with ckpt_path set to the newest checkpoint'
-        length = 'max_epochs' if extent.unit == 'epoch' else 'max_steps'
-        self._run = AutoRun(
-            'AutoAverage',
-            _LightningHost(trainer, settings.refresh),
-            settings,
-            self._folder(trainer),
-            trainer.global_step,
-            extent,
-            self._state or None,
-            ('monitor', 'mode'),
-            resume=how,
-            longer=f'set {length}={math.ceil(1.5 * (extent.total or 0))}, and {how}',
-            configured=self._configured(trainer),
+        averager = Averager(
+            _LightningHost(trainer, self._settings),
+            work_dir=self._folder(trainer),
+            total_steps=_total_steps(trainer) if self._settings.method else None,
+            **vars(self._settings),
         )
-        self._state = {}
-        if self._run.has_an_unknown_past and trainer.enable_validation:
-            savers = (
-                each for each in trainer.checkpoint_callbacks if getattr(each, 'monitor', None)
-            )
+        if self._state:
+            averager.load_state_dict(self._state)
+        averager.open(_position(trainer, trainer.current_epoch))
+        self._averager, self._state = averager, {}
+        if averager.has_an_unknown_past and trainer.enable_validation:
+            savers = (s for s in trainer.checkpoint_callbacks if getattr(s, 'monitor', None))
             for path in filter(os.path.isfile, dict.fromkeys(s.best_model_path for s in savers)):
-                self._run.run.add_baseline(path, read_header(Path(path)).iteration or 0)
-
-    def _configured(self, trainer: Any) -> Preference:
-        """What the trainer's own parts follow: the given key's direction, or else the first key."""
-        plateaus = [
-            (each.monitor, each.scheduler.mode)
-            for each in trainer.lr_scheduler_configs
-            if hasattr(each.scheduler, 'mode') and each.reduce_on_plateau
-        ]
-        callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
-        monitors = [
-            (getattr(each, 'monitor', None), getattr(each, 'mode', '')) for each in callbacks
-        ]
-        wishes = [
-            Preference(self._raw(key), _RULES.get(mode))
-            for key, mode in (*monitors, *plateaus)
-            if key and key not in ('step', 'global_step', 'epoch') and not is_of_training(key)
-        ]
-        return reduce(Preference.over, [self._settings.preference, *wishes], AUTO)
+                averager.add_baseline(path, read_header(Path(path)).iteration or 0)
 
     def _folder(self, trainer: Any) -> Path:
         folder = self._work_dir or getattr(trainer.checkpoint_callback, 'dirpath', None)
@@ -278,8 +265,8 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         return Path(folder).expanduser()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._held is not None:
-            self._held.hold(trainer.optimizers)
+        if self._constant is not None:  # Already, so that a monitor logs the rate that is used.
+            self._constant.hold(trainer.optimizers)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: object) -> None:
         self.on_train_epoch_start(trainer, pl_module)
@@ -287,16 +274,15 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if self._held is not None:
-            self._held.release()
-        if self._run is not None and trainer.global_step > self._step:
+        if self._constant is not None:
+            self._constant.restore()
+        if self._averager is not None and trainer.global_step > self._averager.at.step:
             is_last = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
-            self._step = trainer.global_step
-            self._run.sample(self._step, _extent(trainer, trainer.current_epoch + is_last))
+            self._averager.step(_position(trainer, trainer.current_epoch + is_last))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is not None and trainer.global_step == 0:
-            self._run.run.warn(
+        if self._averager is not None and trainer.global_step == 0:
+            self._averager.warn(
                 'AutoAverage has seen no optimizer step, so nothing is averaged. Step the '
                 'optimizers that self.optimizers() returns, without use_pl_optimizer=False.'
             )
@@ -305,14 +291,15 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._before_validation = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.sanity_checking or not (self._run or trainer.fast_dev_run):
+        if trainer.sanity_checking or not (self._averager or trainer.fast_dev_run):
             return
         before, metrics = self._before_validation, trainer.callback_metrics
         raw = {key: value for key, value in metrics.items() if value is not before.get(key)}
-        scores = scalars(self._run.validate(_position(trainer), raw)) if self._run else {}
-        named = {self._averaged(key): value for key, value in scores.items()}
-        for key in map(self._averaged, raw):
-            metrics.pop(key, None)
+        named: Metrics = {}
+        if (averager := self._averager) is not None:
+            named = scalars({k: v for k, v in averager.validate(raw).items() if k not in raw})
+            for key in raw:
+                metrics.pop(averager.host.averaged_key(key, self._settings.prefix), None)
         metrics.update({key: torch.tensor(value) for key, value in named.items()})
         if named:
             _log(trainer, {**named, 'epoch': trainer.current_epoch})
@@ -322,37 +309,59 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
                 owner.strict = False  # It then sits this validation out.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is None:
-            return
-        result = self._run.finish(_position(trainer), trainer.enable_validation)
-        self._outcome = Outcome.of(result)
-        with self._run.publishing(result) as (numbers, texts):
-            _log(trainer, numbers)
-            for logger in trainer.loggers:
-                experiment, run_id = (
-                    getattr(logger, 'experiment', None),
-                    getattr(logger, 'run_id', None),
-                )
-                add_texts(experiment, texts, internals.logger_step(trainer), run_id)
+        if self._averager is not None:
+            self._averager.conclude()
+            self._outcome = self._averager.outcome
 
     def state_dict(self) -> dict[str, Any]:
-        if self._run is None:
+        if self._averager is None:
             return dict(self._state)
-        peaks = list(self._held.peaks) if self._held else []
-        return {**self._run.state_dict(self._step), 'held': self._fraction, 'peaks': peaks}
+        return {**self._averager.state_dict(), **saved_state(self._constant)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
 
 
-def _position(trainer: Any) -> Position:
-    return Position(trainer.global_step, None, trainer.global_step)
+def _has_prefix(key: object, prefix: str) -> bool:
+    return isinstance(key, str) and has_prefix(_LOADER_INDEX.sub('', key), prefix)
 
 
-def _extent(trainer: Any, epochs_done: int) -> Extent:
+def _configured(trainer: Any, settings: Settings) -> Preference:
+    """What the trainer's own parts follow: the given key's direction, or else the first key."""
+
+    def raw(key: str) -> str:
+        name, is_averaged = _LOADER_INDEX.sub('', key), _has_prefix(key, settings.prefix)
+        return unprefixed(name, settings.prefix) + key[len(name) :] if is_averaged else key
+
+    plateaus = [
+        (each.monitor, each.scheduler.mode)
+        for each in trainer.lr_scheduler_configs
+        if hasattr(each.scheduler, 'mode') and each.reduce_on_plateau
+    ]
+    callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
+    monitors = [(getattr(each, 'monitor', None), getattr(each, 'mode', '')) for each in callbacks]
+    wishes = [
+        Preference(raw(key), _RULES.get(mode))
+        for key, mode in (*monitors, *plateaus)
+        if key and key not in ('step', 'global_step', 'epoch') and not is_of_training(key)
+    ]
+    return reduce(Preference.over, [settings.preference, *wishes], AUTO)
+
+
+def _position(trainer: Any, epochs_done: int) -> Position:
     if trainer.max_steps > 0 or (trainer.max_epochs or -1) < 0:
-        return Extent(trainer.global_step, trainer.max_steps if trainer.max_steps > 0 else None)
-    return Extent(epochs_done, trainer.max_epochs, 'epoch')
+        total = trainer.max_steps if trainer.max_steps > 0 else None
+        return Position(trainer.global_step, total=total)
+    return Position(trainer.global_step, epochs_done, trainer.max_epochs, 'epoch')
+
+
+def _total_steps(trainer: Any) -> int | None:
+    """As `global_step` counts them, which is once for each optimizer."""
+    batches = trainer.estimated_stepping_batches
+    if not 0 < batches < math.inf:
+        return None
+    steps = int(batches) * max(1, len(trainer.optimizers))
+    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
 
 
 def _log(trainer: Any, metrics: Mapping[str, float]) -> None:
@@ -362,16 +371,21 @@ def _log(trainer: Any, metrics: Mapping[str, float]) -> None:
 
 
 @contextmanager
-def _stepping_at(rate: HeldRate, trainer: Any) -> Iterator[None]:
+def _stepping_at(constant: ConstantLR, trainer: Any) -> Iterator[None]:
     """Schedulers step right after the optimizer, also after a step that AMP has skipped."""
     step = trainer.strategy.optimizer_step
+    owners = type(trainer.lightning_module).__mro__
+    # A module may set a warm-up after each step, which leaves the first step at the full rate.
+    sets_its_own = sum('optimizer_step' in vars(each) for each in owners) > 1
 
     def held_step(*arguments: Any, **keywords: Any) -> Any:
-        rate.hold(trainer.optimizers)
+        constant.hold(trainer.optimizers)
         try:
             return step(*arguments, **keywords)
         finally:
-            rate.release()
+            if sets_its_own and trainer.global_step == 0:
+                constant.restore()
+            constant.release()
 
     with replaced(trainer.strategy, 'optimizer_step', held_step):
         yield

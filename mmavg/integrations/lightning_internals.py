@@ -9,6 +9,7 @@ import copy
 import math
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, Callable, ContextManager, Iterator
@@ -52,14 +53,22 @@ def weights_checkpoint(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
 
 
-def around_fitting(trainer: Any, context: Callable[[], ContextManager[None]]) -> None:
-    """Run the coming training inside `context()`, also if a resume finds nothing left to do."""
-    loop, run = trainer.fit_loop, trainer.fit_loop.run
+def around_fitting(
+    trainer: Any, callback: object, context: Callable[[], ContextManager[None]]
+) -> None:
+    """Run the coming training inside `context()`, also if a resume finds nothing left to do.
+
+    A finder of the learning rate or the batch size runs the loop first, without the callbacks.
+    """
+    loop = trainer.fit_loop
+    run = partial(type(loop).run, loop)
 
     def run_inside() -> None:
+        if callback not in trainer.callbacks:
+            return run()
         del loop.run
         with context():
-            run()
+            return run()
 
     loop.run = run_inside
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Iterator
+
+from mmavg.utils.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,19 @@ class ThinningCadence(Cadence):
     def _latest_due(self, step: int) -> int:
         interval = 1 << max(0, int(step * self.sigma_rel / 8).bit_length() - 1)
         return step if step == self.last else step - step % interval
+
+
+def check_begin(begin: float) -> float:
+    is_count = isinstance(begin, int) and not isinstance(begin, bool) and begin >= 0
+    if not is_count and not (isinstance(begin, float) and 0 <= begin < 1):
+        raise InputError(
+            'begin must be a whole number of epochs or steps to leave out, such as 8, or '
+            f'a share of the run below 1, such as 0.75, not {begin!r}.'
+        )
+    return begin
+
+
+def steps_left_out(begin: float, total: int) -> int:
+    """A `begin` below 1 is a share of `total`, rounded down."""
+    # By its decimal digits: the float 0.29 times 100 is just below 29.
+    return int(begin) if begin >= 1 else math.floor(Fraction(str(begin)) * total)

@@ -1,15 +1,29 @@
-"""What only a trainer knows. All ranks call each method together, unless it says otherwise."""
+"""What only a trainer knows. As it stands, `Host` serves a plain loop."""
 
 from __future__ import annotations
 
-import logging
+import uuid
 from pathlib import Path
-from typing import Any, Callable, Mapping, Protocol, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from torch import nn
 
+from mmavg.averaging.batchnorm import refresh_batchnorm
+from mmavg.averaging.isolation import private_random_streams
 from mmavg.averaging.tensors import STATISTICS
-from mmavg.averaging.weights import Overlay, Weights, buffers_of
+from mmavg.averaging.weights import Overlay, Saved, Weights, buffers_of
+from mmavg.checkpoint.format import save_torch, weights_file
+from mmavg.checkpoint.reading import read_weights
+from mmavg.utils.errors import InputError
+from mmavg.utils.modules import unwrap
+from mmavg.utils.ranks import failing_together, on_rank_zero, rank
+from mmavg.utils.sharding import first_sharded
+from mmavg.utils.text import training_logger
+from mmavg.workdir.folder import Position
+from mmavg.workdir.metrics import AUTO, Metrics, Preference, prefixed, scalars
+from mmavg.workdir.record import RunRecord, read_record, recover, upgraded
+from mmavg.workdir.rows import RAW, Row, Start
+from mmavg.workdir.validation_id import ValidationSetup
 
 # Writes a file or a folder at a path, with these entries in its meta. Rank 0 alone calls it.
 Writer = Callable[[Path, Mapping[str, Any]], None]
@@ -17,36 +31,136 @@ Writer = Callable[[Path, Mapping[str, Any]], None]
 REFRESH_BATCHES = 100
 
 
-class Scorer(Protocol):
-    """Both methods run inside `swapped_in`, which undoes what they do to the model."""
+class Host:
+    """Evaluates, refreshes, saves, loads and logs for an `Averager`.
 
-    model: nn.Module
-    refresh_batches: int  # How many training batches `refresh` can run; 0 if none.
+    A trainer subclasses it, and overrides what it does in its own way. All ranks call each method
+    together, unless it says otherwise. The `Averager` undoes what `evaluate` and `refresh` do to
+    the model and to the random streams.
 
-    def score(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+    Args:
+        model: The model that is trained, in its DDP wrapper if it has one.
+        evaluate: Takes the model, in eval mode, and returns scores such as `{'accuracy': 0.91}`.
+        refresh: Takes the model and runs some training batches forward, for BatchNorm.
+    """
+
+    name = 'Averager'  # In messages.
+    option_names = ('metric', 'rule')  # What its users call the key and the direction.
+    ending = '.pth'  # Of its files; '' for folders.
+    preference: Preference = AUTO  # The key and the direction that the trainer was given.
+    can_validate = True
+    raw_tag = RAW  # Which weights the trainer's own validation scores.
+    can_save_raw = True
+    keeps_checkpoints = False  # Whether it never deletes or rewrites one that it has recorded.
+
+    def __init__(
+        self,
+        model: nn.Module,
+        evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+        refresh: Callable[[Any], object] | None = None,
+    ) -> None:
+        self.model = model
+        self.logger = training_logger()
+        self._evaluate = evaluate
+        self._refresh = refresh
+
+    def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         """A validation pass that the trainer does not notice. The model holds `weights`."""
+        with failing_together():
+            self.model.eval()
+            metrics = self._evaluate(self.model) if self._evaluate else None
+        return on_rank_zero(lambda: _checked_scores(metrics))
+
+    @property
+    def refresh_batches(self) -> int:
+        """How many batches `refresh` can be asked for; 0 if it cannot refresh."""
+        return int(self._refresh is not None)  # The function is one call, however long.
 
     def refresh(self, batches: int, step: int) -> None:
-        """Call `refresh_batchnorm` with training batches that depend on `step` alone."""
+        """Estimate BatchNorm's statistics anew, on training batches that depend on `step` alone."""
+        with private_random_streams(self.model, (step + 7919 * rank()) % 2**31):
+            refresh_batchnorm(self.model, [None], lambda _: self.run_training_batches())
 
-
-class Host(Scorer, Protocol):
-    logger: logging.Logger
-    ending: str  # Of the trainer's files, such as '.pth'; '' for folders.
+    def run_training_batches(self) -> None:
+        if self._refresh is not None:
+            self._refresh(self.model)
 
     def writer(self) -> Writer:
-        """For the weights that the model holds now, in the form that the trainer opens."""
+        """What saves the weights that the model holds now, in the form that the trainer opens."""
+        state_dict = unwrap(self.model).state_dict()
+        return lambda path, meta: save_torch(weights_file(state_dict, meta), path)
 
-    def read(self, path: Path) -> Weights:
+    @staticmethod
+    def load(path: Path) -> Weights:
         """The weights of such a file."""
+        return Saved(read_weights(path), path)
 
     def mirror(self, written: Sequence[Path], removed: Sequence[Path]) -> None:
         """Repeat these changes in a remote folder, if the trainer keeps one."""
-        return
+
+    def averaged_key(self, key: str, prefix: str) -> str:
+        """The name under which an average's score is logged."""
+        return prefixed(key, prefix)
+
+    def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        """Tell the trainer's trackers of the best file, when the training has ended."""
+
+    def check(self) -> None:
+        """Refuse a set-up that would fail later."""
+        if found := first_sharded(self.model):
+            raise InputError(
+                f'{found}, and this trainer has no whole weights to score and write. Use DDP, or '
+                'run `mmavg average` on consolidated checkpoints afterwards.'
+            )
+
+    def read_record(self, work_dir: Path) -> tuple[RunRecord, list[Row]]:
+        """On rank 0: what happened in the work dir so far, and the rows that its file lacks."""
+        record = read_record(work_dir)
+        found = recover(record)
+        return upgraded(record), found
+
+    def new_start(self, record: RunRecord, at: Position) -> Start:
+        """On rank 0: the record's row for this launch."""
+        identity, (resume, longer) = uuid.uuid4().hex, self.how_to_go_on(at)
+        return Start(
+            id=identity,
+            run=identity,
+            unit=at.unit,
+            setup=self.validation_setup(),
+            resume=resume,
+            longer=longer,
+            **vars(self.preference),
+        )
+
+    def validation_setup(self) -> ValidationSetup:
+        """On rank 0: what `evaluate` measures, if that is known. Only equal ones compete."""
+        return ValidationSetup()
+
+    def how_to_go_on(self, at: Position) -> tuple[str, str]:
+        """For the advice: how to finish a stopped run, and how to make a finished one longer."""
+        how = 'with averager.load_state_dict(...)'
+        return (
+            f'resume the loop from your checkpoint, {how}',
+            f'resume the loop for more steps, {how}',
+        )
 
 
-def refreshed_statistics(scorer: Scorer, weights: Weights, batches: int, step: int) -> Overlay:
-    """Inside `swapped_in(model, weights)`: those weights with new BatchNorm statistics."""
-    scorer.refresh(batches, step)
-    statistics = {n: t for n, t in buffers_of(scorer.model).items() if n.endswith(STATISTICS)}
+def refreshed(host: Host, weights: Weights, batches: int, step: int) -> Overlay:
+    """While `weights` are swapped in: those weights with new BatchNorm statistics."""
+    host.refresh(batches, step)
+    statistics = {n: t for n, t in buffers_of(host.model).items() if n.endswith(STATISTICS)}
     return Overlay({n: t for n, t in statistics.items() if t.isfinite().all()}, weights)
+
+
+def _checked_scores(metrics: object) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping):
+        raise InputError(
+            f"evaluate returned {type(metrics).__name__}, not a dict such as {{'accuracy': 0.91}}."
+        )
+    if not (numbers := scalars(metrics)):
+        found = ', '.join(f'{key} is a {type(value).__name__}' for key, value in metrics.items())
+        raise InputError(
+            f'evaluate returned no number ({found or "the dict is empty"}). Return at least one, '
+            "as in {'accuracy': 0.91}."
+        )
+    return {**{str(key): value for key, value in metrics.items()}, **numbers}

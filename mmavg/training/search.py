@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Callable, Generic, Hashable, NamedTuple, Sequence, TypeVar
 
-from mmavg.workdir.folder import RunFolder
 from mmavg.workdir.metrics import Criterion, Metrics
 
 T = TypeVar('T', bound=Hashable)
@@ -23,17 +22,14 @@ class Width(NamedTuple):
 
 @dataclass
 class Search(Generic[T]):
-    """Scores each candidate once, and writes each that beats the folder's best file of `tag`.
+    """Scores each candidate once, within a budget.
 
-    Calling it gives a candidate's goodness. When the budget is spent, new ones are the worst.
+    Calling it gives a candidate's signed score. When the budget is spent, new ones are the worst.
     """
 
-    folder: RunFolder
-    tag: str
     budget: int
     score: Callable[[T], Metrics]
     choose: Callable[[Metrics], Criterion | None]
-    write: Callable[[T, Metrics], None]
     scores: dict[T, Metrics] = field(default_factory=dict)
     criterion: Criterion | None = None
 
@@ -43,13 +39,10 @@ class Search(Generic[T]):
 
     def __call__(self, candidate: T) -> float:
         if candidate not in self.scores and self.left > 0:
-            metrics = self.scores[candidate] = self.score(candidate)
-            self.criterion = self.criterion or self.choose(metrics)
-            if self.criterion and self.folder.improves(self.tag, metrics, self.criterion):
-                self.write(candidate, metrics)
-        return (
-            self.criterion.signed_score(self.scores.get(candidate)) if self.criterion else -math.inf
-        )
+            self.scores[candidate] = self.score(candidate)
+            self.criterion = self.criterion or self.choose(self.scores[candidate])
+        metrics = self.scores.get(candidate)
+        return self.criterion.signed_score(metrics) if self.criterion else -math.inf
 
     def ranking(self) -> list[T]:
         """The best first, and of equal ones the earlier."""
@@ -105,6 +98,6 @@ def greedy_soup(ranked: Sequence[T], score_of: Callable[[tuple[T, ...]], float])
     soup: tuple[T, ...] = (ranked[0],)
     best = score_of(soup)
     for ingredient in ranked[1:]:
-        if (goodness := score_of((*soup, ingredient))) > best:
-            soup, best = (*soup, ingredient), goodness
+        if (score := score_of((*soup, ingredient))) > best:
+            soup, best = (*soup, ingredient), score
     return soup

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from numbers import Real
 from typing import Callable, Iterator, Sequence
 
 import torch
@@ -12,41 +14,52 @@ from torch import nn
 
 from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.live import LiveTensors
-from mmavg.averaging.methods import Method, Power, method_in_words
+from mmavg.averaging.methods import Exponential, Method, Power, method_in_words
 from mmavg.averaging.mixing import Profile, mixing_shares
 from mmavg.averaging.model import TrackedAverage
 from mmavg.averaging.tensors import matching
 from mmavg.averaging.weights import Mix, Weights
-from mmavg.checkpoint.format import StateDict, TrackState, builtin
+from mmavg.checkpoint.format import AveragedInfo, StateDict, TrackState, builtin
 from mmavg.training import room, shards
 from mmavg.training.cadence import Cadence
 from mmavg.training.host import REFRESH_BATCHES
 from mmavg.training.search import Width, pick_width
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.text import format_size
-from mmavg.workdir.metrics import ALIKE
+from mmavg.workdir.metrics import ALIKE, AUTO, Metrics, Preference
 
 # A model that still learns fast does best near the narrow one, and a settled one near the wide.
 # Each is 2.5 times the last, which is close enough for mixes to fill the gaps.
 DEFAULT_WIDTH, OTHER_WIDTHS = 0.05, (0.02, 0.125)
+_MOST_OF_THE_FIRST_SAMPLE = 0.05
 _CPU = torch.device('cpu')
 _REMEDY = 'Restore the setting, or give the average another prefix to start a new one.'
 
 
 @dataclass
 class Track:
+    """One average through a run: when it samples, and what is scored and kept of it."""
+
     model: nn.Module
     method: Method
     cadence: Cadence
-    by_epoch: bool
+    by_epoch: bool = False  # Whether the cadence counts epochs.
     mode: str = 'state_dict'
     device: torch.device | None = None
     copy: Sequence[str] = ()
     begin: int = 0
     min_samples: int = 1
     update_bn: int = 0
-    budget: int = 0  # Of passes at the end.
+    budget: int = 0  # Of final evaluations.
     is_fitted: bool = False  # Whether its timing or method was chosen to fit the run.
+    name: str = ''  # In messages.
+    prefix: str = 'swa_'
+    asked: Preference = AUTO  # The key that the user gave mmavg.
+    is_scored: bool = True
+    eval_interval: int = 1  # It is scored at every such validation, and at the last.
+    keeps_best: bool = True
+    max_keep: int = -1  # Of its numbered files.
+    momentum_remedy: str = 'mmavg.Power(0.05) fits a run of any length.'
     # Empty until the first sample. The first is that of `method`.
     averages: list[TrackedAverage] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)  # The first and the latest sampled step.
@@ -59,6 +72,16 @@ class Track:
     @property
     def methods(self) -> list[Method]:
         return [self.method]
+
+    @property
+    def title(self) -> str:
+        """Of its scores, in a validation's line."""
+        if self.prefix != 'swa_':
+            return self.prefix.rstrip('_')
+        return self.name[:-4] if self.name in ('SWAHook', 'LAWAHook', 'EMAHook') else 'average'
+
+    def about(self, message: str) -> str:
+        return f'{self.name} ({self.prefix}): {message}'
 
     @property
     def n_averaged(self) -> int:
@@ -144,6 +167,20 @@ class Track:
     def weights_of(self, width: Width) -> Weights:
         return self.averages[0]
 
+    def info(self, width: Width, batches: int, step: int, metrics: Metrics) -> AveragedInfo:
+        """What a file of that width says of itself."""
+        return AveragedInfo(
+            method=builtin(self.method_of(width).describe()),
+            mode=self.mode,
+            n_averaged=self.n_averaged,
+            sampled=list(self.sampled),
+            step=step,
+            update_bn=batches,
+            metrics=metrics,
+            by_epoch=self.by_epoch,
+            prefix=self.prefix,
+        )
+
     def state(self, with_average: bool) -> TrackState:
         self.follow_changed()
         average = shards.stored(self.averages[0], self.model) if with_average else None
@@ -217,17 +254,37 @@ class Track:
             sizes[each.device] += each.numel() * max(4, each.element_size())
         return sizes
 
-    def check_memory(self) -> None:
+    def check(self) -> None:
+        """Refuse a method that would fail later."""
+        self._check_memory()
+        goes_by_weight = type(self.method).update is Method.update
+        for n_averaged in (1, max(1, self._samples - 1)) if goes_by_weight else ():
+            try:
+                weight = self.method.weight(n_averaged)
+            except NotImplementedError:
+                raise InputError(f'{self.method} must define weight(n_averaged).') from None
+            if not isinstance(weight, Real) or not 0 <= float(weight) <= 1:
+                raise InputError(
+                    f'{self.method}.weight({n_averaged}) is {weight!r}, but a share is a number '
+                    'from 0 to 1.'
+                )
+
+    @property
+    def _samples(self) -> int:
+        """That the run will take; 0 if its length is not known."""
+        return self.cadence.count if self.cadence.last < sys.maxsize else 0
+
+    def _check_memory(self) -> None:
         samples = min(self.method.n_snapshots, self.cadence.count)
         needed, memory = (samples + 1) * self.bytes_per_copy, room.memory_of_a_rank()
         if samples and needed > memory:
             raise InputError(
                 f'A window of {samples} samples takes {format_size(needed)} of memory on each '
                 f'rank, and this machine has {format_size(memory)} for each. Lower k, or use '
-                'EMAHook.'
+                'an EMA.'
             )
 
-    def describe(self, is_scored: bool, interval: int) -> str:
+    def describe(self, is_scored: bool) -> str:
         unit = 'epoch' if self.by_epoch else 'iteration'
         every = unit if self.cadence.interval == 1 else f'{self.cadence.interval} {unit}s'
         return (
@@ -245,6 +302,25 @@ class Track:
         names = LiveTensors(self.model).tensors.keys()
         for pattern in (each for each in self.copy if not matching(names, each)):
             yield f'copy has {pattern!r}, which matches no tensor of the model.'
+        if isinstance(self.method, Exponential) and (flaw := self._flaw_of(self.method)):
+            yield f'{flaw} {self.momentum_remedy}'
+
+    def _flaw_of(self, method: Exponential) -> str | None:
+        momentum, first_share = method.momentum, 1.0
+        if momentum > 0.5:
+            return (
+                f'each new sample has the weight {momentum:g}, so almost nothing is averaged. For '
+                f'a decay of {momentum:g}, set momentum={1 - momentum:g}.'
+            )
+        for n_averaged in range(1, self._samples):
+            first_share *= 1 - method.weight(n_averaged)
+            if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
+                return None
+        flaw = (
+            f'with momentum={momentum:g}, the first of {self._samples} samples will still make up '
+            f'{first_share:.0%} of the average when training ends.'
+        )
+        return flaw if self._samples else None
 
 
 def _differs(saved: torch.Tensor | None, live: torch.Tensor) -> bool:
@@ -296,7 +372,8 @@ class WidthsTrack(Track):
     def _saved_averages(self, state: TrackState) -> list[StateDict]:
         return [(state.other_widths or {}).get(each) or state.average or {} for each in self.widths]
 
-    def describe(self, is_scored: bool, interval: int) -> str:
+    def describe(self, is_scored: bool) -> str:
+        interval = self.eval_interval
         each = 'each validation' if interval == 1 else f'every {interval} validations'
         passes = (
             f'one extra pass for {each} and at most {self.budget} more at the end, some '

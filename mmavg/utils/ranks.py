@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Any, Callable, ContextManager, Generic, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
 import torch.distributed as dist
 
@@ -65,23 +65,6 @@ def entered_on_rank_zero(context: ContextManager[object]) -> Iterator[None]:
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(context))
         yield
-
-
-class RankZero(Generic[T]):
-    """An object that only rank 0 has, as `local`.
-
-    All ranks call the methods of `shared` together, and all get what rank 0's object returns.
-    """
-
-    def __init__(self, build: Callable[[], T]) -> None:
-        self.local: T | None = None
-        self.shared = cast(T, self)
-        on_rank_zero(lambda: setattr(self, 'local', build()))
-
-    def __getattr__(self, name: str) -> Callable[..., object]:
-        if name.startswith('_'):
-            raise AttributeError(name)
-        return lambda *arguments: on_rank_zero(lambda: getattr(self.local, name)(*arguments))
 
 
 def from_all_ranks(value: T) -> list[T]:

@@ -10,7 +10,7 @@ from typing import Mapping
 from mmavg.utils.text import format_score
 from mmavg.workdir.metrics import ALIKE, Criterion
 from mmavg.workdir.ranking import Ranking, best_unprefixed, is_baseline
-from mmavg.workdir.record import UNPREFIXED, Start
+from mmavg.workdir.rows import UNPREFIXED, Start
 from mmavg.workdir.status import FINISHED, STOPPED, RunState, state_of
 from mmavg.workdir.wording import format_ranking
 
@@ -41,7 +41,7 @@ def advice(result: Ranking, state: RunState) -> str | None:
         return None
     if start != result.record.latest:
         return 'The newest training has no scored file yet, so the table is of an earlier one.'
-    if result.ranking and result.deploy is None:  # Every score is 0.
+    if result.files and result.winner is None:  # Every score is 0.
         return None
     if state.status == FINISHED and state.has_decayed:
         return _after_a_decay(result, criterion, state.rate_left or 0)
@@ -80,7 +80,7 @@ def _how(result: Ranking, template: str) -> str:
 
 def _leading_curve(result: Ranking, criterion: Criterion) -> tuple[str, dict[int, float]]:
     """The best score of each validation, whichever weights had it."""
-    rows = [r for r in result.history if not r.closing and criterion.score(r.metrics) is not None]
+    rows = [r for r in result.history if not r.is_final and criterion.score(r.metrics) is not None]
     leaders = {
         row.step: row for row in sorted(rows, key=lambda r: criterion.signed_score(r.metrics))
     }
@@ -98,7 +98,7 @@ def _after_a_decay(result: Ranking, criterion: Criterion, rate_left: float) -> s
     if raw is None or max(averages, default=-math.inf) == -math.inf:
         return f'{decayed}, so a longer run needs a new schedule.'
     gain = max(averages) - criterion.signed_score(raw.metrics)
-    if result.deploy is not None and not is_baseline(result.deploy):
+    if result.winner is not None and not is_baseline(result.winner):
         return f'{decayed}, and averaging still gained. A longer run needs a new schedule.'
     if gain >= -ALIKE * abs(raw.metrics[criterion.key]):
         return f'{decayed}, which left nothing to average. {_hold_it(result.start)}'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from numbers import Real
 from typing import Any, Dict, Iterable, Mapping
 
@@ -126,12 +127,26 @@ def choose_criterion(
     What is `asked` must fit. What is only `configured` gives way, with a warning. `names` are the
     caller's names for the key and the rule, which messages quote.
     """
-    keys: dict[str, bool] = {}
+    keys = tuple((key, _is_score(key, value)) for key, value in merged(scores).items())
+    return _choose(keys, asked, configured, names) if keys else None
+
+
+def merged(scores: Iterable[Metrics]) -> Metrics:
+    """Each key once, with a usable value if it ever had one. That is all the choice depends on."""
+    found: Metrics = {}
     for metrics in scores:
-        for key, value in metrics.items():
-            keys[key] = keys.get(key) or _is_score(key, value)
-    if not keys:
-        return None
+        found.update((k, v) for k, v in metrics.items() if k not in found or _is_score(k, v))
+    return found
+
+
+@lru_cache(maxsize=64)
+def _choose(
+    usability: tuple[tuple[str, bool], ...],
+    asked: Preference,
+    configured: Preference,
+    names: tuple[str, str],
+) -> Criterion:
+    keys = dict(usability)
     wanted = asked.over(configured)
     fallback = replace(asked, scope=wanted.scope)
     try:

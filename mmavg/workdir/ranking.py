@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Iterable
 
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.noise import is_clear_lead
-from mmavg.workdir.record import (
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import (
     ASIDE,
+    MMENGINE_EMA,
     RAW,
     SEARCH_PREFIX,
-    STOCK_EMA,
     TRAINING,
     UNPREFIXED,
     Baseline,
     File,
-    RunRecord,
     Start,
     Validation,
     best_stem,
 )
 
-UNPREFIXED_NAMES = {RAW: 'raw weights', STOCK_EMA: "stock EMAHook's average"}
+UNPREFIXED_NAMES = {RAW: 'raw weights', MMENGINE_EMA: "stock EMAHook's average"}
 
 
 @dataclass(frozen=True)
 class Best:
-    """The file that a verdict names."""
+    """The best file of a run."""
 
     path: str
     score: float | None  # None if nothing was scored.
@@ -36,24 +37,26 @@ class Best:
 
 @dataclass(frozen=True)
 class Ranking:
+    """A run's files in the order of their scores, and the one to use."""
+
     record: RunRecord
-    start: Start | None = None  # The newest training on the ruling yardstick, or else search.
-    yardstick: str | None = None
+    start: Start | None = None  # The newest training on the ruling validation_id, or else search.
+    validation_id: str | None = None
     criterion: Criterion | None = None  # None if nothing was scored.
-    ranking: list[File] = field(default_factory=list)  # The files with a score, the best first.
+    files: list[File] = field(default_factory=list)  # Those with a score, the best first.
     history: list[Validation] = field(default_factory=list)  # Of `start`, on that yardstick.
     unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
-    deploy: File | None = None  # The best file. None if no score speaks for any.
+    winner: File | None = None  # The best file. None if no score speaks for any.
 
     @property
     def baseline(self) -> File | None:
         """The best file that the user would have had without averaging."""
-        return next(filter(is_baseline, self.ranking), None)
+        return next(filter(is_baseline, self.files), None)
 
     @property
     def file(self) -> File | None:
         """What the work dir stands for, even where nothing could be compared."""
-        return self.deploy or self.baseline or self.unscored
+        return self.winner or self.baseline or self.unscored
 
     @property
     def best(self) -> Best | None:
@@ -85,23 +88,38 @@ def newest_run(record: RunRecord) -> str | None:
     return next((run for run in runs if run in with_files), runs[0] if runs else None)
 
 
+def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
+    """Those that have a score, the best first."""
+
+    def standing(file: File) -> tuple[float, bool, int, int]:
+        # A tie goes to a file of the training, to an average's best file, to a checkpoint before
+        # its copy, and last to the later step.
+        is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
+        lasting = (-1 if file.tag in UNPREFIXED else 1) if is_copy else 0
+        score = criterion.signed_score(file.metrics)
+        return score, file.tag != SEARCH_PREFIX, lasting, file.step or 0
+
+    scored = (file for file in files if criterion.score(file.metrics) is not None)
+    return sorted(scored, key=standing, reverse=True)
+
+
 def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = None) -> Ranking:
     """Name the best file of a record that is `on_disk`, for every command and trainer.
 
     It is a file of one run: `run`, or else the newest that has a file. Within that run, only scores
-    with one yardstick compete: the newest one that has a scored file.
+    of one validation compete: the newest one that has a scored file.
     """
     run = run or newest_run(record)
-    own, of_start = [file for file in record.files if file.run == run], record.yardsticks()
+    own = [file for file in record.files if file.run == run]
     starts = [each for each in _newest_first(record) if each.run == run]
     if not starts:
         return Ranking(record)
-    scored = {file.yardstick for file in own if file.metrics}
-    yardstick = of_start[next((s for s in starts if of_start[s.id] in scored), starts[0]).id]
-    alike = [each for each in starts if of_start[each.id] == yardstick]
+    scored = {file.validation_id for file in own if file.metrics}
+    ruling = next((s for s in starts if s.validation_id in scored), starts[0]).validation_id
+    alike = [each for each in starts if each.validation_id == ruling]
     start = next((each for each in alike if each.kind == TRAINING), alike[0])
-    files = [file for file in own if file.yardstick == yardstick]
-    history = record.history(start, yardstick) if start.kind == TRAINING else []
+    files = [file for file in own if file.validation_id == ruling]
+    history = record.history(start, ruling) if start.kind == TRAINING else []
     unscored = max(
         own,
         key=lambda file: (file.step or 0, file.tag not in UNPREFIXED, file.iteration or 0),
@@ -110,35 +128,20 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
     scores = [row.metrics for row in history] + [file.metrics or {} for file in files]
     criterion = choose_criterion(scores, asked, start.preference)
     if criterion is None:
-        return Ranking(record, start, yardstick, None, [], history, unscored)
-
-    def standing(file: File) -> tuple[float, bool, int, int]:
-        # A tie goes to a file of the training, to an average's best file, to a checkpoint before
-        # its copy, and last to the later step.
-        is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
-        lasting = (-1 if file.tag in UNPREFIXED else 1) if is_copy else 0
-        return (
-            criterion.signed_score(file.metrics),
-            file.tag != SEARCH_PREFIX,
-            lasting,
-            file.step or 0,
-        )
-
-    usable = [file for file in files if criterion.score(file.metrics) is not None]
-    ranking = sorted(usable, key=standing, reverse=True)
-    result = Ranking(record, start, yardstick, criterion, ranking, history, unscored)
-    return replace(result, deploy=_best_file(result, criterion))
+        return Ranking(record, start, ruling, None, [], history, unscored)
+    result = Ranking(record, start, ruling, criterion, ranked(files, criterion), history, unscored)
+    return replace(result, winner=_best_file(result, criterion))
 
 
 def _best_file(result: Ranking, criterion: Criterion) -> File | None:
     """The best average that clearly beats the baseline, or else the baseline."""
-    if criterion.rule == 'greater' and not any(criterion.score(f.metrics) for f in result.ranking):
+    if criterion.rule == 'greater' and not any(criterion.score(f.metrics) for f in result.files):
         return None  # A model that scores 0 has learnt nothing.
     baseline = result.baseline
     leaders: dict[str, File] = {}
     if baseline is None:
-        return next(iter(result.ranking), None)
-    for file in result.ranking[: result.ranking.index(baseline)]:
+        return next(iter(result.files), None)
+    for file in result.files[: result.files.index(baseline)]:
         leaders.setdefault(file.tag, file)
     clear = (file for file in leaders.values() if _leads(file, baseline, result, criterion))
     return next(clear, baseline)
@@ -158,7 +161,7 @@ def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) ->
     for row, score in scores:
         if row.tag != file.tag or score > own:  # A better one's file is gone.
             continue
-        if row.step in raw and not row.closing:
+        if row.step in raw and not row.is_final:
             pairs.append((raw[row.step], score))
         elif not is_searched or score >= to_beat:  # A search also tries what is plainly bad.
             others.append(score)
@@ -185,7 +188,7 @@ def method_of(row: Validation | File) -> str:
 
 def summary(result: Ranking) -> tuple[Metrics, dict[str, str]]:
     """The verdict for an experiment tracker: its numbers and its texts."""
-    file, criterion = result.deploy, result.criterion
+    file, criterion = result.winner, result.criterion
     if file is None or criterion is None:
         return {}, {}
     numbers = {'verdict/score': (file.metrics or {})[criterion.key], 'verdict/step': file.step or 0}

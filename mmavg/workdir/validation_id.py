@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, List, Mapping, Optional
 
 from mmavg.checkpoint.config_text import type_name
 
@@ -39,15 +39,15 @@ _IN_WORDS = {
 class ValidationSetup:
     """A hash for each part of what a validation measures. None is a part that is not known."""
 
-    data: str | None = None
-    labels: str | None = None  # The content of `files`.
-    evaluator: str | None = None
-    model: str | None = None
-    tensors: str | None = None  # Of the built model: its parameters' shapes and test settings.
-    files: list[str] = field(default_factory=list)  # Where the annotations were.
+    data: Optional[str] = None
+    labels: Optional[str] = None  # The content of `files`.
+    evaluator: Optional[str] = None
+    model: Optional[str] = None
+    tensors: Optional[str] = None  # Of the built model: its parameters' shapes and test settings.
+    files: List[str] = field(default_factory=list)  # Where the annotations were.
 
     @property
-    def yardstick(self) -> str:
+    def validation_id(self) -> str:
         return digest([getattr(self, part) for part in _IN_WORDS])
 
     def differences(self, other: ValidationSetup) -> list[str]:

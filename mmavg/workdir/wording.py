@@ -7,7 +7,7 @@ from typing import Mapping
 from mmavg.utils.text import format_difference, format_score, format_table
 from mmavg.workdir.metrics import Criterion, Metrics, infer_rule
 from mmavg.workdir.ranking import Ranking, is_baseline, method_of, name_of
-from mmavg.workdir.record import UNPREFIXED, File, Start, Validation
+from mmavg.workdir.rows import UNPREFIXED, File, Start, Validation
 
 
 def validation_line(when: str, criterion: Criterion, scores: Mapping[str, Metrics]) -> str:
@@ -33,7 +33,7 @@ def format_ranking(result: Ranking, advice: str | None = None) -> str:
     logged = [row for row in result.history if criterion.score(row.metrics) is not None]
     logged.sort(key=lambda row: criterion.signed_score(row.metrics), reverse=True)
     best: dict[str, Validation | File] = {}
-    kept_first: list[Validation | File] = [*result.ranking, *logged]
+    kept_first: list[Validation | File] = [*result.files, *logged]
     for row in kept_first:
         best.setdefault(row.tag, row)
     rows = [
@@ -45,7 +45,7 @@ def format_ranking(result: Ranking, advice: str | None = None) -> str:
     lines += _better_earlier_run(result, start, criterion)
     if criterion.warning:
         lines.append(f'Warning: {criterion.warning}')
-    to_beat = criterion.signed_score(result.ranking[0].metrics if result.ranking else None)
+    to_beat = criterion.signed_score(result.files[0].metrics if result.files else None)
     if logged and criterion.signed_score(logged[0].metrics) > to_beat:
         lines.append(
             f'The best score, {format_score(criterion.score(logged[0].metrics))}, is that of '
@@ -58,8 +58,8 @@ def format_ranking(result: Ranking, advice: str | None = None) -> str:
 
 def recommendation(result: Ranking, criterion: Criterion) -> str:
     """In one sentence, which file to use and what it gained."""
-    file, baseline = result.deploy, result.baseline
-    if not result.ranking:
+    file, baseline = result.winner, result.baseline
+    if not result.files:
         return 'No scored file was kept.'
     if file is None:
         return f'Every {criterion.key} is 0, so no file is better than another.'
@@ -72,7 +72,7 @@ def recommendation(result: Ranking, criterion: Criterion) -> str:
         gain = format_difference(score - (baseline.metrics or {})[criterion.key])
         return f'{use} {weights}, with {scored}, {gain} against {_described(baseline, result)}.'
     rows = (row for row in result.history if row.tag not in UNPREFIXED)
-    if all(map(is_baseline, result.ranking)) and not any(rows):
+    if all(map(is_baseline, result.files)) and not any(rows):
         return f'{use} {weights}, with {scored}.'
     return f'{use} averaging gave no measurable gain over {weights}, with {scored}.'
 
@@ -83,21 +83,21 @@ def _described(file: File, result: Ranking) -> str:
 
 
 def _left_out(result: Ranking, start: Start) -> list[str]:
-    record, of_start = result.record, result.record.yardsticks()
-    competing = {file.path for file in result.ranking}
+    record = result.record
+    competing = {file.path for file in result.files}
     others = [
         file
         for file in record.files
-        if file.metrics and file.run == start.run and file.yardstick != result.yardstick
+        if file.metrics and file.run == start.run and file.validation_id != result.validation_id
     ]
     if not (paths := sorted({file.path for file in others} - competing)):
         return []
-    yardsticks = {file.yardstick for file in others}
+    validation_ids = {file.validation_id for file in others}
     causes = {
         cause: None
         for other in record.starts.values()
-        if of_start[other.id] in yardsticks and other.measure and start.measure
-        for cause in start.measure.differences(other.measure)
+        if other.validation_id in validation_ids and other.setup and start.setup
+        for cause in start.setup.differences(other.setup)
     }
     names = ', '.join(paths if len(paths) < 4 else [*paths[:2], f'and {len(paths) - 2} more'])
     cause = ' or '.join(causes) or 'other data or settings'
@@ -105,7 +105,7 @@ def _left_out(result: Ranking, start: Start) -> list[str]:
 
 
 def _better_earlier_run(result: Ranking, start: Start, criterion: Criterion) -> list[str]:
-    files = [f for f in result.record.files if f.yardstick == result.yardstick]
+    files = [f for f in result.record.files if f.validation_id == result.validation_id]
     # Of equal scores, this run's counts.
     best = max(
         files, key=lambda f: (criterion.signed_score(f.metrics), f.run == start.run), default=None

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -44,21 +45,39 @@ def test_the_raw_run_is_bit_identical(host, tmp_path):
     assert watched.raw_scores == plain.raw_scores != watched.averaged_scores
 
 
-def test_files_give_their_logged_scores_and_every_command_names_the_best(host, tmp_path, watch):
+# The settings, the steps that are sampled, and the samples' shares in the end.
+METHODS = {
+    'automatic': ({}, range(1, 17), reference.power(16, 0.05)),
+    'SWA': (dict(method=mmavg.Uniform(), begin=0.5), range(9, 17), reference.uniform(8)),
+    'LAWA': (dict(method=mmavg.Window(3), interval=2), range(2, 17, 2), reference.window(8, 3)),
+    'EMA': (
+        dict(method=mmavg.Exponential(decay=0.7), begin=1, interval=3),
+        range(4, 17, 3),
+        reference.exponential(5, 0.3),
+    ),
+}
+
+
+@pytest.mark.parametrize('method', METHODS)
+def test_files_give_their_logged_scores_and_every_command_names_the_best(
+    host, tmp_path, watch, method
+):
+    settings, sampled, shares = METHODS[method]
     nets, states, folder = [], [], tmp_path / 'run'
     watch(nets.append)
     with register_optimizer_step_post_hook(lambda *_: states.append(snapshot(nets[-1]))):
-        outcome = host.train(folder)
+        outcome = host.train(folder, **settings)
     (last,) = folder.rglob('swa_model_*')
     average, best = host.open(last), outcome.best
     assert loss_of(average) == pytest.approx(outcome.averaged_scores[-1])
-    expected = reference.combine(states, reference.power(4 * STEPS, 0.05))
+    expected = reference.combine([states[step - 1] for step in sampled], shares)
     assert_close(snapshot(average), expected)
 
     assert loss_of(host.open(best.path)) == pytest.approx(best.score)
     assert best.score <= min(outcome.raw_scores) * (1 + 1e-6)
     report = mmavg.report(folder)
     assert (report.deploy, report.status, report.problems) == (best, 'finished', [])
+    assert any(row['closing'] for row in report.validations) == (method == 'automatic')
     assert report.progress in ([4, 4], [4 * STEPS] * 2)
     out = tmp_path / f'model{Path(best.path).suffix}'
     assert mmavg.export(folder, out).score == best.score
@@ -100,11 +119,19 @@ def test_a_kill_anywhere_and_a_resume_end_with_the_same_verdict(host, tmp_path, 
         assert_same(*(snapshot(host.open(each.best.path)) for each in (resumed, whole)))
 
 
-def test_a_longer_resume_goes_on_averaging(host, tmp_path):
-    whole, first = host.train(tmp_path / 'whole'), host.train(tmp_path / 'run', epochs=2)
-    longer = host.train(tmp_path / 'run', resume=True)
+@pytest.mark.parametrize('method', ['automatic', 'LAWA', 'EMA'])
+def test_a_longer_resume_goes_on_averaging(host, tmp_path, method):
+    train = partial(host.train, **METHODS[method][0])
+    whole, first = train(tmp_path / 'whole'), train(tmp_path / 'run', epochs=2)
+    longer = train(tmp_path / 'run', resume=True)
     assert longer.averaged_scores[-2:] == whole.averaged_scores[-2:]
     assert longer.best.score <= min(first.best.score, whole.best.score)
+
+
+def test_a_begin_beyond_the_run_is_refused_before_it_trains(host, tmp_path, watch):
+    watch(pytest.fail)
+    with pytest.raises(mmavg.InputError, match='the run has 16. Lower begin'):
+        host.train(tmp_path, method=mmavg.Uniform(), begin=16)
 
 
 def test_two_folds_in_one_folder_end_with_their_own_weights(host, tmp_path, watch):

@@ -10,6 +10,7 @@ from support.commands import error_of, mmavg
 from support.hosts import column
 from support.plain import loss_of, points, snapshot
 from support.reference import assert_close, assert_same
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mmavg import InputError, export, report
 
@@ -123,15 +124,32 @@ def test_the_rate_is_held_after_its_warm_up(tmp_path, hold_lr, share):
     ],
     ids=['steps', 'cosine'],
 )
-def test_a_subclass_s_decay_is_not_taken_for_a_held_rate(tmp_path, make):
+def test_a_subclass_s_own_decay_is_held_too(tmp_path, make):
     def create_scheduler(*arguments, **keywords):
         trainer.lr_scheduler = make(trainer.optimizer)
 
     (trainer := trainer_in(tmp_path)).create_scheduler = create_scheduler
     auto_average(trainer, hold_lr=True)
-    with pytest.raises(InputError, match='scheduler of your own'):
+    assert rates_used_by(trainer)[2:] == pytest.approx([0.15] * 14)
+
+
+def rates_used_by(trainer):
+    used = []
+    with register_optimizer_step_post_hook(lambda o, *_: used.append(o.param_groups[0]['lr'])):
         trainer.train()
-    assert trainer.state.global_step == 0
+    return used
+
+
+def test_trainers_can_share_their_arguments(tmp_path):
+    arguments = trainer_in(tmp_path, lr_scheduler_type='linear', num_train_epochs=1).args
+    before = arguments.to_dict()
+    for _ in range(2):
+        trainer = transformers.Trainer(
+            Model(Config()), arguments, None, points('train'), points('val')
+        )
+        auto_average(trainer, hold_lr=0.5)
+        assert rates_used_by(trainer) == pytest.approx([0.15] * 4)
+    assert arguments.to_dict() == before
 
 
 def test_the_key_is_the_trainer_s(tmp_path):
@@ -188,8 +206,8 @@ def test_what_cannot_work_is_refused_at_once(tmp_path, monkeypatch):
         setattr((trainer := trainer_in(tmp_path)).args, name, 'on')
         with pytest.raises(InputError, match='shard the weights'):
             auto_average(trainer)
-    (trainer := trainer_in(tmp_path)).create_optimizer_and_scheduler(16)
-    with pytest.raises(InputError, match='scheduler of your own'):
+    (trainer := trainer_in(tmp_path)).args.optim = 'galore_adamw_layerwise'
+    with pytest.raises(InputError, match='layerwise optimizer'):
         auto_average(trainer, hold_lr=True)
     monkeypatch.setattr(transformers.Trainer, 'save_model', lambda self, output_dir: None)
     with pytest.raises(InputError, match='lacks a part'):

@@ -10,6 +10,7 @@ from support.commands import error_of, mmavg
 from support.hosts import column
 from support.plain import STEPS, Killed, Net, batches, loss_of, snapshot
 from support.reference import assert_close, assert_same
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mmavg import InputError, report
 
@@ -259,3 +260,59 @@ def test_the_best_checkpoint_from_before_mmavg_competes(tmp_path):
     assert averaging.best.score == pytest.approx(float(first.best_model_score))
     averaging.load_best(module := Module())
     assert loss_of(module.net) == pytest.approx(averaging.best.score)
+
+
+def test_the_rate_is_held_beside_a_finder_of_the_rate(tmp_path):
+    class Tunable(Decaying):
+        lr = 0.1
+
+    finder = pl.callbacks.LearningRateFinder(num_training_steps=12, update_attr=False)
+    fit(tmp_path, finder, AutoAverage(hold_lr=1, work_dir=tmp_path), module=Tunable())
+    assert len(set(Decaying.rates[-13:])) == 1 and report(tmp_path).status == 'finished'
+    fit(tmp_path, AutoAverage(work_dir=tmp_path))  # The folder is free again.
+
+
+@pytest.mark.parametrize('when', ['before', 'after'])
+def test_a_warm_up_that_the_module_sets_stays(tmp_path, when):
+    used = []
+
+    class Warming(Module):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            (group,), rate = optimizer.param_groups, 0.3 * min(1, (self.global_step + 1) / 4)
+            if when == 'before':
+                group['lr'] = rate
+            optimizer.step(closure=closure)
+            if when == 'after':
+                group['lr'] = rate
+
+    with register_optimizer_step_post_hook(lambda o, *_: used.append(o.param_groups[0]['lr'])):
+        fit(tmp_path, module=Warming(), max_epochs=2)
+        fit(tmp_path, AutoAverage(hold_lr=True), module=Warming(), max_epochs=2)
+    assert used[8:] == pytest.approx([rate / 2 for rate in used[:8]]) and min(used[:8]) == 0.075
+
+
+def test_it_can_be_written_in_the_yaml_of_lightning_s_cli(tmp_path, monkeypatch):
+    pytest.importorskip('jsonargparse')
+    from lightning.pytorch.cli import LightningCLI
+
+    (config := tmp_path / 'config.yaml').write_text(f"""
+trainer:
+  default_root_dir: {tmp_path}
+  accelerator: cpu
+  max_epochs: 2
+  callbacks:
+    - class_path: mmavg.lightning.AutoAverage
+      init_args:
+        work_dir: {tmp_path}
+        begin: 2
+        interval: 3
+        method:
+          class_path: mmavg.Exponential
+          init_args:
+            decay: 0.9
+""")
+    monkeypatch.setattr(sys, 'argv', ['main.py'])
+    cli = LightningCLI(Module, args=['--config', str(config)], run=False)
+    cli.trainer.fit(cli.model, batches('train'), batches('val'))
+    info = torch.load(tmp_path / 'swa_model_8.ckpt')['meta']['mmavg']
+    assert (info['method'], info['sampled']) == (dict(name='Exponential', momentum=0.1), [5, 8])

@@ -8,7 +8,7 @@ from support.toy import At, Stop, scripted, stop
 from mmavg import report
 from mmavg.checkpoint import headers
 from mmavg.workdir.importer import load_record
-from mmavg.workdir.status import learning_rates
+from mmavg.workdir.importer.progress import learning_rates
 
 
 def curves(case):

@@ -1,7 +1,6 @@
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.commands import as_json, error_of, mmavg, printed, saved
@@ -113,11 +112,7 @@ def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
 
 
 def explored(paths, budget, goodness):
-    folder = SimpleNamespace(improves=lambda *_: False)
-    criterion = Criterion('y', 'greater')
-    search = Search(
-        folder, '', budget, lambda each: {'y': goodness(each)}, lambda _: criterion, None
-    )
+    search = Search(budget, lambda each: {'y': goodness(each)}, lambda _: Criterion('y', 'greater'))
     explore(tuple(paths), [], [], False, search)
     return list(search.scores)
 

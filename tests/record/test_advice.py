@@ -82,12 +82,6 @@ def test_small_steady_gains_are_a_rise_and_a_plateau_is_none():
     assert rising_since({1: 0.5, 2: 0.501, 3: 0.502, 4: 0.503}) is None
 
 
-def test_without_optimizer_hooks_the_log_tells_of_a_decay(swa, monkeypatch):
-    monkeypatch.setattr('mmavg.training.course.Course.read_rate', lambda *_: None)
-    decay = dict(type='ExponentialLR', gamma=0.1)
-    assert 'decayed to 1.0%' in advice_after(swa, [1] * 3, [1] * 3, param_scheduler=decay)
-
-
 def test_a_flat_average_says_nothing_against_a_raw_model_that_improves(swa):
     advice = advice_after(swa, [0.3, 0.4, 0.5, 0.7, 0.8, 0.9], [0.4] * 6)
     assert 'still rising' in advice

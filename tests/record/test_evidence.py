@@ -124,20 +124,20 @@ def test_a_yardstick_is_what_is_measured_and_not_how_it_is_written(seed):
     data = dict(batch_size=2, dataset=dict(type='Coco', pipeline=[dict(type='Resize', scale=8)]))
     metric = dict(type='CocoMetric', metric=['bbox'])
     model = dict(type='Net', norm=dict(type='BN'), test_cfg=dict(score_thr=0.05, top=100))
-    yardstick = setup_of(data, metric, model).yardstick
+    validation_id = setup_of(data, metric, model).validation_id
     alike = (
         dict(data, batch_size=8, num_workers=4),
         [dict(metric, outfile_prefix='dump', classwise=True)],
         dict(model, norm=dict(type='SyncBN'), train_cfg=dict(a=1), init_cfg=dict(b=2)),
     )
     draw = random.Random(seed)
-    assert setup_of(*(shuffled(each, draw) for each in alike)).yardstick == yardstick
+    assert setup_of(*(shuffled(each, draw) for each in alike)).validation_id == validation_id
     for other in (
         (dict(dataset=dict(data['dataset'], indices=4)), metric, model),
         (data, dict(metric, iou_thrs=[0.5]), model),
         (data, metric, dict(model, test_cfg=dict(score_thr=0.3, top=100))),
     ):
-        assert setup_of(*other).yardstick != yardstick
+        assert setup_of(*other).validation_id != validation_id
 
 
 def test_a_second_soup_on_other_data_is_its_folder_s_verdict(tmp_path):

@@ -7,20 +7,29 @@ import pytest
 
 from mmavg.workdir.metrics import Preference
 from mmavg.workdir.ranking import Best, rank_files, summary
-from mmavg.workdir.record import File, Problem, RunRecord, Start, Validation
+from mmavg.workdir.record import RunRecord, upgraded
+from mmavg.workdir.rows import File, Problem, Start, Validation
 from mmavg.workdir.validation_id import ValidationSetup
 from mmavg.workdir.wording import format_ranking
 
 
-def start(name, yardstick='y', **fields):
-    return Start(name, fields.pop('run', name), 'epoch', yardstick=yardstick, **fields)
+def start(name, validation_id='y', **fields):
+    return Start(name, fields.pop('run', name), 'epoch', validation_id=validation_id, **fields)
 
 
-def file(path, score, step=1, tag='raw', of='a', yardstick='y', **fields):
+def file(path, score, step=1, tag='raw', of='a', validation_id='y', **fields):
     metrics = None if score is None else {'mAP': score}
     run = fields.pop('run', of)
     return File(
-        of, run, tag, step, path, '', metrics=metrics, yardstick=metrics and yardstick, **fields
+        of,
+        run,
+        tag,
+        step,
+        path,
+        '',
+        metrics=metrics,
+        validation_id=metrics and validation_id,
+        **fields,
     )
 
 
@@ -31,7 +40,7 @@ def scored(step, score, tag='raw', of='a'):
 def verdict_of(*rows, **settings):
     record = RunRecord(Path('run'))
     record.add(*rows)
-    return rank_files(record, **settings)
+    return rank_files(upgraded(record), **settings)
 
 
 def lines(result, *advice):
@@ -51,7 +60,7 @@ def test_the_order_of_equal_scores():
     useless = file('epoch_9.pth', float('nan'), 9, of='b')
     earlier = file('old/swa_best.pth', 2, 9, 'swa_')
     for files in (order, order[::-1]):
-        assert verdict_of(start('a'), start('b'), useless, earlier, *files).ranking == order
+        assert verdict_of(start('a'), start('b'), useless, earlier, *files).files == order
 
 
 def test_a_run_s_newest_yardstick_with_a_scored_file_rules_unless_it_stands_aside():
@@ -59,11 +68,11 @@ def test_a_run_s_newest_yardstick_with_a_scored_file_rules_unless_it_stands_asid
     rows.append(file('b.pth', None, of='b', run='a'))
     assert verdict_of(*rows).best == Best('run/a.pth', 0.9, 'raw', 1)
     rows.append(start('c', 'z', kind='aside', run='a'))
-    rows.append(file('c.pth', 0.1, of='c', yardstick='z', run='a'))
+    rows.append(file('c.pth', 0.1, of='c', validation_id='z', run='a'))
     assert verdict_of(rows[0], rows[1], *rows[4:]).best.score == 0.9
     search = start('d', 'z', kind='search', run='a')
     result = verdict_of(*rows, search)
-    assert (result.best.score, result.start.id, result.yardstick) == (0.1, 'b', 'z')
+    assert (result.best.score, result.start.id, result.validation_id) == (0.1, 'b', 'z')
     assert verdict_of(*rows[4:], search).start.id == 'd'
 
 
@@ -139,12 +148,12 @@ def test_a_lost_best_and_a_key_that_gave_way_are_pointed_out():
 
 
 @pytest.mark.parametrize(
-    'yardstick, score, is_told', [('y', 0.9, True), ('y', 0.5, False), ('x', 0.9, False)]
+    'validation_id, score, is_told', [('y', 0.9, True), ('y', 0.5, False), ('x', 0.9, False)]
 )
 def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
-    yardstick, score, is_told
+    validation_id, score, is_told
 ):
-    earlier = start('a', yardstick), file('a.pth', score, yardstick=yardstick)
+    earlier = start('a', validation_id), file('a.pth', score, validation_id=validation_id)
     result = verdict_of(*earlier, start('b'), file('b.pth', 0.5, of='b'), start('fileless'))
     line = (
         'An earlier run in this folder scored better on the same validation: 0.9000, in run/a.pth.'
@@ -157,7 +166,7 @@ def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
 def test_scores_of_zero_recommend_nothing():
     result = verdict_of(start('a'), file('1.pth', 0), file('swa_best.pth', 0, tag='swa_'))
     assert lines(result)[-1] == 'Every mAP is 0, so no file is better than another.'
-    assert result.deploy is None and result.best.path == 'run/1.pth'
+    assert result.winner is None and result.best.path == 'run/1.pth'
 
 
 def test_small_scores_keep_four_digits():
@@ -179,10 +188,10 @@ def test_small_scores_keep_four_digits():
 )
 def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
     result = verdict_of(
-        start('fileless', 'w', run='a', measure=ValidationSetup(tensors='1')),
-        start('a', 'x', measure=measure),
-        start('b', run='a', measure=ValidationSetup(evaluator='2', model='2', tensors='2')),
-        *(file(name, 0.9, yardstick='x') for name in [*map(str, range(count)), 'both']),
+        start('fileless', 'w', run='a', setup=ValidationSetup(tensors='1')),
+        start('a', 'x', setup=measure),
+        start('b', run='a', setup=ValidationSetup(evaluator='2', model='2', tensors='2')),
+        *(file(name, 0.9, validation_id='x') for name in [*map(str, range(count)), 'both']),
         file('both', 0.1, of='b', run='a'),
         file('unscored', None),
     )
@@ -190,8 +199,13 @@ def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
 
 
 def test_the_history_is_of_the_ruling_yardstick_and_a_guess_stays_without_a_scored_file():
-    rows = [start('a'), replace(scored(1, 0.9), yardstick='x'), scored(2, 0.5), file('2.pth', None)]
+    rows = [
+        start('a'),
+        replace(scored(1, 0.9), validation_id='x'),
+        scored(2, 0.5),
+        file('2.pth', None),
+    ]
     result = verdict_of(*rows)
     assert (result.history, result.best.path, summary(result)) == (rows[2:3], 'run/2.pth', ({}, {}))
     blank = verdict_of(start('a'), file('1', None), file('0', None, None, 'swa_'))
-    assert (blank.yardstick, blank.ranking, blank.history, blank.best.step) == ('y', [], [], 1)
+    assert (blank.validation_id, blank.files, blank.history, blank.best.step) == ('y', [], [], 1)

@@ -3,33 +3,30 @@
 import json
 from dataclasses import replace
 from datetime import datetime
-from unittest import mock
 
 import pytest
 
 from mmavg import InputError
 from mmavg.utils.files import fingerprint
-from mmavg.workdir.record import (
+from mmavg.workdir.record import RunRecord, read_record, time_of, upgraded
+from mmavg.workdir.rows import (
     Evaluation,
     File,
     Milestone,
     Problem,
-    RunRecord,
     Start,
     Validation,
     append_rows,
     best_stem,
     format_rows,
     parse_rows,
-    read_record,
-    time_of,
 )
 from mmavg.workdir.validation_id import ValidationSetup
 
 START = Start(
-    'a', 'a', 'epoch', rule='less', time=5.0, yardstick='y', measure=ValidationSetup(files=['x'])
+    'a', 'a', 'epoch', rule='less', time=5.0, validation_id='y', setup=ValidationSetup(files=['x'])
 )
-SCORED = Validation('a', 'a', 'raw', 1, {'mAP': 1}, 1, 4)
+SCORED = Validation('a', 'a', 'raw', 1, {'mAP': 1}, 1, 4, validation_id='y')
 FILE = File('a', 'a', 'raw', 0, 'epoch_1.pth', '1-a', 4)
 ROWS = [
     START,
@@ -112,41 +109,45 @@ def test_starts_are_in_the_order_of_their_times_which_never_go_back(tmp_path):
 def test_starts_of_an_earlier_release_share_a_yardstick_by_set_up_or_by_the_last_run(tmp_path):
     old = [('a', 'a', 's'), ('b', 'b', None), ('f', 'a', 'u'), ('d', 'c', 's')]
     old.insert(1, ('c', 'c', 't'))
-    starts = [Start(name, run, 'epoch', setup=setup) for name, run, setup in old]
-    record = record_of(tmp_path, *starts, Start('e', 'c', 'epoch', yardstick='y'))
-    assert record.yardsticks() == dict(a='s', b='b', c='s', d='s', e='y', f='u')
+    starts = [Start(name, run, 'epoch', old_setup=setup) for name, run, setup in old]
+    record = record_of(tmp_path, *starts, Start('e', 'c', 'epoch', validation_id='y'))
+    ids = {name: start.validation_id for name, start in upgraded(record).starts.items()}
+    assert ids == dict(a='s', b='b', c='s', d='s', e='y', f='u')
 
 
 def test_a_history_follows_its_lineage_up_to_each_resume(tmp_path):
-    second = replace(START, id='b', parent='a', step=3, yardstick='z')
+    second = replace(START, id='b', parent='a', step=3, validation_id='z')
     third = replace(START, id='c', parent='b', step=2)
-    kept = [SCORED, replace(SCORED, step=2, yardstick='z'), replace(SCORED, start='c', step=3)]
-    kept += [replace(kept[2], closing=True, label=label) for label in 'pq']
+    kept = [SCORED, replace(SCORED, step=2, validation_id='z'), replace(SCORED, start='c', step=3)]
+    kept += [replace(kept[2], is_final=True, label=label) for label in 'pq']
     outdated = [replace(SCORED, step=3), replace(SCORED, start='other', step=0)]
     outdated.append(replace(kept[2], label='scored before'))
     marks = [Milestone(name, step, 0, 0, '') for name, step in (('a', 2), ('a', 3), ('x', 0))]
     record = record_of(tmp_path, replace(START, parent='c'), second, third, *marks)
     record.add(*outdated, *kept[2:], *kept[:2])
     assert record.history(third) == kept and record.history(third, 'z') == kept[1:2]
-    assert record.history(third, 'y') == kept[:1] + kept[2:] and record.course(third) == marks[:1]
+    assert (
+        record.history(third, 'y') == kept[:1] + kept[2:]
+        and record.milestones_of(third) == marks[:1]
+    )
 
 
 def test_a_checkpoint_has_its_iteration_s_scores_once_for_each_yardstick(tmp_path):
-    again = replace(SCORED, metrics={'mAP': 2}, yardstick='z')
+    again = replace(SCORED, metrics={'mAP': 2}, validation_id='z')
     others = (
         replace(SCORED, tag='swa_', metrics={'mAP': 9}),
         replace(SCORED, iteration=None, step=7),
     )
     unscored = replace(FILE, path='other.pth', iteration=None)
-    blank = replace(FILE, path='swa_model_1.pth', metrics={}, yardstick='y')
-    average = replace(FILE, path='swa_best.pth', metrics={'mAP': 3})
+    blank = replace(FILE, path='swa_model_1.pth', metrics={}, validation_id='y')
+    average = replace(FILE, path='swa_best.pth', metrics={'mAP': 3}, validation_id='y')
     files = replace(FILE, start='gone'), FILE, unscored, blank, average
     assert record_of(tmp_path, START, SCORED, again, *others, *files).scored_files() == [
-        replace(FILE, step=1, metrics={'mAP': 1}, yardstick='y'),
-        replace(FILE, step=1, metrics={'mAP': 2}, yardstick='z'),
+        replace(FILE, step=1, metrics={'mAP': 1}, validation_id='y'),
+        replace(FILE, step=1, metrics={'mAP': 2}, validation_id='z'),
         unscored,
-        replace(blank, metrics=None, yardstick=None),
-        replace(average, yardstick='y'),
+        replace(blank, metrics=None, validation_id=None),
+        replace(average, validation_id='y'),
     ]
 
 
@@ -154,8 +155,7 @@ def test_of_a_remote_file_only_the_latest_row_counts(tmp_path):
     first, second = (replace(FILE, path='s3://x', fingerprint=each) for each in 'ab')
     record = record_of(tmp_path, START, first, second)
     assert record.scored_files() == [second] and not record.exists(second)
-    with mock.patch('mmengine.fileio.exists', lambda path: path == 's3://x'):
-        assert record.exists(second)
+    assert replace(record, exists_remotely=lambda path: path == 's3://x').exists(second)
     assert record.locate(second) == record.stored_path('s3://x') == 's3://x'
 
 
@@ -172,7 +172,7 @@ def test_a_file_counts_while_it_is_as_it_was_written(tmp_path):
 
 
 def test_an_endless_line_is_read_in_parts(monkeypatch):
-    monkeypatch.setattr('mmavg.workdir.record._LONGEST_LINE', 99)
+    monkeypatch.setattr('mmavg.workdir.rows._LONGEST_LINE', 99)
     assert parse_rows(format_rows([START, ROWS[3]]), '') == [ROWS[3]]
 
 

@@ -209,7 +209,7 @@ def test_a_work_dir_with_a_first_record_reports_exports_searches_and_resumes(tmp
 def test_checkpoints_by_iteration_get_the_scores_of_their_epochs(swa):
     saver = dict(default_hooks__checkpoint__by_epoch=False, default_hooks__checkpoint__interval=2)
     runner = swa.train(epochs=3, val_evaluator=scripted([1, 9, 2], [3] * 3), **saver)
-    assert deployed(runner) == swa.folder / 'iter_8.pth' and 'at epoch 2' in log_text(runner)
+    assert deployed(runner) == swa.folder / 'iter_8.pth' and '(epoch 2)' in log_text(runner)
 
 
 def test_of_equal_scores_the_later_step_wins(swa, report):

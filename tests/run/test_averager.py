@@ -59,7 +59,17 @@ def test_a_bad_evaluate_is_named_at_its_first_call(tmp_path, result, words):
 
 @pytest.mark.parametrize(
     'settings',
-    [dict(rule='max'), dict(budget=-1), dict(prefix='a/b'), dict(prefix='raw_'), dict(refresh=3)],
+    [
+        dict(rule='max'),
+        dict(budget=-1),
+        dict(prefix='a/b'),
+        dict(prefix='raw_'),
+        dict(refresh=3),
+        dict(method='ema'),
+        dict(begin=3),
+        dict(begin=0.5, method=mmavg.Uniform()),
+        dict(total_steps=0),
+    ],
     ids=str,
 )
 def test_a_bad_argument_is_refused_before_anything_is_written(tmp_path, settings):
@@ -176,3 +186,35 @@ def test_a_best_file_that_became_a_program_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.jit, 'load', pytest.fail)
     with pytest.raises(mmavg.InputError, match='replaced after it was scored'):
         averaging.load_best()
+
+
+def test_a_method_holds_one_copy_and_is_refreshed_if_there_is_a_function(tmp_path):
+    net, batch = Net(), next(iter(batches('train', 32)))
+    averaging = averager(net, tmp_path, method=mmavg.Uniform(), refresh=lambda m: m(**batch))
+    train(net, averaging)
+    assert averaging.state_dict()['mmavg']['swa_']['other_widths'] is None
+    net.load_state_dict(weights_in(tmp_path / 'swa_model_8.pth'))
+    torch.testing.assert_close(net.norm.running_mean, net.stem(batch['x']).mean(0))
+
+
+def test_a_decay_is_the_other_side_of_a_momentum(tmp_path, capsys):
+    assert mmavg.Exponential(decay=0.999).describe() == mmavg.Exponential(0.001).describe()
+    for both_or_none in ({}, dict(momentum=0.1, decay=0.9)):
+        with pytest.raises(mmavg.InputError, match='either decay'):
+            mmavg.Exponential(**both_or_none)
+    averager(Net(), tmp_path, method=mmavg.Exponential(0.999)).step()
+    assert 'For a decay of 0.999, set momentum=0.001' in capsys.readouterr().err
+
+
+def test_a_best_file_whose_record_is_lost_is_still_the_one_to_beat(tmp_path):
+    scores = iter([5, 5, 1, 1, 1, 1])
+
+    def averager_of(net):
+        return mmavg.Averager(net, lambda _: {'accuracy': next(scores)}, tmp_path, budget=0)
+
+    train(net := Net(), first := averager_of(net), epochs=1)
+    state, best = first.state_dict(), first.finish()
+    (tmp_path / 'mmavg_record.jsonl').unlink()
+    (second := averager_of(net)).load_state_dict(state)
+    train(net, second)
+    assert second.finish() == best == mmavg.report(tmp_path).deploy

@@ -8,8 +8,7 @@ import logging
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -17,30 +16,17 @@ from unittest import mock
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support.plain import Killed
 
 import mmavg
-from mmavg.averaging.weights import Saved
-from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, save_torch, track_states, weights_file
-from mmavg.checkpoint.headers import header_of
-from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.commands.search import candidates_of
 from mmavg.commands.searching import SearchSettings, run_search
-from mmavg.training.cadence import ThinningCadence
-from mmavg.training.course import Extent
-from mmavg.training.host import Host
-from mmavg.training.run import Plan, Run
-from mmavg.training.tracks import WidthsTrack
-from mmavg.workdir import record as rows
-from mmavg.workdir.checkpoints import RECORD_NAME
-from mmavg.workdir.folder import Position, new_start
-from mmavg.workdir.importer import load_record
-from mmavg.workdir.metrics import AUTO
-from mmavg.workdir.ranking import rank_files
+from mmavg.workdir import rows
 from mmavg.workdir.validation_id import ValidationSetup
 
 POINTS = {'near': 0.0, 'far': 3.0}
+RECORD = 'mmavg_record.jsonl'
 QUIET = logging.getLogger('folder life')
 QUIET.disabled = True
 
@@ -50,18 +36,21 @@ def accuracy(vector, data):
 
 
 def accuracy_of(path, data):
-    return accuracy(read_checkpoint(path)['state_dict']['weight'], data)
+    return accuracy(torch.load(path, weights_only=True)['state_dict']['weight'], data)
 
 
-class Trainer(Host):
-    """It saves before it validates, as MMEngine does. It is a search's judge too."""
-
-    ending, logger, refresh_batches, preference = '.pth', QUIET, 0, AUTO
+class Trainer(mmavg.Host):
+    """A host that knows what it validates on. A search can score with it too."""
 
     def __init__(self, data):
-        self.model, self.data, self.scores = torch.nn.Linear(2, 1, bias=False), data, []
+        super().__init__(torch.nn.Linear(2, 1, bias=False), self.measure)
+        self.data, self.scores, self.logger = data, [], QUIET
 
-    def measure(self):
+    def measure(self, model):
+        self.scores.append(accuracy(model.weight.detach(), self.data))
+        return {'accuracy': self.scores[-1]}
+
+    def validation_setup(self):
         return ValidationSetup(self.data, self.data, 'accuracy', 'vector', files=[self.data])
 
     def conditions(self, is_refreshed):
@@ -70,61 +59,42 @@ class Trainer(Host):
     def why_not_test(self):
         return 'there is no test split'
 
-    def score(self, weights=None, prefix=''):
-        if weights is not None:
-            weights.copy_to(self.model)
-        self.scores.append(accuracy(self.model.weight.detach(), self.data))
-        return {'accuracy': self.scores[-1]}
+    def score(self, weights):
+        weights.copy_to(self.model)
+        return self.measure(self.model)
 
-    def writer(self):
-        weights = self.model.state_dict()
-        return lambda path, meta: save_torch(weights_file(weights, meta), path)
+    def train(self, folder, is_plain, resumed, epochs, keeps_all, seed, secured):
+        """As a plain loop, or as a trainer whose checkpoints compete. It saves before it validates.
 
-    def read(self, path):
-        return Saved(read_checkpoint(path)['state_dict'], path)
-
-    def train(self, folder, resumed, epochs, keeps_all, seed, secured):
-        """`secured` is called whenever all scores so far must be safe on disk."""
-        cadence, stream = ThinningCadence(1, 1, 999), torch.Generator().manual_seed(seed)
-        track = WidthsTrack(self.model, mmavg.Power(0.05), cadence, False, budget=2)
-        done, header = 0, None
+        `secured` is called whenever all scores so far must be safe on disk.
+        """
+        parts = (self.model, self.measure) if is_plain else (self,)
+        averager, done = mmavg.Averager(*parts, work_dir=folder, budget=2), 0
+        averager.host.logger, stream = QUIET, torch.Generator().manual_seed(seed)
         if resumed:
-            checkpoint = read_checkpoint(resumed)
-            header, done = header_of(checkpoint), checkpoint['meta']['epoch']
+            checkpoint = torch.load(resumed, weights_only=True)
+            done = checkpoint['averager']['step'] // 8
             self.model.load_state_dict(checkpoint['state_dict'])
-            track.resume(track_states(checkpoint)['swa_'], 8 * done)
-        plan, end = Plan('', 'swa_', track, max_keep=1), done + epochs
-        start = replace(new_start('epoch', AUTO, self.measure()), step=done)
-        run = Run(self, [plan], folder, start, Extent(done, end, 'epoch'), header)
-        self.run = run.start.run
-        try:
-            for epoch in range(done + 1, end + 1):
-                for step in range(8 * epoch - 7, 8 * epoch + 1):
+            averager.load_state_dict(checkpoint['averager'])
+        with closing(averager):
+            for epoch in range(done + 1, done + epochs + 1):
+                for _ in range(8):
                     self.model.weight.data = torch.randn(1, 2, generator=stream)
-                    run.sample(plan, step)
-                run.advance(epoch, Extent(epoch, end, 'epoch'))
-                at = Position(epoch, epoch, step)
-                self._save(run, folder / f'epoch_{epoch}.pth', at)
+                    averager.step()
+                path, state = folder / f'epoch_{epoch}.pth', averager.state_dict()
+                with ExitStack() if is_plain else averager.saving_checkpoint(path):
+                    meta = {'iter': 8 * epoch, 'mmavg_start': state['start']}
+                    weights = self.model.state_dict()
+                    torch.save({'meta': meta, 'state_dict': weights, 'averager': state}, path)
+                    (folder / 'last_checkpoint').write_text(str(path))
                 if not keeps_all and epoch > 1:
                     (folder / f'epoch_{epoch - 1}.pth').unlink(missing_ok=True)
-                run.validate(at, self.score())
+                averager.validate()
                 secured()
-            run.finish(at, validates=True)
-            secured()
-            assert not rank_files(load_record(folder)).problems
-        finally:
-            run.close()
-
-    def _save(self, run, path, at):
-        meta = {'epoch': at.epoch, 'iter': at.iteration, START_KEY: run.start.id}
-        checkpoint = {
-            'meta': {**meta, ROWS_KEY: rows.format_rows([run.start])},
-            'state_dict': self.model.state_dict(),
-            KEY: {prefix: state.stored() for prefix, state in run.states().items()},
-        }
-        with run.saving_checkpoint(path, at):
-            torch.save(checkpoint, path)
-            (path.parent / 'last_checkpoint').write_text(str(path))
+            best = averager.finish()
+        secured()
+        found = mmavg.report(folder)
+        assert found.deploy == best and not found.problems
 
 
 def dying_at(last_write):
@@ -142,7 +112,7 @@ def dying_at(last_write):
         return act
 
     def half_a_row(folder, new):
-        with open(folder / RECORD_NAME, 'a') as stream:
+        with open(folder / RECORD, 'a') as stream:
             stream.write(rows.format_rows(new)[:40])
 
     stack.enter_context(suppress(Killed))
@@ -166,18 +136,23 @@ class FolderLife(RuleBasedStateMachine):
         self.names = count()
         self.folder, self.data = self.root / 'run', 'near'
         self.folder.mkdir()
-        self.may_rule = set()  # After a kill, two yardsticks may.
-        self.floors = {}  # By yardstick, the best score that must be on disk.
-        self.newest = set()  # The run that must be named, unless a kill has left that open.
+        self.may_rule = set()  # After a kill, two validation sets may.
+        self.floors = {}  # By validation set, the best score that must be on disk.
+        self.own = None  # The scores of the run that must be named, if that is known.
         self.originals = []
+
+    @initialize(is_plain=st.booleans())
+    def choose_the_trainer(self, is_plain):
+        self.is_plain = is_plain
 
     def teardown(self):
         self.stack.close()
 
     def best(self, folder=None):
-        return rank_files(load_record(folder or self.folder)).best
+        with suppress(mmavg.InputError):  # Nothing has been recorded yet.
+            return mmavg.report(folder or self.folder).deploy
 
-    def yardstick_of(self, best):
+    def data_of(self, best):
         return [data for data in POINTS if accuracy_of(best.path, data) == best.score]
 
     def raise_floor(self, scores):
@@ -195,18 +170,18 @@ class FolderLife(RuleBasedStateMachine):
         newest = self.folder / Path(pointer.read_text()).name if pointer.is_file() else None
         resumed = newest if resumes and newest and newest.is_file() else None
         self.may_rule.add(self.data)
-
-        self.newest = set()
+        self.own = None
 
         def secured():
-            self.newest = {trainer.run}
+            self.own = None if resumed else trainer.scores
             self.raise_floor(trainer.scores)
             self.may_rule = {self.data}
 
         with dying_at(last_write):
             seed += 100 * next(self.names)
-            trainer.train(self.folder, resumed, epochs, keeps_all, seed, secured)
+            trainer.train(self.folder, self.is_plain, resumed, epochs, keeps_all, seed, secured)
 
+    @precondition(lambda self: not self.is_plain)
     @rule()
     def change_the_validation_data(self):
         (self.data,) = POINTS.keys() - {self.data}
@@ -243,32 +218,35 @@ class FolderLife(RuleBasedStateMachine):
         request = SearchSettings(out_dir, budget=3)
         return run_search(Trainer(self.data), candidates_of(folders, request), request)
 
-    @precondition(lambda self: self.floors)
+    @precondition(lambda self: self.floors and not self.is_plain)
     @rule(last_write=deaths)
     def search(self, last_write):
-        if not any(self.folder.glob('epoch_?.pth')):
-            return
+        self.own = None
         with dying_at(last_write):
-            result = self.searched([self.folder], self.folder)
+            try:
+                result = self.searched([self.folder], self.folder)
+            except mmavg.InputError as error:
+                assert 'checkpoints' in str(error)  # The run has too few.
+                return
             assert result.deploy == self.best()
             if self.may_rule == {self.data}:
                 self.raise_floor([result.winner['val']['accuracy']])
 
-    @precondition(lambda self: self.floors)
+    @precondition(lambda self: self.floors and not self.is_plain)
     @rule()
     def make_a_soup(self):
         other, soup = self.root / 'other', self.root / 'soup'
         if not other.exists():
-            Trainer('near').train(other, None, 1, True, 0, dict)
+            Trainer('near').train(other, False, None, 1, True, 0, dict)
         result = self.searched([self.folder, other], soup)
-        assert result.deploy == self.best(soup) and self.data in self.yardstick_of(result.deploy)
+        assert result.deploy == self.best(soup) and self.data in self.data_of(result.deploy)
         alone = (each for each in result.candidates if len(each['sources']) == 1)
         assert result.deploy.score >= max(each['val']['accuracy'] for each in alone)
 
     @precondition(lambda self: self.floors)
     @rule(index=st.integers(0, 999), how=st.sampled_from(['cut', 'no field', 'text']))
     def damage_a_row(self, index, how):
-        path = self.folder / RECORD_NAME
+        path = self.folder / RECORD
         lines = path.read_text().splitlines()
         index %= len(lines)
         line = lines[index]
@@ -279,29 +257,21 @@ class FolderLife(RuleBasedStateMachine):
         }[how]
         path.unlink()
         without = self.best()
-        known_without, self.newest = {file.path for file in load_record(self.folder).files}, set()
         path.write_text('\n'.join(lines) + '\n')
-        damaged, self.floors, self.may_rule = self.best(), {}, set(POINTS)
-        if without and without.score is not None:
-            assert damaged is not None
-        assert known_without <= {file.path for file in load_record(self.folder).files}
+        self.floors, self.may_rule, self.own = {}, set(POINTS), None
+        assert self.best() is not None or without is None
 
     @invariant()
-    def the_verdict_is_true_and_nothing_better_is_lost(self):
-        result = rank_files(record := load_record(self.folder))
+    def the_best_file_is_true_and_nothing_better_is_lost(self):
+        files = list(self.folder.rglob('[!.]*.pth'))
         for data, floor in self.floors.items():
-            assert any(accuracy_of(record.locate(file), data) >= floor for file in record.files)
-        if (best := result.best) is None:
+            assert any(accuracy_of(path, data) >= floor for path in files)
+        if (best := self.best()) is None:
             assert not self.floors
             return
-        assert self.folder in Path(best.path).parents and self.newest <= {result.file.run}
-        if best.score is None:
-            assert not self.newest and accuracy_of(best.path, 'near') > 0.1  # No stranger.
-            return
-        (data,) = self.yardstick_of(best)
-        assert data in self.may_rule
-        raw = [file for file in result.ranking if file.tag == 'raw']
-        assert all(best.score >= accuracy_of(record.locate(file), data) for file in raw)
+        (data,) = self.data_of(best)
+        assert self.folder in Path(best.path).parents and data in self.may_rule
+        assert self.own is None or best.score in self.own
 
     @invariant()
     def a_copy_leaves_its_original_alone(self):

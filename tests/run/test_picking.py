@@ -1,6 +1,5 @@
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -77,27 +76,12 @@ def test_a_soup_keeps_only_what_raises_its_score():
     assert greedy_soup('abcde', lambda soup: scores[''.join(soup)]) == tuple('abe')
 
 
-def test_a_contest_scores_once_writes_each_new_best_and_keeps_its_budget():
-    losses, scored, written = dict(a=3, b=4, c=1, d=1, e=0), [], {}
-
-    def improves(tag, metrics, criterion):
-        assert tag == 'swa_'
-        return all(
-            criterion.signed_score(metrics) > criterion.signed_score(m) for m in written.values()
-        )
-
+def test_a_search_scores_once_and_keeps_its_budget():
+    losses, scored = dict(a=3, b=4, c=1, d=1, e=0), []
     search = Search(
-        SimpleNamespace(improves=improves),
-        'swa_',
         4,
         lambda name: scored.append(name) or {'loss': losses[name]},
         lambda metrics: Criterion(next(iter(metrics)), 'less'),
-        written.__setitem__,
     )
     assert list(map(search, 'abacde')) == [-3, -4, -3, -1, -1, -math.inf]
     assert (scored, search.ranking()) == (list('abcd'), list('cdab'))
-    assert written == {'a': {'loss': 3}, 'c': {'loss': 1}}
-
-
-def test_a_candidate_without_scores_is_the_worst():
-    assert Search(None, '', 1, lambda _: {}, lambda _: None, None)('a') == -math.inf

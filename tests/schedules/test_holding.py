@@ -1,13 +1,15 @@
 import json
 import shutil
+from itertools import accumulate
 
 import pytest
-from mmengine.config import Config
-from support import FIXTURES, ROOT
+from support import FIXTURES
 from support.commands import as_json, error_of, mmavg, saved
 from support.runs import averaged, build, toy_config
+from support.toy import At
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from mmavg import add_swa_phase, load_config
+from mmavg import add_swa_phase
 from mmavg import hold_lr as held
 
 WARM_UP = dict(type='LinearLR', start_factor=0.25, by_epoch=False, end=4)
@@ -51,19 +53,39 @@ def test_the_warm_up_stays_and_half_the_peak_is_then_held(tmp_path, name):
 @pytest.mark.parametrize(
     'schedule',
     [
-        dict(type='ConstantLR', factor=0.1),
         dict(type='ConstantLR', factor=0.1, end=99),
         dict(type='LinearLR', start_factor=0.5, end_factor=0.1),
-        [dict(type='ConstantLR', factor=0.1), WARM_UP, STEPS],
+        [dict(type='ConstantLR', factor=0.1, end=99), WARM_UP, STEPS],
         dict(type='MultiStepLR', milestones=[0, 2]),
+        dict(type='OneCycleLR', eta_max=0.2, by_epoch=False),
+        dict(
+            type='CosineRestartLR',
+            periods=[4, 8],
+            restart_weights=[1, 1],
+            eta_min=0,
+            by_epoch=False,
+        ),
+        [STEPS, dict(type='CosineAnnealingMomentum', eta_min=0.1)],
     ],
     ids=str,
 )
-def test_the_held_rate_is_the_config_s_highest(tmp_path, schedule):
+def test_any_schedule_is_held_at_its_highest_rate_so_far(tmp_path, schedule):
     cfg = toy_config(tmp_path, epochs=3, param_scheduler=schedule)
-    # MMEngine ends a scheduler without an `end` one step before the run.
-    peak, rates = max(rates_of(cfg)[:8]), rates_of(held(cfg, 1))
-    assert max(rates) == pytest.approx(peak) == rates[-1] and peak < 0.1
+    peaks = list(accumulate(rates_of(cfg), max))
+    assert rates_of(held(cfg, 0.25)) == pytest.approx([peak / 4 for peak in peaks])
+
+
+@pytest.mark.parametrize('priority', [9, 'NORMAL'])
+def test_a_rate_that_a_hook_sets_is_held_too(tmp_path, priority):
+    used, shares = [], [0.5, 1, 0.5, 0.1]
+
+    def set_rate(runner):
+        runner.optim_wrapper.optimizer.param_groups[0]['lr'] = 0.2 * shares[runner.iter]
+
+    setter = At('before_train_iter', set_rate, priority=priority)
+    with register_optimizer_step_post_hook(lambda o, *_: used.append(o.param_groups[0]['lr'])):
+        build(held(toy_config(tmp_path, epochs=1)), setter).train()
+    assert used == pytest.approx([0.05, 0.1, 0.1, 0.1])
 
 
 def test_a_fraction_of_the_peak_is_held_and_resumed(tmp_path, capsys):
@@ -82,45 +104,12 @@ def test_an_swa_phase_still_follows(tmp_path):
     assert rates[:9] == pytest.approx([0.1] * 8 + [0.02])
 
 
-def test_each_optimizer_keeps_its_schedules_of_other_values():
-    others = [
-        dict(type='CosineAnnealingMomentum'),
-        dict(type='CosineAnnealingParamScheduler', param_name='weight_decay'),
-    ]
-    cfg = Config(dict(param_scheduler=dict(first=[STEPS, *others], second=STEPS)))
-    assert held(cfg, 1).param_scheduler == dict(first=others, second=[])
-
-
-@pytest.mark.det
-@pytest.mark.parametrize(
-    'name',
-    [
-        ROOT / 'configs/bccd/fcos_r18.py',
-        'mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py',
-        'mmdet::yolox/yolox_s_8xb8-300e_coco.py',
-        'mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py',
-    ],
-)
-def test_a_real_detector_keeps_only_its_warm_up(name):
-    cfg = load_config(name)
-    warm_up, *decays = cfg.param_scheduler
-    assert decays and held(cfg).param_scheduler == [warm_up]
-
-
-@pytest.mark.parametrize(
-    'setting, cause',
-    [
-        (dict(param_scheduler=dict(type='OneCycleLR', eta_max=1)), 'OneCycleLR'),
-        (dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min=1)), 'CosineAnnealingLR'),
-        (dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min_ratio=10)), 'Cosine'),
-        (dict(param_scheduler=dict(type='ExponentialLR', gamma=1.1)), 'ExponentialLR'),
-        (dict(default_hooks__param_scheduler=dict(type='YOLOv5ParamSchedulerHook')), 'YOLOv5'),
-    ],
-)
-def test_a_schedule_with_no_rate_to_hold_is_refused(tmp_path, capsys, setting, cause):
-    config = saved(toy_config(tmp_path / 'run', **setting), tmp_path / 'config.py')
-    line = error_of(capsys, 'train', config, '--hold-lr')
-    assert cause in line and '--average' in line and not (tmp_path / 'run').exists()
+@pytest.mark.parametrize('policy', ['cyclic', 'constant'])
+def test_an_swa_phase_without_a_rate_goes_on_from_the_constant_one(tmp_path, policy):
+    cfg = toy_config(tmp_path, epochs=2, param_scheduler=STEPS)
+    rates = rates_of(add_swa_phase(held(cfg), 1, policy=policy))
+    assert rates[:9] == pytest.approx([0.05] * 9)
+    assert (rates[-1] == pytest.approx(0.05)) == (policy == 'constant')
 
 
 @pytest.mark.parametrize('loop, key', [('epoch', 'max_epochs'), ('iter', 'max_iters')])
@@ -137,7 +126,8 @@ def test_the_flag_averages_and_resumes_from_the_dumped_config(tmp_path, capsys, 
 
 
 @pytest.mark.parametrize(
-    'first, then, said', [(['--hold-lr'], [], 'it with that'), ([], ['--hold-lr'], 'it without')]
+    'first, then, said',
+    [(['--hold-lr'], [], 'with --hold-fraction 0.5'), ([], ['--hold-lr'], 'without a constant')],
 )
 def test_a_resume_cannot_change_the_flag_but_a_new_start_can(tmp_path, capsys, first, then, said):
     folder = tmp_path / 'run'

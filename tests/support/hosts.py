@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import mmavg
-from support.plain import Net, averager, loss_of, rank, sgd, snapshot, train_an_epoch
+from support.plain import STEPS, Net, averager, loss_of, rank, sgd, snapshot, train_an_epoch
 
 
 @dataclass
@@ -30,7 +30,10 @@ class PlainLoop:
         torch.manual_seed(0)
         net, saved, done, logged = Net(0.3 * noisy), folder / 'checkpoint.pt', 0, []
         model = torch.nn.parallel.DistributedDataParallel(net) if dist.is_initialized() else net
-        optimizer, averaging = sgd(net), averager(model, folder, **settings)
+        optimizer, averaging = (
+            sgd(net),
+            averager(model, folder, total_steps=epochs * STEPS, **settings),
+        )
         if resume and saved.is_file():
             done, weights, state = torch.load(saved, weights_only=True)
             averaging.load_state_dict(state)

@@ -44,8 +44,13 @@ def _loader(split, shuffle=False):
 
 
 class MMEngine:
-    def train(self, folder, averaged=True, epochs=4, resume=False, noisy=False, eval_interval=1):
-        hook = dict(type='mmavg.AutoAverageHook', eval_hook=dict(interval=eval_interval))
+    def train(self, folder, averaged=True, epochs=4, resume=False, noisy=False, **settings):
+        scoring = dict(interval=settings.pop('eval_interval', 1))
+        hook = dict(type='mmavg.AutoAverageHook', eval_hook=scoring)
+        if settings:
+            method = settings['method'].describe()
+            hook.update(settings, type='mmavg.AveragingHook', by_epoch=False, max_keep_ckpts=1)
+            hook.update(method=dict(type=method.pop('name'), **method))
         cfg = toy_config(
             folder,
             epochs=epochs,

@@ -11,10 +11,10 @@ from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS
 from torch import nn
 
-from mmavg.workdir import validation_id as yardstick
+from mmavg.workdir import validation_id
 
 # A script stands in for the weights' scores, so another script is not another evaluator.
-yardstick._HOW_NOT_WHAT = re.compile(f'{yardstick._HOW_NOT_WHAT.pattern}|script')
+validation_id._HOW_NOT_WHAT = re.compile(f'{validation_id._HOW_NOT_WHAT.pattern}|script')
 
 
 @MODELS.register_module()

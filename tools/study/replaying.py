@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from mmavg.training.run import PASSES_AFTER_A_DECAY
+from mmavg.training.averager import PASSES_AFTER_A_DECAY
 from mmavg.training.search import Width, pick_width
 from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
 from mmavg.workdir.advice import FEWEST_VALIDATIONS, rising_since

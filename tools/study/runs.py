@@ -81,7 +81,7 @@ def train_and_score(run: Run, data: Path, folder: Path) -> Result:
     flags += ['--cfg-options', f'default_hooks.swa.budget={budget}']
     with ExitStack() as stack:  # The search never stops early, so that its rules can be checked.
         stack.enter_context(mock.patch('mmavg.training.tracks.ALIKE', 0))
-        stack.enter_context(mock.patch('mmavg.training.run.PASSES_AFTER_A_DECAY', budget))
+        stack.enter_context(mock.patch('mmavg.training.averager.PASSES_AFTER_A_DECAY', budget))
         if main(['train', str(config), '--work-dir', str(folder), *flags]):
             raise SystemExit(1)
     rows = list(map(json.loads, (folder / 'mmavg_record.jsonl').read_text().splitlines()))
@@ -103,7 +103,7 @@ def _score_files(run: Run, cfg: Config, folder: Path) -> dict[str, list[float]]:
     runner = build_runner(cfg)
     last = read_checkpoint(folder / f'epoch_{run.epochs}.pth')
     raw, state = last['state_dict'], last['mmavg']['swa_']
-    highest = rank_files(load_record(folder)).ranking[0]  # The rule for noise is replayed later.
+    highest = rank_files(load_record(folder)).files[0]  # The rule for noise is replayed later.
 
     def mix(*terms: tuple[float, Tensors]) -> Tensors:
         """Buffers are the first term's, since a negative share could make a variance negative."""

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 from itertools import islice, product
-from numbers import Real
 from typing import Any, Iterator, Sequence
 
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook, LoggerHook
 from mmengine.runner import Runner, get_priority
 
-from mmavg.averaging.methods import Method
 from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.config import check_strategy
 from mmavg.integrations.mmengine.refresh import check_refreshable
-from mmavg.integrations.mmengine.schedules.schedulers import all_schedulers
-from mmavg.training.run import Plan
+from mmavg.integrations.mmengine.schedulers import all_schedulers
+from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.sharding import first_sharded, has_flat_parameters, is_a
 from mmavg.workdir.metrics import has_prefix
@@ -32,28 +30,27 @@ def check_priorities(runner: Runner, hooks: Sequence[Hook]) -> None:
             )
 
 
-def check_setup(runner: Runner, plans: Sequence[Plan]) -> None:
-    if plans:
+def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
+    if tracks:
         _check_sharding(runner)
-    for plan in plans:
-        prefix = plan.prefix
-        if [other.prefix.lower() for other in plans].count(prefix.lower()) > 1:
+    for track in tracks:
+        prefix = track.prefix
+        if [other.prefix.lower() for other in tracks].count(prefix.lower()) > 1:
             raise InputError(f"Two hooks have prefix={prefix!r}. Give one another, as 'ema_'.")
         for key in (each.key for each in facts.saver_preferences(runner)):
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
-                    f'score. Use the unprefixed key: {plan.name} writes {prefix}best.pth by itself.'
+                    f'score. Use the unprefixed key: {track.name} writes {prefix}best.pth itself.'
                 )
-        if plan.asked.key != 'auto' and has_prefix(plan.asked.key, prefix):
+        if track.asked.key != 'auto' and has_prefix(track.asked.key, prefix):
             raise InputError(
-                f'save_best={plan.asked.key!r} must be given without the prefix {prefix}.'
+                f'save_best={track.asked.key!r} must be given without the prefix {prefix}.'
             )
         _check_file_names(runner, prefix)
-        if plan.track.update_bn:
+        if track.update_bn:
             check_refreshable(runner)
-        plan.track.check_memory()
-        _check_weights(plan.track.method, plan.track.cadence.count)
+        track.check()
 
 
 def _check_file_names(runner: Runner, prefix: str) -> None:
@@ -86,23 +83,9 @@ def unsaveable_part(runner: Runner) -> str | None:
     return None if is_gathered else first_sharded(runner.model)
 
 
-def _check_weights(method: Method, samples: int) -> None:
-    if type(method).update is not Method.update:
-        return
-    for n_averaged in (1, max(1, samples - 1)):
-        try:
-            weight = method.weight(n_averaged)
-        except NotImplementedError:
-            raise InputError(f'The method {method} must define weight(n_averaged).') from None
-        if not isinstance(weight, Real) or not 0 <= float(weight) <= 1:
-            raise InputError(
-                f'{method}.weight({n_averaged}) is {weight!r}, but a share is a number from 0 to 1.'
-            )
-
-
-def check_plan(runner: Runner, plan: Plan) -> None:
+def check_track(runner: Runner, track: Track) -> None:
     """The run must be long enough for an average, in time for whatever monitors its keys."""
-    track, cadence = plan.track, plan.track.cadence
+    cadence = track.cadence
     steps = list(islice(cadence.steps(), track.min_samples))
     if not steps:
         raise InputError(
@@ -117,9 +100,9 @@ def check_plan(runner: Runner, plan: Plan) -> None:
         )
     if runner.val_loop is not None:
         for owner, key, active in strict_monitors(runner):
-            if has_prefix(key, plan.prefix):
+            if has_prefix(key, track.prefix):
                 who = f'{type(owner).__name__}(monitor={key!r})'
-                _check_monitored_in_time(runner, plan, who, active)
+                _check_monitored_in_time(runner, track, who, active)
 
 
 def strict_monitors(runner: Runner) -> Iterator[tuple[Any, str, range]]:
@@ -132,14 +115,14 @@ def strict_monitors(runner: Runner) -> Iterator[tuple[Any, str, range]]:
             yield other, other.monitor, range(runner.max_epochs + 1)
 
 
-def _check_monitored_in_time(runner: Runner, plan: Plan, who: str, active: range) -> None:
-    if not plan.scores:
+def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: range) -> None:
+    if not track.is_scored:
         raise InputError(f'{who} needs scores, which eval_hook=None turns off. Remove that.')
-    if plan.interval > 1:
+    if track.eval_interval > 1:
         raise InputError(
             f"{who} needs a score at each validation. Leave eval_hook's interval at 1."
         )
-    track, in_epochs = plan.track, facts.counts_epochs(runner)
+    in_epochs = facts.counts_epochs(runner)
     coming_looks = facts.validation_steps(runner, after=facts.file_step(runner))
     looks = (s for s in coming_looks if (s if in_epochs else 0) in active)
     first_look = next(looks, None)
@@ -158,14 +141,14 @@ def _check_monitored_in_time(runner: Runner, plan: Plan, who: str, active: range
         )
 
 
-def announce(runner: Runner, plan: Plan) -> None:
-    track, prefix = plan.track, plan.prefix
+def announce(runner: Runner, track: Track) -> None:
+    prefix = track.prefix
     runner.logger.info(
-        plan.about(
-            f'{track.describe(plan.scores and runner.val_loop is not None, plan.interval)} Plain '
+        track.about(
+            f'{track.describe(track.is_scored and runner.val_loop is not None)} Plain '
             f'keys and checkpoints stay the {UNPREFIXED_NAMES[facts.unprefixed_tag(runner)]}; the '
             f'average goes to {prefix} keys, {prefix}best.pth and {prefix}model_N.pth.'
         )
     )
     for warning in track.warnings():
-        runner.logger.warning(plan.about(warning))
+        runner.logger.warning(track.about(warning))

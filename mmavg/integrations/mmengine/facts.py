@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
-from fractions import Fraction
 from functools import reduce
 from typing import Any, Iterable, Iterator, NamedTuple
 
@@ -18,13 +17,13 @@ from torch.optim import Optimizer
 
 from mmavg.averaging.live import LiveTensors
 from mmavg.integrations.mmengine.internals import accumulation_of, validation_settings
-from mmavg.integrations.mmengine.schedules.schedulers import PhaseLR, all_schedulers
-from mmavg.training.cadence import Cadence
+from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
+from mmavg.training.cadence import Cadence, steps_left_out
 from mmavg.utils.modules import unwrap, without_wrappers
 from mmavg.utils.sharding import first_sharded
 from mmavg.workdir.importer.logs import shipped_half
 from mmavg.workdir.metrics import AUTO, Preference
-from mmavg.workdir.record import RAW, STOCK_EMA
+from mmavg.workdir.rows import MMENGINE_EMA, RAW
 from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of, test_settings
 
 
@@ -64,23 +63,19 @@ def phase_begin(runner: Runner) -> int | None:
 
 
 def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
-    if isinstance(begin, int) or begin == 0:
-        return int(begin)
-    # By its decimal digits: the float 0.29 times 100 is just below 29.
-    share = Fraction(str(begin))
-    if by_epoch:
-        return math.floor(share * runner.max_epochs)
-    shift = iteration_at(runner, 0) if counts_epochs(runner) else 0
-    return math.floor(share * runner.max_iters) + shift
+    steps = steps_left_out(begin, runner.max_epochs if by_epoch else runner.max_iters)
+    # A resume may have changed the length of an epoch.
+    is_shifted = 0 < begin < 1 and not by_epoch and counts_epochs(runner)
+    return steps + iteration_at(runner, 0) if is_shifted else steps
 
 
-def _optim_wrappers(runner: Runner) -> list[OptimWrapper]:
+def optim_wrappers(runner: Runner) -> list[OptimWrapper]:
     wrapper = runner.optim_wrapper
     return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
 
 
 def accumulation(runner: Runner) -> int:
-    return max(map(accumulation_of, _optim_wrappers(runner)))
+    return max(map(accumulation_of, optim_wrappers(runner)))
 
 
 def cadence(runner: Runner, by_epoch: bool, first: int, interval: int) -> Cadence:
@@ -90,7 +85,7 @@ def cadence(runner: Runner, by_epoch: bool, first: int, interval: int) -> Cadenc
 
 
 def optimizers(runner: Runner) -> Iterator[Optimizer]:
-    for wrapper in _optim_wrappers(runner):
+    for wrapper in optim_wrappers(runner):
         yield wrapper.optimizer
         if hasattr(wrapper.optimizer, 'optim'):  # ZeroRedundancyOptimizer's own shard.
             yield wrapper.optimizer.optim
@@ -140,7 +135,7 @@ def stock_emas(runner: Runner) -> list[StockEMAHook]:
 
 def unprefixed_tag(runner: Runner) -> str:
     """Which weights the runner's own validation scores."""
-    return STOCK_EMA if stock_emas(runner) else RAW
+    return MMENGINE_EMA if stock_emas(runner) else RAW
 
 
 def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
@@ -153,7 +148,7 @@ def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
     return tensors
 
 
-def measure(runner: Runner) -> ValidationSetup:
+def validation_setup(runner: Runner) -> ValidationSetup:
     """What the runner's validation measures."""
     loop = runner.val_loop
     if loop is None:

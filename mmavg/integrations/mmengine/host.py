@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -14,37 +15,44 @@ from torch import nn
 
 from mmavg.averaging.isolation import preserved
 from mmavg.averaging.live import restored
-from mmavg.averaging.weights import Saved, Weights
+from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import save_torch, weights_file
-from mmavg.checkpoint.reading import read_weights
 from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.internals import can_run_forward
+from mmavg.integrations.mmengine.loading import exists_remotely
 from mmavg.integrations.mmengine.passes import run_pass
 from mmavg.integrations.mmengine.refresh import refresh_on_training_data
 from mmavg.training.host import Host, Writer
-from mmavg.utils.errors import one_line
+from mmavg.utils.errors import InputError, one_line
 from mmavg.utils.files import atomic_write, is_remote
 from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import failing_together, is_rank_zero
 from mmavg.utils.sharding import whole_state_dict
+from mmavg.workdir.importer import complete, with_logged_setups
+from mmavg.workdir.record import RunRecord, read_record, upgraded
+from mmavg.workdir.rows import Row
+from mmavg.workdir.validation_id import ValidationSetup
 
 # What these do before a validation concerns the run or other weights, not the ones to be scored.
 _BOOKKEEPERS = (EMAHook, IterTimerHook, RuntimeInfoHook, SyncBuffersHook)
 
 
 class RunnerHost(Host):
-    ending = '.pth'
+    """A runner that is training, or that a command scores saved weights with."""
+
+    option_names = ("eval_hook's save_best", 'rule')
 
     def __init__(self, runner: Runner) -> None:
+        super().__init__(runner.model)
         self.runner = runner
-        self.model = runner.model
         self.logger = runner.logger
+        self.raw_tag = facts.unprefixed_tag(runner)
 
     @property
-    def refresh_batches(self) -> int:  # type: ignore[override]
+    def refresh_batches(self) -> int:
         return len(self.runner.train_dataloader) if can_run_forward(self.runner) else 0
 
-    def score(self, weights: Weights, prefix: str, split: str = 'val') -> Mapping[str, object]:
+    def evaluate(self, weights: Weights, prefix: str, split: str = 'val') -> Mapping[str, object]:
         loop = getattr(self.runner, f'{split}_loop')
         with ExitStack() as stack:
             with failing_together():
@@ -83,8 +91,24 @@ class RunnerHost(Host):
         state_dict = whole_state_dict(self.model)
         return lambda path, meta: save_torch(weights_file(state_dict, {**self._meta, **meta}), path)
 
-    def read(self, path: Path) -> Weights:
-        return Saved(read_weights(path), path)
+    def check(self) -> None:
+        """The hooks do that, since a runner can save some sharded models."""
+
+    def validation_setup(self) -> ValidationSetup:
+        return facts.validation_setup(self.runner)
+
+    def read_record(self, work_dir: Path) -> tuple[RunRecord, list[Row]]:
+        """Trainings without a record, which MMEngine's logs tell of, are added to it once."""
+        record, found = read_record(work_dir), []
+        try:
+            found = complete(record)
+        except InputError:
+            raise
+        except Exception as error:  # Whatever another tool left must not keep a run from starting.
+            self.logger.warning(f'Could not read the earlier runs in {work_dir}: {error!r}')
+            record = read_record(work_dir)
+        record = with_logged_setups(upgraded(record))
+        return replace(record, exists_remotely=exists_remotely), found
 
     def _remotes(self) -> list[facts.OutDir]:
         folders = facts.out_dirs(self.runner) if is_rank_zero() else []

@@ -64,3 +64,10 @@ def teach_loader(uri: str, backend_args: dict[str, Any] | None) -> None:
 
     if CheckpointLoader._get_checkpoint_loader(uri) is CheckpointLoader._schemes['']:
         CheckpointLoader.register_scheme(uri.partition('://')[0] + '://', load)
+
+
+def exists_remotely(uri: str) -> bool:
+    try:
+        return fileio.exists(uri)
+    except Exception:  # The backend's package or credentials may be missing on this machine.
+        return False

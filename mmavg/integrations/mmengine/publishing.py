@@ -1,4 +1,4 @@
-"""Handing scores to the logger, to later hooks and to the visual backends."""
+"""Handing scores to the logger and to later hooks."""
 
 from __future__ import annotations
 
@@ -6,14 +6,9 @@ from typing import Iterable, Mapping
 
 from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import Runner
-from mmengine.visualization import LocalVisBackend
 
 from mmavg.integrations.mmengine.checks import strict_monitors
-from mmavg.integrations.mmengine.internals import visual_backends
-from mmavg.integrations.trackers import add_texts
-from mmavg.utils.errors import one_line
-from mmavg.workdir.metrics import has_prefix, prefixed, scalars
-from mmavg.workdir.ranking import Ranking, summary
+from mmavg.workdir.metrics import has_prefix, scalars
 
 
 def published_keys(runner: Runner, prefix: str) -> list[str]:
@@ -29,12 +24,11 @@ def withdraw(runner: Runner, keys: Iterable[str]) -> None:
 
 
 def publish(
-    runner: Runner, metrics: dict[str, object], scores: Mapping[str, Mapping[str, object]]
+    runner: Runner, metrics: dict[str, object], named: Mapping[str, object], prefixes: list[str]
 ) -> None:
-    """`scores` are by prefix, and empty for an average that was not scored this time."""
-    named = {prefixed(key, p): value for p, each in scores.items() for key, value in each.items()}
+    """`named` has the scores of those averages that were scored this time."""
     numbers = scalars(named)
-    earlier = {key for prefix in scores for key in published_keys(runner, prefix)}
+    earlier = {key for prefix in prefixes for key in published_keys(runner, prefix)}
     withdraw(runner, earlier - named.keys() - metrics.keys())
     for key, value in named.items():
         if key in numbers:
@@ -45,22 +39,8 @@ def publish(
         metrics.update(named)
     # A monitor would raise on a missing key, and a made-up score would count as a bad epoch.
     for owner, key, _ in strict_monitors(runner):
-        if any(has_prefix(key, prefix) for prefix in scores):
+        if any(has_prefix(key, prefix) for prefix in prefixes):
             if isinstance(owner, EarlyStoppingHook):
                 owner.strict = key in metrics
             else:
                 owner.need_val_args = key in metrics
-
-
-def publish_best(runner: Runner, result: Ranking, step: int) -> None:
-    numbers, texts = summary(result)
-    for backend in visual_backends(runner):
-        try:
-            # The local log holds validations, and tools would take this row for one.
-            if not isinstance(backend, LocalVisBackend):
-                backend.add_scalars(dict(numbers), step)
-                add_texts(backend.experiment, texts, step)
-        except Exception as error:  # Each backend has errors of its own.
-            runner.logger.warning(
-                f'{type(backend).__name__} refused the verdict: {one_line(error)}'
-            )

@@ -34,13 +34,13 @@ from mmavg.checkpoint.headers import Header, header_of, read_header
 from mmavg.integrations.mmengine import facts, internals
 from mmavg.integrations.mmengine.finding import NOT_RESUMABLE, find_resumable
 from mmavg.integrations.mmengine.loading import reading_safely, teach_loader
-from mmavg.training.run import Plan
+from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import is_remote
 from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import from_all_ranks, on_rank_zero
 from mmavg.workdir.metrics import Metrics, scalars
-from mmavg.workdir.record import RAW
+from mmavg.workdir.rows import RAW
 
 
 class StockAdoption(NamedTuple):
@@ -198,15 +198,15 @@ def resume_run(runner: Runner, loaded: Loaded) -> None:
 
 
 def resume_track(
-    runner: Runner, plan: Plan, loaded: Loaded, adoption: StockAdoption | None
+    runner: Runner, track: Track, loaded: Loaded, adoption: StockAdoption | None
 ) -> None:
-    track, state = plan.track, loaded.states.get(plan.prefix)
+    state = loaded.states.get(track.prefix)
     position = runner.epoch if track.by_epoch else runner.iter
     if state is not None and state.average:
         for warning in track.resume(state, position):
-            runner.logger.warning(plan.about(warning))
+            runner.logger.warning(track.about(warning))
         if track.averages:
-            runner.logger.info(plan.about(f'resumed an average of {track.n_averaged} samples.'))
+            runner.logger.info(track.about(f'resumed an average of {track.n_averaged} samples.'))
     elif adoption and loaded.stock and loaded.stock.steps:
         count = math.ceil(loaded.stock.steps / adoption.iterations_per_sample)
         average = {f'module.{name}': value for name, value in loaded.stock.average.items()}
@@ -214,6 +214,8 @@ def resume_track(
         sampled = [track.cadence.first, position]
         state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
         track.load(state, sampled, adoption.strict)
-        runner.logger.info(plan.about(f"took over the stock EMAHook's average of {count} samples."))
+        runner.logger.info(
+            track.about(f"took over the stock EMAHook's average of {count} samples.")
+        )
     elif state is None or next(track.cadence.steps(), position + 1) <= position:
-        runner.logger.warning(plan.about('the checkpoint has no average, so a new one starts.'))
+        runner.logger.warning(track.about('the checkpoint has no average, so a new one starts.'))

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import io
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 from mmengine.config import Config
 from mmengine.runner import Runner
+from torch import Tensor
 
 from mmavg.averaging.weights import Weights, swapped_in
 from mmavg.checkpoint.config_text import hook_configs, is_ours
-from mmavg.commands.combining import Average
-from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.annotations import Annotations, naming_unreadable_files
 from mmavg.integrations.mmengine.config import as_config, build_runner, join_ranks, without_strategy
 from mmavg.integrations.mmengine.host import RunnerHost, preparing_hooks
@@ -23,14 +20,15 @@ from mmavg.integrations.mmengine.internals import set_epoch, train_loader_settin
 from mmavg.integrations.mmengine.loading import reading_safely
 from mmavg.integrations.mmengine.passes import metrics_of
 from mmavg.integrations.mmengine.refresh import check_refreshable
-from mmavg.training.host import refreshed_statistics
+from mmavg.training.host import refreshed
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike
 from mmavg.utils.ranks import on_rank_zero
+from mmavg.utils.text import notices
 from mmavg.workdir.importer.logs import preference_of
 from mmavg.workdir.metrics import Metrics, Preference, scalars
-from mmavg.workdir.record import SEARCH_PREFIX
-from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of
+from mmavg.workdir.rows import SEARCH_PREFIX
+from mmavg.workdir.validation_id import digest, setup_of
 
 # They end the strong augmentation late in a run, and the statistics should see the same images.
 _PIPELINE_SWITCHES = ('PipelineSwitchHook', 'YOLOXModeSwitchHook')
@@ -49,9 +47,7 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
 
 
 @contextmanager
-def open_judge(
-    cfg: Config, trust: bool = False, splits: Sequence[str] = ()
-) -> Iterator[ConfigJudge]:
+def open_host(cfg: Config, trust: bool = False, splits: Sequence[str] = ()) -> Iterator[ConfigHost]:
     """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
     preference, cfg = preference_of(cfg), without_strategy(cfg)
     for name in (*_STOCK_HOOKS, 'visualization'):
@@ -74,9 +70,9 @@ def open_judge(
         for hook in dict.fromkeys(hooks):
             hook.before_run(runner)
         with _silent():
-            for each in annotations:
+            for each in annotations:  # This builds their loops, on all ranks together.
                 stack.enter_context(each.checked_against(runner))
-        yield ConfigJudge(runner, preference)
+        yield ConfigHost(runner, preference)
 
 
 def _silent() -> ContextManager[object]:
@@ -88,21 +84,17 @@ def require_split(cfg: Config, split: str) -> None:
         raise InputError(f'The config has no {split}_dataloader. Add one, with {split}_evaluator.')
 
 
-class ConfigJudge:
-    """It scores as a training does."""
+class ConfigHost(RunnerHost):
+    """It scores saved weights as a training would."""
 
     def __init__(self, runner: Runner, preference: Preference) -> None:
-        self.runner = runner
+        super().__init__(runner)
         self.preference = preference
-        self._host = RunnerHost(runner)
+        self.logger = notices
 
     def _loop(self, split: str) -> Any:
         with _silent():
             return getattr(self.runner, f'{split}_loop')
-
-    def measure(self) -> ValidationSetup:
-        self._loop('val')  # All ranks build it together.
-        return on_rank_zero(lambda: facts.measure(self.runner))
 
     def conditions(self, is_refreshed: bool) -> str:
         parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
@@ -111,28 +103,26 @@ class ConfigJudge:
 
     def score(self, weights: Weights, split: str = 'val') -> Metrics:
         with _silent(), swapped_in(self.runner.model, weights):
-            metrics = self._host.score(weights, SEARCH_PREFIX, split)
+            metrics = self.evaluate(weights, SEARCH_PREFIX, split)
         return on_rank_zero(lambda: scalars(metrics))
 
-    def refreshed(self, average: Average, batches: int) -> Average:
-        runner, source = self.runner, average.source
+    def statistics(
+        self, weights: Weights, batches: int, step: int, epoch: int | None
+    ) -> Mapping[str, Tensor]:
+        """BatchNorm's, for these weights on the training data as it was in that epoch."""
+        runner = self.runner
         if train_loader_setting(runner) is None:
             raise InputError('--update-bn needs a config with a train_dataloader.')
         check_refreshable(runner)
         with _silent():
-            set_epoch(runner, max(0, source.meta.get('epoch', runner.max_epochs) - 1))
+            set_epoch(runner, max(0, (runner.max_epochs if epoch is None else epoch) - 1))
         # Some models read these while they train, as YOLOX's preprocessor does.
         runner.message_hub.update_info_dict({'iter': 0, 'epoch': runner.epoch})
         for hook in runner.hooks:
             if type(hook).__name__ in _PIPELINE_SWITCHES:
                 hook.before_train_epoch(runner)
-        with swapped_in(runner.model, average.weights):
-            found = refreshed_statistics(
-                self._host, average.weights, batches, average.info.step or 0
-            )
-        weights = copy.copy(source.weights)
-        weights.update({n: t.to(weights[n]) for n, t in found.tensors.items() if n in weights})
-        return Average(replace(source, weights=weights), replace(average.info, update_bn=batches))
+        with swapped_in(runner.model, weights):
+            return refreshed(self, weights, batches, step).tensors
 
     def annotation_files(self, split: str) -> list[str]:
         cfg = self.runner.cfg

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 from mmengine.config import Config
@@ -22,14 +22,11 @@ from mmavg.integrations.mmengine.config import (
     check_safe_loading,
 )
 from mmavg.integrations.mmengine.driver import keep_record
-from mmavg.integrations.mmengine.finding import NOT_RESUMABLE, find_resumable
+from mmavg.integrations.mmengine.finding import NOT_RESUMABLE
 from mmavg.integrations.mmengine.resuming import resume_newest
-from mmavg.integrations.mmengine.schedules.constant_lr import (
-    SameScheduleHook,
-    fraction_saved_in,
-    hold_lr,
-)
+from mmavg.integrations.mmengine.schedules.constant_lr import hold_lr
 from mmavg.integrations.mmengine.schedules.phase import add_swa_phase, phase_settings
+from mmavg.integrations.mmengine.schedules.phase_hook import SamePhaseHook
 from mmavg.utils.errors import InputError, check_int
 from mmavg.utils.files import locked
 
@@ -54,7 +51,7 @@ def train(args: argparse.Namespace) -> None:
         with lock:
             runner = build_runner(cfg)
             keep_record(runner)
-            runner.register_hook(SameScheduleHook())
+            runner.register_hook(SamePhaseHook())
             if source == 'auto':
                 resume_newest(runner)
             runner.train_loop  # noqa: B018 - MMEngine builds it before the validation's data set.
@@ -80,7 +77,7 @@ def _with_flags(cfg: Config, args: argparse.Namespace) -> Config:
             )
         cfg.auto_scale_lr.enable = True
     if args.hold_lr or args.hold_fraction is not None:
-        cfg = hold_lr(cfg, _fraction_to_hold(cfg, args))
+        cfg = hold_lr(cfg, args.hold_fraction)
     if args.average:
         add_auto_average(cfg)
     cfg = _apply_phase(cfg, args)
@@ -106,19 +103,6 @@ def _source(cfg: Config, args: argparse.Namespace) -> str | None:
     if args.resume or not cfg.get('resume'):
         return args.resume
     return cfg.resume if isinstance(cfg.resume, str) else cfg.get('load_from') or 'auto'
-
-
-def _fraction_to_hold(cfg: Config, args: argparse.Namespace) -> float | None:
-    """Without --hold-fraction, a resumed run keeps its own."""
-
-    source = None if args.hold_fraction is not None or args.swa_from else _source(cfg, args)
-    with suppress(InputError):  # The resume itself says what is wrong with its checkpoint.
-        if source == 'auto':
-            source = find_resumable(Path(cfg.work_dir))
-        if source:
-            path = Path(source).expanduser()
-            return fraction_saved_in(read_checkpoint(path, trust=args.trust_checkpoints, lazy=True))
-    return args.hold_fraction
 
 
 def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:

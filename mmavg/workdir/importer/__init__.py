@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Dict, Sequence
+from typing import Any, Callable, Dict, Sequence
 
 from mmavg.checkpoint.format import AveragedInfo
 from mmavg.checkpoint.headers import Header, read_header
@@ -16,31 +16,44 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint
 from mmavg.workdir import checkpoints
 from mmavg.workdir.importer import starts
-from mmavg.workdir.importer.logs import Log, log_folders, read_log
-from mmavg.workdir.record import (
+from mmavg.workdir.importer.logs import Log, log_folders, logged_setup, read_log
+from mmavg.workdir.importer.progress import logged_milestone
+from mmavg.workdir.record import RunRecord, read_record, upgraded
+from mmavg.workdir.rows import (
+    MMENGINE_EMA,
     RAW,
     SEARCH_PREFIX,
-    STOCK_EMA,
     UNPREFIXED,
     File,
     Row,
-    RunRecord,
     Start,
     Validation,
     parse_rows,
-    read_record,
 )
 
 Headers = Dict[Path, Header]
 
 
-def load_record(folder: Path) -> RunRecord:
+def load_record(folder: Path, exists_remotely: Callable[[str], bool] | None = None) -> RunRecord:
     """All that is known of a work dir, with only the files that exist."""
     if not folder.is_dir():
         raise InputError(f'The folder {folder} does not exist. Check the path.')
     record = read_record(folder)
     complete(record)
-    return record.on_disk()
+    record = replace(upgraded(record), exists_remotely=exists_remotely).on_disk()
+    start = record.latest
+    if start and all(row.start != start.id for row in record.milestones):
+        record.add(*filter(None, [logged_milestone(record, start)]))
+    return record
+
+
+def with_logged_setups(record: RunRecord) -> RunRecord:
+    """A copy in which a start that did not note what it validated on has that from its config."""
+    starts = {
+        key: replace(start, setup=start.setup or logged_setup(record.folder, start.log))
+        for key, start in record.starts.items()
+    }
+    return replace(record, starts=starts)
 
 
 def of_newest_run(paths: Sequence[Path], folder: Path) -> list[Path]:
@@ -156,7 +169,7 @@ class _Files:
         ):
             self._scored_steps.add(place)
             row = Validation(file.start, *place, file.metrics, None, file.iteration, file.label)
-            self._record.add(replace(row, yardstick=file.yardstick))
+            self._record.add(replace(row, validation_id=file.validation_id))
             if file.tag in UNPREFIXED:
                 self._scores[file.start, file.step] = self._record.validations[-1]
 
@@ -172,7 +185,7 @@ class _Files:
         file = File(start.id, start.run, prefix, info.step, '', '', None, info.label, info.metrics)
         self._add_validation(file)
         if best and all((start.run, t, best['step']) not in self._scored_steps for t in UNPREFIXED):
-            tag, scores = STOCK_EMA if self._has_stock_ema else RAW, {best['key']: best['score']}
+            tag, scores = MMENGINE_EMA if self._has_stock_ema else RAW, {best['key']: best['score']}
             self._add_validation(
                 File(start.id, start.run, tag, best['step'], '', '', metrics=scores)
             )
@@ -215,7 +228,7 @@ class _Files:
         start = next(
             (s for s in reversed(candidates) if (s.id, step) in self._scores), candidates[-1]
         )
-        tag = STOCK_EMA if header.stock_ema else RAW
+        tag = MMENGINE_EMA if header.stock_ema else RAW
         file = File(start.id, start.run, tag, step, '', '', header.iteration)
         row = self._scores.get((start.id, step)) if is_at_its_end else None
         if row is None and is_at_its_end:  # Known only from a hook's file, maybe a later start's.
@@ -225,7 +238,7 @@ class _Files:
             row = next((v for v in of_run if v and v.epoch is None and v.iteration is None), None)
         if row is None or (row.iteration and row.iteration == header.iteration):
             return file  # The record joins it to its scores.
-        return replace(file, tag=row.tag, metrics=row.metrics, yardstick=row.yardstick)
+        return replace(file, tag=row.tag, metrics=row.metrics, validation_id=row.validation_id)
 
     def _position(self, path: Path, header: Header, unit: str) -> tuple[int, bool]:
         """The step that the meta gives, and whether the file was saved at that step's end."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Iterable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from mmavg.checkpoint.config_text import Settings, type_name
 from mmavg.checkpoint.headers import Header
+from mmavg.utils.text import notices
 from mmavg.workdir.importer.logs import Log, LoggedValidation
 from mmavg.workdir.metrics import Metrics
 
@@ -35,11 +36,15 @@ def true_steps(log: Log, by_epoch: bool, headers: Sequence[Header]) -> list[int]
     loop = log.settings.get('train_cfg') or {}
     saved = sorted({header.iteration for header in headers if header.iteration})
     plans = [_planned(loop)] if loop else []
-    for plan in (*plans, saved, *_regular_plans(log.validations, begun, saved)):
+    for plan in (*plans, saved):
         steps = _placed(log.validations, (step for step in plan if step > begun))
         if steps is not None:
             return steps
-    return [row.before.iteration if row.before else 0 for row in log.validations]
+    notices.warning(
+        f'The log in {log.folder} does not say at which iterations it validated, so its scores '
+        'are left out. `mmavg search` can score the checkpoints.'
+    )
+    return []
 
 
 def _epoch_of(row: LoggedValidation, log: Log, headers: Sequence[Header]) -> int:
@@ -59,19 +64,6 @@ def _planned(loop: Settings) -> Iterator[int]:
         interval = [value for milestone, value in intervals if milestone <= step + 1][-1]
         if step % interval == 0 or step == last:
             yield step
-
-
-def _regular_plans(
-    rows: Sequence[LoggedValidation], begun: int, saved: list[int]
-) -> Iterator[Iterable[int]]:
-    """Every interval that could fit the first validation, those of the checkpoints first."""
-    low = rows[0].before.iteration if rows[0].before else 0
-    high = rows[0].after.iteration if rows[0].after else max([low, *saved]) + 1
-    intervals = range(max(1, low - begun), high + 1)
-    for interval in sorted(
-        intervals, key=lambda each: -sum(step % each == 0 for step in saved[:9])
-    ):
-        yield range(interval, 1 << 40, interval)
 
 
 def _placed(rows: Sequence[LoggedValidation], plan: Iterator[int]) -> list[int] | None:

@@ -22,7 +22,7 @@ from mmavg.utils.files import fingerprint, is_remote
 from mmavg.utils.text import format_size
 from mmavg.workdir.checkpoints import STOCK_SERIES
 from mmavg.workdir.metrics import Metrics, Preference, infer_rule
-from mmavg.workdir.record import json_rows
+from mmavg.workdir.rows import json_rows
 from mmavg.workdir.validation_id import ValidationSetup, setup_of
 
 MAX_LOG_BYTES = 4 * 10**9
@@ -30,9 +30,7 @@ _TIMES = ('time', 'data_time')
 _MAX_RATES = 4000
 
 
-class Progress(NamedTuple):
-    """A training row."""
-
+class TrainingRow(NamedTuple):
     iteration: int
     epoch: int | None
     rate: float | None
@@ -42,8 +40,8 @@ class Progress(NamedTuple):
 class LoggedValidation:
     step: int  # 0 in an iteration-based loop, unless LoggerHook was told otherwise.
     metrics: Metrics
-    before: Progress | None
-    after: Progress | None = None
+    before: TrainingRow | None
+    after: TrainingRow | None = None
 
 
 @dataclass
@@ -52,8 +50,8 @@ class Log:
     folder: Path | None = None
     settings: Settings = field(default_factory=dict)
     validations: list[LoggedValidation] = field(default_factory=list)
-    progress: list[Progress] = field(default_factory=list)  # Thinned out in a long log.
-    resumed: Progress | None = None
+    progress: list[TrainingRow] = field(default_factory=list)  # Thinned out in a long log.
+    resumed: TrainingRow | None = None
     epoch_length: int | None = None
     prefixes: set[str] = field(default_factory=set)
     stock_ema: bool = False
@@ -183,7 +181,7 @@ def _read_scalars(path: Path, log: Log) -> None:
             rate = row.get('base_lr', next((row[key] for key in row if _is_rate(key)), None))
             if ('iter' in row or rate is not None) and not row.keys().isdisjoint(('loss', *_TIMES)):
                 epoch = int(row['epoch']) if 'epoch' in row else None
-                latest = Progress(int(row.get('iter', step)), epoch, rate)
+                latest = TrainingRow(int(row.get('iter', step)), epoch, rate)
                 while waiting:
                     waiting.pop().after = latest
                 if count % stride == 0:
@@ -228,7 +226,7 @@ def _read_preamble(path: Path, log: Log) -> None:
                 log.epoch_length = int(match[1]) if match else None
                 break
             if match := re.search(r'resumed epoch: (\d+), iter: (\d+)', line):
-                log.resumed = Progress(int(match[2]), int(match[1]), None)
+                log.resumed = TrainingRow(int(match[2]), int(match[1]), None)
             stage = line.strip() if re.fullmatch(r'\w+:\s*', line) else stage
             ema_hooks += stage == 'before_train:' and bool(re.match(r'\(.*\) EMAHook\b', line))
             our_ema_hooks += bool(re.search(r'EMAHook \(\S+\): .*the average goes to', line))

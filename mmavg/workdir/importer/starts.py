@@ -4,32 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Mapping
 
-from mmavg.checkpoint.headers import Header, logged_histories, read_header
-from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.checkpoint.headers import Header, read_header
 from mmavg.workdir import checkpoints
 from mmavg.workdir.importer import log_repair
-from mmavg.workdir.importer.logs import Log, Progress, logged_setup, preference_of
+from mmavg.workdir.importer.logs import Log, TrainingRow, logged_setup, preference_of
 from mmavg.workdir.metrics import Metrics, has_prefix, prefixed, unprefixed
-from mmavg.workdir.record import (
+from mmavg.workdir.record import RunRecord, time_of
+from mmavg.workdir.rows import (
+    MMENGINE_EMA,
     RAW,
-    STOCK_EMA,
     TRAINING,
     UNPREFIXED,
     File,
-    RunRecord,
     Start,
     Validation,
     parse_rows,
-    time_of,
 )
-
-_HISTORY_LIMIT = 1_000_000  # Beyond it, MMEngine drops a history's oldest values.
 
 
 def is_imported(start: Start) -> bool:
-    return start.setup is None and start.measure is None
+    return start.old_setup is None and start.setup is None
 
 
 def saver_of(record: RunRecord, header: Header) -> Start | None:
@@ -124,11 +120,11 @@ def _import_log(record: RunRecord, log: Log, headers: Mapping[Path, Header]) -> 
     inherited = [(v.step, _as_logged(v)) for v in record.history(start) if v.start != start.id]
     earlier = [metrics for step, metrics in inherited if step < start.step]
     boundary = {k: v for step, each in inherited if step == start.step for k, v in each.items()}
-    known = {(v.tag, v.step) for v in record.validations if v.start == start.id and not v.closing}
+    known = {(v.tag, v.step) for v in record.validations if v.start == start.id and not v.is_final}
     scores = log_repair.true_scores(log, earlier, boundary, list(own.values()))
     for step, logged in zip(steps, scores):
         for prefix, metrics in _by_prefix(logged, prefixes).items():
-            tag = prefix or (STOCK_EMA if stock else RAW)
+            tag = prefix or (MMENGINE_EMA if stock else RAW)
             epoch, iteration = (step, None) if by_epoch else (None, step)
             if (tag, step) not in known:
                 record.add(Validation(start.id, start.run, tag, step, metrics, epoch, iteration))
@@ -172,12 +168,12 @@ def _start_of(
     if parent is not None:
         start = replace(start, run=parent.run, parent=parent.id, step=step)
     if orphan is not None:
-        return replace(start, yardstick=orphan.yardstick)
+        return replace(start, validation_id=orphan.validation_id)
     if (relative := parent or child) is None:
         return start
     ours, theirs = (logged_setup(record.folder, each.log) for each in (start, relative))
-    is_alike = not ours.differences(relative.measure or theirs)
-    return replace(start, yardstick=relative.yardstick if is_alike else log.name)
+    is_alike = not ours.differences(relative.setup or theirs)
+    return replace(start, validation_id=relative.validation_id if is_alike else log.name)
 
 
 def _parent_of(
@@ -206,26 +202,15 @@ def _parent_of(
 
 
 def _latest_ancestor(own: Mapping[Path, Header], headers: Mapping[Path, Header]) -> Header | None:
-    """The newest checkpoint of another start that lies on the way to these."""
-    path = min(
-        own, key=lambda each: (not own[each].last_timing, own[each].iteration or 0), default=None
+    """The newest checkpoint of an earlier start that may lie on the way to these."""
+    first = min(own.values(), key=lambda each: each.iteration or 0, default=None)
+    earlier = (
+        header
+        for header in headers.values()
+        if first and header.log and header.log < first.log and header.seed == first.seed
+        if (header.iteration or 0) < (first.iteration or 0)
     )
-    others = [h for p, h in headers.items() if p not in own and h.log]
-    if path is None or not others:
-        return None
-    first = own[path]
-    timings: Sequence[float] = ()
-    if first.last_timing is not None:
-        timings = logged_histories(read_checkpoint(path, lazy=True))['train/time']
-
-    def leads_there(header: Header) -> bool:
-        if header.last_timing is not None and 0 < len(timings) < _HISTORY_LIMIT:
-            count, duration = header.last_timing
-            return count <= len(timings) and timings[count - 1] == duration
-        is_earlier = (header.iteration or 0) < (first.iteration or 0) and header.log < first.log
-        return is_earlier and header.seed == first.seed
-
-    return max(filter(leads_there, others), key=lambda each: each.iteration or 0, default=None)
+    return max(earlier, key=lambda each: each.iteration or 0, default=None)
 
 
 def _as_logged(row: Validation) -> Metrics:
@@ -237,7 +222,7 @@ def _first_step(log: Log, by_epoch: bool, steps: list[int], own: list[Header]) -
     """The step that a start went on from, or where the log does not say, the latest possible."""
     if log.resumed is not None:
         return (log.resumed.epoch or 0) if by_epoch else log.resumed.iteration
-    positions: list[Progress | Header] = [*log.progress[:1], *own]
+    positions: list[TrainingRow | Header] = [*log.progress[:1], *own]
     known = [each.epoch if by_epoch else each.iteration for each in positions]
     return max(0, min([*filter(None, known), *steps[:1]], default=0) - 1)
 

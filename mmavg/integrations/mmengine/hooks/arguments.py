@@ -42,16 +42,6 @@ def refuse_together(given: Collection[str], *spellings: str) -> None:
         raise InputError(f'{" and ".join(both)} set the same thing. Give only one of them.')
 
 
-def check_begin(begin: float) -> float:
-    is_count = isinstance(begin, int) and not isinstance(begin, bool) and begin >= 0
-    if not is_count and not (isinstance(begin, float) and 0 <= begin < 1):
-        raise InputError(
-            'begin must be a whole number of epochs or iterations to leave out, such as 8, or '
-            f'a share of the run below 1, such as 0.75, not {begin!r}.'
-        )
-    return begin
-
-
 def check_device(device: Any) -> Any:
     """Only the spelling: a config must stay usable for testing on a machine without the device."""
     try:

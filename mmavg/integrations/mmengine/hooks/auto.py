@@ -6,13 +6,11 @@ import torch
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Power
-from mmavg.averaging.model import resolve_device
-from mmavg.checkpoint.format import TrackState
 from mmavg.integrations.mmengine import facts
-from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.training.cadence import ThinningCadence
-from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Track, WidthsTrack
+from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, WidthsTrack
 from mmavg.utils.errors import InputError, check_int
 
 
@@ -23,6 +21,8 @@ class AutoAverageHook(AveragingHook):
     Args:
         budget: The most validation passes to spend on that.
     """
+
+    track_type = WidthsTrack
 
     def __init__(
         self,
@@ -50,14 +50,7 @@ class AutoAverageHook(AveragingHook):
         )
         self.budget = check_int('budget', budget, 0)
 
-    def _make_track(self, runner: Runner, saved: TrackState | None) -> Track:
+    def _as_given(self, runner: Runner) -> Sampling:
         accumulation = facts.accumulation(runner)
-        return WidthsTrack(
-            runner.model,
-            self.method,
-            ThinningCadence(1, 1, runner.max_iters, accumulation, min(OTHER_WIDTHS)),
-            by_epoch=False,
-            device=resolve_device(self.device),
-            copy=self.copy,
-            budget=self.budget,
-        )
+        cadence = ThinningCadence(1, 1, runner.max_iters, accumulation, min(OTHER_WIDTHS))
+        return Sampling(self.method, self.mode, False, 0, cadence)

@@ -18,9 +18,8 @@ from mmavg.integrations.mmengine.driver import RecordHook
 from mmavg.integrations.mmengine.hooks import arguments
 from mmavg.integrations.mmengine.hooks.evaluation import build_eval_hook
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedules.schedulers import all_schedulers
-from mmavg.training.cadence import Cadence
-from mmavg.training.run import Plan
+from mmavg.integrations.mmengine.schedulers import all_schedulers
+from mmavg.training.cadence import Cadence, check_begin
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, check_bool, check_choice, check_int, check_prefix
 from mmavg.workdir.metrics import AUTO, Preference, has_prefix
@@ -41,7 +40,9 @@ class Sampling:
 class AveragingHook(RecordHook):
     """Averages with `method`, a `Method` or its config. docs/reference.md has the rest."""
 
+    track_type = Track
     min_samples = 1
+    budget = 0
     fits_the_run = False  # Whether the arguments leave the timing or the method to the hook.
 
     def __init__(
@@ -66,7 +67,7 @@ class AveragingHook(RecordHook):
         arguments.refuse_unknown(type(self), unknown)
         self.method = Uniform() if method is None else arguments.build_method(method)
         self.by_epoch = check_bool('by_epoch', by_epoch)
-        self.begin = arguments.check_begin(begin)
+        self.begin = check_begin(begin)
         self.interval = check_int('interval', interval, 1)
         self.mode = check_choice('mode', mode, MODES)
         self.copy = check_patterns(copy)
@@ -83,28 +84,15 @@ class AveragingHook(RecordHook):
     @property
     def averaged_model(self) -> AveragedModel | None:
         """None before the first sample."""
-        return next(iter(self.plan.track.averages), None) if self.plan else None
+        return next(iter(self.track.averages), None) if self.track else None
 
     @property
     def n_averaged(self) -> int:
-        return self.plan.track.n_averaged if self.plan else 0
+        return self.track.n_averaged if self.track else 0
 
-    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan:
-        scoring = self.eval_hook
-        own = Preference(scoring.save_best or 'auto', scoring.rule) if scoring else AUTO
-        return Plan(
-            type(self).__name__,
-            self.prefix,
-            self._make_track(runner, resumed.get(self.prefix)),
-            facts.with_direction(runner, own),
-            scores=scoring is not None,
-            keeps_best=scoring is not None and scoring.save_best is not None,
-            max_keep=self.max_keep_ckpts,
-            interval=scoring.interval if scoring else 1,
-        )
-
-    def _make_track(self, runner: Runner, saved: TrackState | None) -> Track:
+    def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track:
         # An average that began with fixed settings keeps them, whichever release began it.
+        saved = resumed.get(self.prefix)
         fixed = saved if saved and saved.sampled and not saved.is_fitted else None
         if not self.fits_the_run:
             sampling = self._as_given(runner)
@@ -115,14 +103,24 @@ class AveragingHook(RecordHook):
                 f'{type(self).__name__} has by_epoch=True, but the training loop counts '
                 'iterations. Set by_epoch=False, and give begin and interval in iterations.'
             )
-        return Track(
+        scoring = self.eval_hook
+        asked = Preference(scoring.save_best or 'auto', scoring.rule) if scoring else AUTO
+        return self.track_type(
             runner.model,
             **vars(sampling),
             device=resolve_device(self.device),
             copy=self.copy,
             min_samples=self.min_samples,
             update_bn=self.update_bn,
+            budget=self.budget,
             is_fitted=self.fits_the_run and not fixed,
+            name=type(self).__name__,
+            prefix=self.prefix,
+            asked=facts.with_direction(runner, asked),
+            is_scored=scoring is not None,
+            eval_interval=scoring.interval if scoring else 1,
+            keeps_best=scoring is not None and scoring.save_best is not None,
+            max_keep=self.max_keep_ckpts,
         )
 
     def _as_given(self, runner: Runner) -> Sampling:
@@ -166,17 +164,17 @@ class AveragingHook(RecordHook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: object = None
     ) -> None:
-        if self.plan and not self.plan.track.by_epoch:
+        if self.track and not self.track.by_epoch:
             self._sample(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if self.plan and self.plan.track.by_epoch:
+        if self.track and self.track.by_epoch:
             self._sample(runner, runner.epoch + 1)
 
     def _sample(self, runner: Runner, step: int) -> None:
-        if not (self.plan and self.run and self.run.sample(self.plan, step)):
+        if not (self.track and self.averager and self.averager.sample(self.track, step)):
             return
-        if self.write_back and self.plan.track.is_ready:
-            self.plan.track.averages[0].copy_to(runner.model)
+        if self.write_back and self.track.is_ready:
+            self.track.averages[0].copy_to(runner.model)
             for optimizer in facts.optimizers(runner) if self.reset_optimizer else ():
                 optimizer.state.clear()

@@ -21,8 +21,7 @@ from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.integrations.mmengine.resuming import StockAdoption
 from mmavg.training.cadence import Cadence
-from mmavg.training.run import Plan
-from mmavg.training.tracks import DEFAULT_WIDTH
+from mmavg.training.tracks import DEFAULT_WIDTH, Track
 from mmavg.utils.errors import InputError, check_between, check_bool, check_choice, check_int
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
@@ -31,7 +30,6 @@ _WARM_UPS = {
     'ExpMomentumEMA': (ExpMomentum, 2000),
 }
 _METHOD_ARGUMENTS = ('momentum', 'half_life', 'sigma_rel', 'ema_type')
-_MOST_OF_THE_FIRST_SAMPLE = 0.05
 
 
 @HOOKS.register_module()
@@ -144,40 +142,15 @@ class EMAHook(AveragingHook):
         """Iterations between samples."""
         return cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
 
-    def make_plan(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Plan:
-        plan = super().make_plan(runner, resumed)
-        spacing = self._spacing(runner, plan.track.cadence)
-        method, samples = plan.track.method, plan.track.cadence.count
-        if isinstance(method, Exponential) and (
-            warning := self._useless_momentum(method, samples, spacing)
-        ):
-            runner.logger.warning(plan.about(warning))
-        self.adoption = StockAdoption(spacing, self.strict_load)
-        return plan
-
-    def _useless_momentum(self, method: Exponential, samples: int, spacing: int) -> str | None:
-        advice = (
+    def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track:
+        track = super().make_track(runner, resumed)
+        spacing = self._spacing(runner, track.cadence)
+        track.momentum_remedy = (
             'Leave out the arguments about the method, so that it fits the run, or set '
-            f'half_life={max(1, samples * spacing // 20)}.'
+            f'half_life={max(1, track.cadence.count * spacing // 20)}.'
         )
-        if method.momentum > 0.5:
-            if self.half_life is None:
-                advice = (
-                    f'For a decay of {method.momentum:g}, set momentum={1 - method.momentum:g}.'
-                )
-            return (
-                f'each new sample has the weight {method.momentum:g}, so almost nothing is '
-                f'averaged. {advice}'
-            )
-        first_share = 1.0
-        for n_averaged in range(1, samples):
-            first_share *= 1 - method.weight(n_averaged)
-            if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
-                return None
-        return (
-            f'with momentum={method.momentum:g}, the first of {samples} samples will still make '
-            f'up {first_share:.0%} of the average when training ends. {advice}'
-        )
+        self.adoption = StockAdoption(spacing, self.strict_load)
+        return track
 
 
 def _check_ema_type(ema_type: str | type, given: list[str]) -> str:

@@ -1,8 +1,8 @@
 """MMEngine's learning rates for averaging: the SWA phase, and the held rate."""
 
+from mmavg.integrations.mmengine.schedulers import ConstantSWALR, CyclicSWALR
 from mmavg.integrations.mmengine.schedules.constant_lr import hold_lr
 from mmavg.integrations.mmengine.schedules.phase import add_swa_phase
 from mmavg.integrations.mmengine.schedules.phase_hook import SWAPhaseHook
-from mmavg.integrations.mmengine.schedules.schedulers import ConstantSWALR, CyclicSWALR
 
 __all__ = ['ConstantSWALR', 'CyclicSWALR', 'SWAPhaseHook', 'add_swa_phase', 'hold_lr']

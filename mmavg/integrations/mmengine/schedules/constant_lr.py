@@ -1,37 +1,28 @@
-"""Holding a config's learning rate after its warm-up, so that the average replaces the decay."""
+"""Keeping the learning rate constant after its warm-up, so that the average replaces the decay."""
 
 from __future__ import annotations
 
 import copy
-import math
-import re
+from contextlib import ExitStack
 from typing import Any, Mapping
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
-from mmengine.logging import print_log
 from mmengine.runner import Runner
 
-from mmavg.checkpoint.config_text import Settings, parse_settings, type_name
+from mmavg.checkpoint.config_text import Settings, saved_settings
 from mmavg.checkpoint.format import Checkpoint
-from mmavg.integrations.mmengine import internals
+from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.config import add_auto_average
-from mmavg.integrations.mmengine.schedules.phase import as_list, is_per_optimizer, phase_settings
-from mmavg.training.constant_lr import DEFAULT_FRACTION
-from mmavg.utils.errors import InputError, check_fraction
+from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
+from mmavg.training.learning_rate import constant_lr, saved_state
+from mmavg.utils.errors import check_fraction
 
-# In the config, and so in every checkpoint of the run: the fraction that is held, or True for 1.
+_STATE_KEY = 'mmavg_constant_lr'  # In a checkpoint's meta.
+# In a config that release 0.1 dumped: its schedule is constant already, at this fraction.
 _MARK = 'lr_is_held'
-_DECAYS = {
-    'CosineAnnealing',
-    'CosineRestart',
-    'Exponential',
-    'MultiStep',
-    'Poly',
-    'ReduceOnPlateau',
-    'Step',
-}
-_BY_HAND = 'Take the decay out of the config yourself, and pass --average in place of --hold-lr.'
+_FLAG = '--hold-fraction {}'
 
 
 def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
@@ -40,144 +31,98 @@ def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
     An SWA phase and the schedules of other values stay.
 
     Args:
-        fraction: The share of the config's highest rate to hold. The default is half, or what a
-            config that is held already has.
+        cfg: The config, or its settings.
+        fraction: The share of the highest rate to hold. The default is half, or what the config or
+            a resumed run has already.
     """
     cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
-    before = fraction_in(cfg)
-    if fraction is None:
-        fraction = before or DEFAULT_FRACTION
-    fraction = check_fraction('The fraction to hold', fraction)
-    stepper = (cfg.get('default_hooks') or {}).get('param_scheduler') or {}
-    if 'type' in stepper and type_name(stepper) != 'ParamSchedulerHook':
-        raise InputError(
-            f'--hold-lr cannot change the rates that {type_name(stepper)} sets. {_BY_HAND}'
-        )
-    old: Any = cfg.get('param_scheduler')
-    wrapper = cfg.get('optim_wrapper') or {}
-    scale, loop = fraction / (before or 1), cfg.get('train_cfg') or {}
-    if is_per_optimizer(old):
-        cfg.param_scheduler = {
-            name: _held(each, wrapper.get(name) or {}, scale, loop) for name, each in old.items()
-        }
-    else:
-        cfg.param_scheduler = _held(old, wrapper, scale, loop) or None
-    cfg[_MARK] = fraction
     add_auto_average(cfg)
+    share = True if fraction is None else check_fraction('The fraction to hold', fraction)
+    if cfg.get(_MARK):
+        constant_lr(share, {'held': float(cfg[_MARK])}, _FLAG)
+    elif fraction is not None or 'constant_lr' not in cfg.default_hooks:
+        cfg.default_hooks.constant_lr = dict(type='mmavg.ConstantLRHook', hold_lr=share)
     return cfg
 
 
-def fraction_in(cfg: Config | Settings) -> float | None:
-    """The share of the highest rate that a config holds, if it is held."""
-    held = cfg.get(_MARK)
-    return float(held) if held and isinstance(held, (int, float)) else None
+@HOOKS.register_module()
+class ConstantLRHook(Hook):
+    """What `hold_lr` adds to a config. The schedulers go on, but only their peak is used."""
 
+    priority = 20  # After the toolboxes' hooks that set a rate, and before SWAPhaseHook.
 
-def fraction_saved_in(checkpoint: Checkpoint) -> float | None:
-    return fraction_in(_saved_settings(checkpoint))
-
-
-def _saved_settings(checkpoint: Checkpoint) -> Settings:
-    text = (checkpoint.get('meta') or {}).get('cfg')
-    return parse_settings(text) if isinstance(text, str) else {}
-
-
-def hold_flags(cfg: Config | Settings) -> list[str]:
-    """Those that the config was made with."""
-    held = fraction_in(cfg)
-    if held is None:
-        return []
-    return ['--hold-lr'] if held == DEFAULT_FRACTION else ['--hold-fraction', f'{held}']
-
-
-def _held(schedulers: Any, wrapper: Settings, scale: float, loop: Settings) -> list[Settings]:
-    """The schedulers that stay. The optimizer's rate becomes the highest that the rest allow."""
-    # Several optimizers may share one list of schedulers.
-    wrappers = [each for each in (wrapper, *wrapper.values()) if isinstance(each, Mapping)]
-    optimizers = [each['optimizer'] for each in wrappers if each.get('optimizer')]
-    kept = []
-    for scheduler in as_list(schedulers):
-        if _is_decay(scheduler, optimizers[0].get('lr') if optimizers else None, loop):
-            print_log(f'--hold-lr leaves out {type_name(scheduler)}.', 'current')
-            scale *= _first_factor(scheduler)
-        else:
-            kept.append(scheduler)
-    for optimizer in (optimizers or [{}]) if scale != 1 else ():
-        if 'lr' not in optimizer:
-            raise InputError('To hold a part of the rate, set lr in optim_wrapper.optimizer.')
-        optimizer['lr'] *= scale
-    return kept
-
-
-def _shape(scheduler: Mapping[str, Any]) -> str:
-    return re.sub('(LR|LRRatio|ParamScheduler)$', '', type_name(scheduler))
-
-
-def _first_factor(decay: Mapping[str, Any]) -> float:
-    """By how much a decay lowers the rate from the very first iteration on."""
-    if type_name(decay) == 'EndAtEpoch':
-        return _first_factor(decay['scheduler'])
-    if decay.get('begin', 0) > 0:
-        return 1
-    return {
-        'Constant': decay.get('factor', 1 / 3),
-        'Linear': decay.get('start_factor', 1 / 3),
-        'MultiStep': decay.get('gamma', 0.1) ** list(decay.get('milestones', ())).count(0),
-        'CosineRestart': min(1, max(decay.get('restart_weights', [1]))),
-    }.get(_shape(decay), 1)
-
-
-def _is_decay(scheduler: Mapping[str, Any], lr: float | None, loop: Settings) -> bool:
-    name = type_name(scheduler)
-    if name == 'EndAtEpoch':
-        return _is_decay(scheduler['scheduler'], lr, loop)
-    sets_another_value = name.endswith(('Momentum', 'WeightDecay'))
-    if sets_another_value or scheduler.get('param_name', 'lr') != 'lr':
-        return False
-    if name.endswith(('SWALR', 'WarmupLR')):
-        return False
-    shape = _shape(scheduler)
-    if shape == 'Linear':
-        return scheduler.get('start_factor', 1 / 3) >= scheduler.get('end_factor', 1)
-    if shape == 'Constant':  # A warm-up comes first, and ends before the run does.
-        length = loop.get('max_epochs' if scheduler.get('by_epoch', True) else 'max_iters')
-        return scheduler.get('begin', 0) > 0 or scheduler.get('end', math.inf) >= (
-            length or math.inf
-        )
-    if shape not in _DECAYS or _rises(scheduler, lr):
-        raise InputError(f'--hold-lr cannot tell which rate of {name} to hold. {_BY_HAND}')
-    return True
-
-
-def _rises(scheduler: Mapping[str, Any], lr: float | None) -> bool:
-    """A cosine towards a higher rate is the first half of a cycle, as in MMDetection3D."""
-    factors = [scheduler.get('gamma'), scheduler.get('eta_min_ratio')]
-    if lr:
-        factors.append((scheduler.get('eta_min') or 0) / lr)
-    return any(factor is not None and factor > 1 for factor in factors)
-
-
-class SameScheduleHook(Hook):
-    """Stops a resume that adds or drops `--hold-lr`, or that drops `--swa`.
-
-    MMEngine restores schedulers by position, so a decay would start late, or a low rate be held.
-    """
-
-    priority = 'HIGHEST'
+    def __init__(self, hold_lr: bool | float = True) -> None:
+        self.hold_lr = hold_lr
+        self._constant = constant_lr(hold_lr)
+        self._loaded: Mapping[str, Any] | None = None
+        self._phase_begin: int | None = None
+        self._step_hooks = ExitStack()
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
-        saved = _saved_settings(checkpoint) if internals.will_resume(runner) else {}
-        flags = hold_flags(saved)
-        if saved and flags != hold_flags(runner.cfg):
-            how = 'with' if flags else 'without'
-            raise InputError(
-                f'The run was trained {how} {" ".join(flags) or "--hold-lr"}, so resume it {how} '
-                'that flag. To change the schedule, start from its weights: --cfg-options '
-                'load_from=CKPT, in a new work dir.'
-            )
-        phase = saved.get('train_cfg') and phase_settings(Config(saved))
-        if phase and not phase_settings(runner.cfg):
-            raise InputError(
-                f'The run was trained with --swa {phase["epochs"]}, so resume it with that flag, '
-                'or with a higher number.'
-            )
+        self._loaded = _state_in(checkpoint)
+        if self._loaded and self._loaded['held'] and runner.param_schedulers:
+            _keep_those_saved(runner.param_schedulers, checkpoint.get('param_schedulers'))
+
+    def before_train(self, runner: Runner) -> None:
+        if runner.iter > 0 and self._loaded:
+            self._constant, self._loaded = constant_lr(self.hold_lr, self._loaded, _FLAG), None
+        self._phase_begin = facts.phase_begin(runner)
+        for phase in (each for each in all_schedulers(runner) if isinstance(each, PhaseLR)):
+            phase.follow_constant(self._constant)
+        for optimizer in facts.optimizers(runner):  # A later hook may set a rate too.
+            handle = optimizer.register_step_pre_hook(lambda *_: self._hold(runner))
+            self._step_hooks.callback(handle.remove)
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
+        # An SWA phase may start from the rate before it.
+        self._hold(runner, or_phase_begins=runner.epoch == self._phase_begin and batch_idx == 0)
+        for name, rates in runner.optim_wrapper.get_lr().items():
+            runner.message_hub.update_scalar(f'train/{name}', rates[0])
+
+    def _hold(self, runner: Runner, or_phase_begins: bool = False) -> None:
+        is_before_the_phase = self._phase_begin is None or runner.epoch < self._phase_begin
+        if self._constant is not None and (is_before_the_phase or or_phase_begins):
+            self._constant.hold(facts.optim_wrappers(runner))
+
+    def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
+        if self._constant is not None:
+            self._constant.release()
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        checkpoint['meta'][_STATE_KEY] = saved_state(self._constant)
+
+    def after_train(self, runner: Runner) -> None:
+        self._step_hooks.close()
+
+
+def check_resumed_schedule(runner: Runner, checkpoint: Checkpoint) -> None:
+    """Stop a resume that adds, changes or drops the constant rate."""
+    hook = next((each for each in runner.hooks if isinstance(each, ConstantLRHook)), None)
+    wanted = hook.hold_lr if hook else float(runner.cfg.get(_MARK) or 0) or False
+    constant_lr(wanted, _state_in(checkpoint), _FLAG)
+
+
+def _state_in(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    """None if the checkpoint does not tell how it was trained."""
+    if state := (checkpoint.get('meta') or {}).get(_STATE_KEY):
+        return state
+    settings = saved_settings(checkpoint)
+    return {'held': float(settings.get(_MARK) or 0) or None} if settings else None
+
+
+def _keep_those_saved(schedulers: Any, states: Any) -> None:
+    """MMEngine restores schedulers by position, and a run of release 0.1 saved no decay."""
+    if isinstance(schedulers, dict):
+        for name, own in schedulers.items():
+            _keep_those_saved(own, (states or {}).get(name))
+        return
+    waiting, kept = list(states or ()), []
+    if len(waiting) >= sum(not isinstance(each, PhaseLR) for each in schedulers):
+        return
+    for scheduler in schedulers:
+        own, saved = scheduler.state_dict(), waiting[0] if waiting else {}
+        is_next = own.keys() == saved.keys() and own['param_name'] == saved['param_name']
+        if is_next or isinstance(scheduler, PhaseLR):
+            kept.append(scheduler)
+            waiting = waiting[is_next:]
+    schedulers[:] = kept

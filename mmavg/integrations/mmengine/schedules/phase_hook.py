@@ -1,11 +1,17 @@
 from __future__ import annotations
 
+from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmavg.checkpoint.config_text import saved_settings
+from mmavg.checkpoint.format import Checkpoint
+from mmavg.integrations.mmengine.internals import will_resume
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedules.schedulers import PhaseLR, all_schedulers
+from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
+from mmavg.integrations.mmengine.schedules.phase import phase_settings
+from mmavg.utils.errors import InputError
 
 
 @HOOKS.register_module()
@@ -55,3 +61,18 @@ def _set_rates(runner: Runner, batch_idx: int) -> None:
         if (rates := runner.optim_wrapper.get_lr()) != before:
             for name, values in rates.items():  # The other rate has been noted for the log.
                 runner.message_hub.update_scalar(f'train/{name}', values[0])
+
+
+class SamePhaseHook(Hook):
+    """Stops a resume that drops `--swa`, since MMEngine would restore the wrong schedulers."""
+
+    priority = 'HIGHEST'
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        saved = saved_settings(checkpoint) if will_resume(runner) else {}
+        phase = saved.get('train_cfg') and phase_settings(Config(saved))
+        if phase and not phase_settings(runner.cfg):
+            raise InputError(
+                f'The run was trained with --swa {phase["epochs"]}, so resume it with that flag, '
+                'or with a higher number.'
+            )

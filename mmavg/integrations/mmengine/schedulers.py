@@ -10,6 +10,7 @@ from mmengine.optim import _ParamScheduler
 from mmengine.runner import Runner
 
 from mmavg.integrations.mmengine.registry import PARAM_SCHEDULERS
+from mmavg.training.learning_rate import ConstantLR
 from mmavg.utils.errors import InputError, check_between, check_int
 
 _OPEN_END = 10**9
@@ -50,6 +51,7 @@ class PhaseLR(_ParamScheduler):
             raise InputError(f'{type(self).__name__} needs convert_to_iter_based=True.')
         self.epoch_length = check_int('epoch_length', epoch_length, 1)
         default_lr = optimizer.defaults['lr']
+        self._has_own_lr, self._share = lr is not None, 1.0
         lr = default_lr if lr is None else check_between('lr', lr, 0)
         self.scale = lr / (reference_lr or default_lr)
         self.begin_epoch = check_int('begin', begin, 0)
@@ -69,9 +71,14 @@ class PhaseLR(_ParamScheduler):
 
     def _get_value(self) -> list[float]:
         return [
-            self._rate(group, initial * self.scale, self._global_step - self.begin)
+            self._rate(group, initial * self.scale * self._share, self._global_step - self.begin)
             for group, initial in zip(self.optimizer.param_groups, self.base_values)
         ]
+
+    def follow_constant(self, constant: ConstantLR | None) -> None:
+        """After a constant learning rate, that is the peak, unless the phase has its own."""
+        if constant is not None:
+            self._share = constant.factor / (constant.fraction if self._has_own_lr else 1)
 
     def seek(self, iteration: int) -> None:
         """Set the rates for the iteration that follows `iteration` completed ones."""

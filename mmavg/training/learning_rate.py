@@ -1,0 +1,114 @@
+"""Watching a run's learning rate, and keeping it constant whatever scheduler sets it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Iterable, Mapping, Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from mmavg.utils.errors import InputError, check_fraction
+from mmavg.workdir.rows import Milestone
+from mmavg.workdir.status import DECAYED
+
+# A peak that was tuned for a decay is often too high to hold. docs/accuracy.md has the figures.
+DEFAULT_FRACTION = 0.5
+
+
+@dataclass
+class ConstantLR:
+    """Between `hold` and `release`, each group has a share of its highest rate so far.
+
+    So a warm-up stays and a decay goes. Schedulers must step outside of that span, since many
+    compute the next rate from the present one.
+    """
+
+    fraction: float
+    # What the scheduled rates are multiplied by. It is 1 where they have the fraction in them.
+    factor: float
+    peaks: list[float] = field(default_factory=list)
+    _held: list[tuple[dict[str, Any], Any, float]] = field(default_factory=list)
+
+    def hold(self, optimizers: Iterable[Any]) -> None:
+        """It may be called again, to follow a rate that was set since."""
+        self.restore()
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        rated = [group for group in groups if group.get('lr') is not None]  # Adafactor has none.
+        self.peaks += [0.0] * (len(rated) - len(self.peaks))  # A fine-tune adds groups.
+        for group, peak in zip(rated, self.peaks):
+            self._held.append((group, group['lr'], max(peak, float(group['lr']))))
+            group['lr'] = self.factor * self._held[-1][2]
+
+    def release(self) -> None:
+        """After the optimizer's step, and before the schedulers'."""
+        self.peaks[: len(self._held)] = [peak for _, _, peak in self._held]
+        self.restore()
+
+    def restore(self) -> None:
+        """Put the scheduled rates back, without counting them as used."""
+        for group, scheduled, peak in self._held:
+            if group['lr'] == self.factor * peak:  # Or else it was set anew.
+                group['lr'] = scheduled
+        self._held = []
+
+
+def constant_lr(
+    hold_lr: object, saved: Mapping[str, Any] | None = None, option: str = 'hold_lr={}'
+) -> ConstantLR | None:
+    """What `hold_lr` asks for. A resumed run, whose state is `saved`, must ask for its own."""
+    stored = saved.get('held') if saved else None
+    if isinstance(hold_lr, bool):
+        fraction = (stored or DEFAULT_FRACTION) if hold_lr else None
+    else:
+        fraction = check_fraction('hold_lr', hold_lr)
+    if saved and fraction != stored:
+        how = f'with {option.format(stored)}' if stored else 'without a constant learning rate'
+        raise InputError(
+            f'The run was trained {how}, so resume it so. To change the schedule, start a new run '
+            'from its weights.'
+        )
+    if fraction is None:
+        return None
+    if not saved:
+        return ConstantLR(fraction, fraction)
+    # A state without peaks is of a release that put the fraction into the optimizer's rate.
+    factor = saved.get('factor', fraction if 'peaks' in saved else 1)
+    return ConstantLR(fraction, factor, list(saved.get('peaks', ())))
+
+
+def saved_state(constant: ConstantLR | None) -> dict[str, Any]:
+    """For a checkpoint, as `constant_lr` takes it."""
+    if constant is None:
+        return {'held': None}
+    return {'held': constant.fraction, 'factor': constant.factor, 'peaks': list(constant.peaks)}
+
+
+class RateWatch:
+    """The latest and the highest learning rate with which a model was stepped."""
+
+    def __init__(self, model: nn.Module, earlier: Sequence[Milestone]) -> None:
+        self.rate, self.peak = (
+            (earlier[-1].rate, earlier[-1].peak_rate) if earlier else (None, None)
+        )
+        self._model = model
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    @property
+    def has_decayed(self) -> bool:
+        return self.rate is not None and self.rate < DECAYED * (self.peak or 0)
+
+    def read(self, optimizer: Optimizer) -> None:
+        """Of all optimizers in the process, the first that steps this model counts."""
+        if self._optimizer is None and optimizer not in self._strangers:
+            stepped = {id(each) for group in optimizer.param_groups for each in group['params']}
+            if stepped.isdisjoint(map(id, self._model.parameters())):
+                self._strangers.add(optimizer)
+            else:
+                self._optimizer = weakref.ref(optimizer)
+        if self._optimizer is not None and self._optimizer() is optimizer:
+            rate = optimizer.param_groups[0].get('lr')
+            if isinstance(rate, float):  # A tensor may be on a GPU.
+                self.rate, self.peak = float(rate), float(max(rate, self.peak or 0))

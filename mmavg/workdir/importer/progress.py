@@ -1,0 +1,75 @@
+"""How far a training came and at which learning rates, as its log tells."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+
+from mmavg.checkpoint.config_text import Settings, saved_settings
+from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.utils.errors import InputError
+from mmavg.workdir.importer.logs import Log, log_folders, read_log
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import Milestone, Start
+
+
+def logged_milestone(record: RunRecord, start: Start) -> Milestone | None:
+    """The last one of a start that noted none. None if nothing tells the run's length."""
+    log = _log_of(record, start)
+    loop = (log.settings or _settings_in_files(record, start)).get('train_cfg') or {}
+    total = loop.get('max_epochs' if start.unit == 'epoch' else 'max_iters')
+    if not isinstance(total, int):
+        return None
+    steps = [row.step for row in record.history(start)]
+    steps += [file.step or 0 for file in record.files if file.start == start.id]
+    for row in log.progress[-1:]:
+        steps.append((row.epoch or 1) - 1 if start.unit == 'epoch' else row.iteration)
+    done = max([start.step, *steps])
+    rates = [rate for _, rate in learning_rates(record, start)] or [0]
+    return Milestone(start.id, done, done, total, start.unit, rates[-1], max(rates), done >= total)
+
+
+def _log_of(record: RunRecord, start: Start) -> Log:
+    folder = log_folders(record.folder).get(start.log)
+    return read_log(folder, start.log) if folder else Log(start.log)
+
+
+def _settings_in_files(record: RunRecord, start: Start) -> Settings:
+    """The config in the start's latest file, for a run whose log is gone."""
+    files = (file for file in record.files if file.start == start.id)
+    if latest := max(files, key=lambda file: file.step or 0, default=None):
+        with suppress(InputError):
+            checkpoint = read_checkpoint(record.locate(latest), lazy=True, skip_objects=True)
+            return saved_settings(checkpoint)
+    return {}
+
+
+def learning_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
+    """By step, of a start and of those that it goes on from."""
+    rates: list[tuple[float, float]] = []
+    for name, limit in reversed(record.lineage(start).items()):
+        noted = [
+            (float(row.step), row.rate)
+            for row in record.milestones
+            if row.start == name and row.rate is not None
+        ]
+        own = _logged_rates(record, record.starts[name]) or noted
+        rates += [(step, rate) for step, rate in own if step <= limit]
+    return rates
+
+
+def _logged_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
+    rows = [row for row in _log_of(record, start).progress if row.rate is not None]
+    if start.unit == 'iteration':
+        positions = [float(row.iteration) for row in rows]
+    elif all(row.epoch for row in rows):  # The log omits the epoch length.
+        totals = Counter(row.epoch for row in rows)
+        seen: Counter[int] = Counter()
+        positions = []
+        for epoch in (row.epoch or 0 for row in rows):
+            seen[epoch] += 1
+            positions.append(epoch - 1 + seen[epoch] / totals[epoch])
+    else:
+        last = max((row.step for row in record.history(start)), default=1)
+        positions = [row.iteration * last / rows[-1].iteration for row in rows]
+    return [(position, row.rate or 0) for position, row in zip(positions, rows)]
