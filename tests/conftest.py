@@ -11,7 +11,7 @@ import mmavg
 torch.set_num_threads(1)
 _HAS_MMENGINE = find_spec('mmengine') is not None
 pytest_plugins = ['support.fixtures'] if _HAS_MMENGINE else []
-_TORCH_ONLY = ('run', 'hosts')
+_TORCH_ONLY = ('training', 'hosts')
 
 
 def pytest_ignore_collect(collection_path):

@@ -18,6 +18,7 @@ PARTS = {
     'host': update.measure_host,
     'window': growth.measure_window,
     'validation': validation.measure,
+    'bookkeeping': validation.measure_bookkeeping,
     'memory': growth.measure_memory,
     'offline': growth.measure_offline,
     'report': commands.measure_report,

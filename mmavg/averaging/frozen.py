@@ -12,7 +12,7 @@ from mmavg.utils.modules import walk
 
 
 class Frozen:
-    """The parameters that do not train, until they are seen to thaw or to change."""
+    """The parameters that do not train, until they are seen to be unfrozen or to change."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

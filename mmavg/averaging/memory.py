@@ -94,6 +94,7 @@ class WeightMemory:
         return tuple(map(list, zip(*(self._entries.pop(step) for step in steps))))
 
     def save(self, dir: PathLike) -> None:
+        """Write the entries to a file in that folder."""
         entries = [entry._asdict() for entry in self._entries.values()]
         with atomic_write(Path(dir) / _FILE_NAME) as stream:
             torch.save({'format': FORMAT, 'entries': entries}, stream)

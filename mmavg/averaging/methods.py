@@ -19,7 +19,11 @@ MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
 
 
 class Method:
-    """Subclasses define `weight`. Their public attributes are stored as their settings."""
+    """How samples of the weights make an average.
+
+    A subclass defines `weight`. Its public attributes are stored as its settings, and are compared
+    on a resume.
+    """
 
     @property
     def n_snapshots(self) -> int:
@@ -32,6 +36,7 @@ class Method:
         return []
 
     def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:
+        """Take back the `snapshots` of a saved average of `n_averaged` samples."""
         pass
 
     def unshared(self) -> Method:
@@ -43,6 +48,7 @@ class Method:
         raise NotImplementedError
 
     def update(self, store: Store, n_averaged: int) -> None:
+        """Move the average in `store`, of `n_averaged` samples, towards the model's weights."""
         if n_averaged == 0:
             store.pull(averaged=True)
         else:
@@ -77,7 +83,7 @@ def method_in_words(description: Mapping[str, Any], samples: int | None = None) 
         mean = 'mean' if name == 'Uniform' else 'weighted mean'
         return f'{mean} of {samples or "all"} sample{"" if samples == 1 else "s"}'
     if name == 'StockEMA':
-        return "stock EMAHook's average"
+        return "average of MMEngine's EMAHook"
     if name in ('Exponential', 'MomentumAnnealing', 'ExpMomentum'):
         warm_up = ' and a warm-up' if 'gamma' in description else ''
         return f'EMA with momentum {description["momentum"]:g}{warm_up}'

@@ -40,7 +40,7 @@ class Header:
     plain_best: dict[str, Any] | None = None
     is_export: bool = False
     resumable: bool = False
-    stock_ema: bool = False
+    mmengine_ema: bool = False
     epoch: int | None = None
     iteration: int | None = None
     seed: int | None = None
@@ -106,7 +106,7 @@ def header_of(checkpoint: Checkpoint) -> Header:
         is_export=EXPORT_KEY in meta
         or (checkpoint.keys() == {'meta', 'state_dict'} and meta.keys() <= _EXPORTED),
         resumable='message_hub' in checkpoint,
-        stock_ema=layouts.has_stock_ema(checkpoint),
+        mmengine_ema=layouts.has_mmengine_ema(checkpoint),
         epoch=_count(meta.get('epoch')),
         iteration=_count(meta.get('iter', checkpoint.get('global_step'))),
         seed=_count(meta.get('seed')),

@@ -18,7 +18,7 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.modules import versions_of, with_versions, without_wrappers
 
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
-_STOCK_EMA_KEY = 'ema_state_dict'
+_MMENGINE_EMA_KEY = 'ema_state_dict'
 _WRAPPER = 'module.'
 
 
@@ -55,10 +55,10 @@ def _holds_tensors(value: object) -> bool:
 
 
 def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
-    """The weights that were being trained, also where a stock EMA hook hid them."""
+    """The weights that were being trained, also where MMEngine's EMAHook hid them."""
     weights = stored_weights(checkpoint, name)
-    if has_stock_ema(checkpoint):
-        weights.update(under(_WRAPPER, checkpoint[_STOCK_EMA_KEY]))
+    if has_mmengine_ema(checkpoint):
+        weights.update(under(_WRAPPER, checkpoint[_MMENGINE_EMA_KEY]))
     # MMDetection 2.x swaps too, and keeps every layer's other weights in buffers named after it.
     copies = {key: 'ema_' + str(key).replace('.', '_') for key in weights}
     layers = [clone for key, clone in copies.items() if str(key).endswith('.weight')]
@@ -69,12 +69,12 @@ def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> Stat
     return weights
 
 
-def has_stock_ema(checkpoint: Checkpoint) -> bool:
-    return 'state_dict' in checkpoint and 'steps' in (checkpoint.get(_STOCK_EMA_KEY) or ())
+def has_mmengine_ema(checkpoint: Checkpoint) -> bool:
+    return 'state_dict' in checkpoint and 'steps' in (checkpoint.get(_MMENGINE_EMA_KEY) or ())
 
 
-def stock_ema_steps(checkpoint: Checkpoint) -> int:
-    return int(checkpoint[_STOCK_EMA_KEY]['steps'])
+def mmengine_ema_steps(checkpoint: Checkpoint) -> int:
+    return int(checkpoint[_MMENGINE_EMA_KEY]['steps'])
 
 
 def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
@@ -106,8 +106,8 @@ def describe_weights(checkpoint: Checkpoint) -> str:
     if info is not None:
         return f'averaged weights ({info.label})'
     rows = str((checkpoint.get('meta') or {}).get(ROWS_KEY))
-    is_stock = has_stock_ema(checkpoint) or '"weights": "stock EMA"' in rows
-    text = "a stock EMAHook's average" if is_stock else 'raw weights'
+    is_ema = has_mmengine_ema(checkpoint) or '"weights": "stock EMA"' in rows
+    text = "the average of MMEngine's EMAHook" if is_ema else 'raw weights'
     for prefix in running_averages(checkpoint):
         text += (
             f'. The {prefix} average is in {prefix}best.pth and {prefix}model_N.pth, and '

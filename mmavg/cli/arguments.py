@@ -261,7 +261,7 @@ def _metric_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--metric',
         default='auto',
-        help="unprefixed key (default: the config's save_best, else the headline key, as mAP)",
+        help="raw key (default: the config's save_best, else the headline key, as mAP)",
     )
     parser.add_argument(
         '--rule', choices=['greater', 'less'], help='which is better (default: from the name)'

@@ -49,7 +49,26 @@ def average(
     trust_checkpoints: bool = False,
     allow_mismatch: bool = False,
 ) -> Averaged:
-    """Average checkpoints, or those of one work dir. `mmavg average --help` has the arguments."""
+    """Average saved checkpoints into one file, as `average('run', last=5, out='mean.pth')`.
+
+    Args:
+        sources: Checkpoints, or one work dir.
+        out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
+        force: Replace `out` if it exists.
+        last: Take the newest so many checkpoints.
+        range: Take those with the numbers from the first to the second.
+        best: Take the best so many by their logged score.
+        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        from_state: Take the running average in a checkpoint. True, or the prefix of one of several.
+        sigma_rel: Make a power EMA of this width, and not the equal mean.
+        weights: One positive weight for each file.
+        copy: Patterns for the names of tensors to take from the newest file.
+        config: An MMEngine config whose model the result must fit.
+        cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
+        update_bn: The config's training batches on which to estimate BatchNorm's statistics anew.
+        trust_checkpoints: Load files with any objects, which runs any code that they hold.
+        allow_mismatch: Go on although the files differ in their classes or settings.
+    """
     out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
     from_state = '' if from_state is True else None if from_state is False else from_state
     _refuse_together(last=last, range=range, best=best, from_state=from_state)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Sequence
 
 from mmavg.averaging.methods import Power, Uniform
-from mmavg.commands.combining import STOCK, Average, Reader, average_files, average_from_state
+from mmavg.commands.combining import OF_MMENGINE, Average, Reader, average_files, average_from_state
 from mmavg.commands.rebuilding import Stored, rebuild
 from mmavg.commands.selection import step_of
 from mmavg.training.search import Search, greedy_soup, pick_width
@@ -33,7 +33,7 @@ class Candidate:
             'power': f'power EMA, sigma_rel {self.sigma_rel}',
             'rebuilt': f'power EMA, sigma_rel {self.sigma_rel}, from the stored averages',
             'soup': 'soup of ' + ', '.join(str(step_of(path)) for path in self.paths),
-            'stock': f'stock EMA in {newest}',
+            'stock': f"MMEngine's EMA in {newest}",
         }[self.kind]
 
     @property
@@ -62,7 +62,7 @@ class Candidate:
         if self.kind == 'rebuilt' and self.sigma_rel:
             return rebuild(stored, self.sigma_rel, trust)
         if self.kind == 'stock':
-            return average_from_state(self.paths[-1], STOCK, trust)
+            return average_from_state(self.paths[-1], OF_MMENGINE, trust)
         method = Uniform() if self.sigma_rel is None else Power(self.sigma_rel)
         return average_files(self.paths, method, read)
 
@@ -79,7 +79,7 @@ def explore(
     paths: tuple[Path, ...],
     by_logged_score: Sequence[Path],
     stored_widths: Sequence[float],
-    has_stock_ema: bool,
+    has_mmengine_ema: bool,
     search: Search[Candidate],
 ) -> None:
     """Try candidates until the budget of `search` is spent."""
@@ -92,7 +92,7 @@ def explore(
 
     # The baseline comes first: the last checkpoint, and the one with the best logged score.
     singles = {path: mean_of((path,)) for path in (paths[-1], *by_logged_score[:1])}
-    if has_stock_ema:
+    if has_mmengine_ema:
         search(Candidate('stock', paths[-1:]))
     third = math.ceil(search.left / 3)
     if stored_widths or len(paths) > 2:

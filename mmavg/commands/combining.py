@@ -38,8 +38,8 @@ from mmavg.workdir.checkpoints import split_name
 if TYPE_CHECKING:
     from mmavg.integrations.mmengine.scoring import ConfigHost
 
-# The name by which --from-state picks a stock EMAHook's average from among ours.
-STOCK = 'stock'
+# The name by which --from-state picks the average of MMEngine's EMAHook from among ours.
+OF_MMENGINE = 'stock'
 _LIGHTNING = 'pytorch-lightning_version'
 _LIGHTNING_TRAINING = re.compile(
     r'optimizer_states|lr_schedulers|callbacks|loops|current_model_state|averaging_state'
@@ -155,9 +155,9 @@ def average_files(
 
 
 def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
-    """The running average of a training checkpoint: an mmavg hook's or a stock EMAHook's."""
+    """The running average of a training checkpoint: of an mmavg hook or of MMEngine's EMAHook."""
     checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    states, has_stock = layouts.running_averages(checkpoint), layouts.has_stock_ema(checkpoint)
+    states, has_ema = layouts.running_averages(checkpoint), layouts.has_mmengine_ema(checkpoint)
     if prefix is None and len(states) == 1:
         (prefix,) = states
     if prefix in states:
@@ -167,10 +167,10 @@ def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> A
         )
         info = with_sources(AveragedInfo(state.method, state.mode, state.n_averaged), [path])
         info = replace(info, by_epoch=state.by_epoch, sampled=state.sampled)
-    elif has_stock and (prefix == STOCK or not (prefix or states)):
-        weights, steps = layouts.stored_weights(checkpoint), layouts.stock_ema_steps(checkpoint)
+    elif has_ema and (prefix == OF_MMENGINE or not (prefix or states)):
+        weights, steps = layouts.stored_weights(checkpoint), layouts.mmengine_ema_steps(checkpoint)
         info = with_sources(AveragedInfo({'name': 'StockEMA'}, None, steps), [path])
-    elif present := [*states, STOCK] if has_stock else [*states]:
+    elif present := [*states, OF_MMENGINE] if has_ema else [*states]:
         raise InputError(f'Give --from-state one of the averages in {path}: {", ".join(present)}.')
     else:
         raise InputError(f'{path} has no running average. Use --last K on its folder instead.')

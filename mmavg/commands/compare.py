@@ -61,7 +61,20 @@ def compare(
     trust_checkpoints: bool = False,
     allow_mismatch: bool = False,
 ) -> Comparison:
-    """Score two checkpoints or work dirs. COCO's AP gets a paired bootstrap interval."""
+    """Score two checkpoints on the same images, and tell a difference from noise.
+
+    COCO's box and mask AP get a paired bootstrap interval, and other metrics the difference alone.
+
+    Args:
+        config: An MMEngine config, or its path.
+        a, b: Checkpoints, or work dirs for their best files. The difference is `b` minus `a`.
+        split: `'val'` or `'test'`.
+        draws: Of the bootstrap.
+        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
+        trust_checkpoints: Load files with any objects, which runs any code that they hold.
+        allow_mismatch: Go on although the files differ in their classes or settings.
+    """
     from mmavg.integrations.mmengine.scoring import config_for, open_host, require_split
 
     if check_int('--draws', draws, 40) > _MOST_DRAWS:

@@ -38,7 +38,15 @@ def export(
     rule: str | None = None,
     trust_checkpoints: bool = False,
 ) -> Export:
-    """Write the weights of a checkpoint, or of a work dir's best file, without training state."""
+    """Write weights without training state, for a program that has no mmavg.
+
+    Args:
+        source: A checkpoint, or a work dir for its best file.
+        out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
+        force: Replace `out` if it exists.
+        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        trust_checkpoints: Load files with any objects, which runs any code that they hold.
+    """
     out, asked = Path(out).expanduser(), preference(metric, rule)
     check_output(out, force)
     target = resolve(source, asked)

@@ -53,25 +53,25 @@ class Mark(NamedTuple):
 def plot_run(
     curves: Mapping[str, Mapping[int, float]],
     rates: Sequence[tuple[float, float]],
-    closing: Sequence[Mark],
-    deploy: Mark | None,
+    final: Sequence[Mark],
+    best: Mark | None,
     criterion: Criterion,
     unit: str,
     path: Path,
 ) -> None:
-    """`curves` are scores by step, the unprefixed one first. `closing` are the last passes."""
-    heights = [3.2, *([0.9] if rates else []), *([0.2 + 0.27 * len(closing)] if closing else [])]
+    """`curves` are scores by step, the raw one first. `final` are the last passes."""
+    heights = [3.2, *([0.9] if rates else []), *([0.2 + 0.27 * len(final)] if final else [])]
     with picture(path, height=1.3 + sum(heights)) as figure:
         parts: Any = (
             figure.subfigures(2, height_ratios=[sum(heights[:-1]) + 0.7, heights[-1] + 0.6])
-            if closing
+            if final
             else [figure]
         )
         above, *below = parts
         heights = heights[: 2 if rates else 1]
         panels = above.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
         top, bottom = panels[0, 0], panels[-1, 0]
-        _draw_curves(top, curves, deploy)
+        _draw_curves(top, curves, best)
         top.set_ylabel(_axis_name(criterion))
         if rates:
             bottom.plot(*zip(*rates), color=GREY, linewidth=1.2)
@@ -80,12 +80,10 @@ def plot_run(
         bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         above.align_ylabels()
         for part in below:
-            _draw_closing(part.subplots(), closing, deploy, f'{criterion.key} at {unit}')
+            _draw_final(part.subplots(), final, best, f'{criterion.key} at {unit}')
 
 
-def _draw_curves(
-    axes: Axes, curves: Mapping[str, Mapping[int, float]], deploy: Mark | None
-) -> None:
+def _draw_curves(axes: Axes, curves: Mapping[str, Mapping[int, float]], best: Mark | None) -> None:
     styles = zip(cycle(COLOURS), cycle(_MARKERS))
     for index, curve in enumerate(curves.values()):
         colour, marker = next(styles) if index else (GREY, '.')
@@ -93,17 +91,17 @@ def _draw_curves(
         axes.plot(
             list(curve), list(curve.values()), line, color=colour, marker=marker, markevery=every
         )
-    if deploy is not None:
-        axes.plot(deploy.step, deploy.score, 'o', **_RING)
+    if best is not None:
+        axes.plot(best.step, best.score, 'o', **_RING)
     axes.margins(y=0.08)
-    names = [*curves, *([deploy.name] if deploy else [])]
+    names = [*curves, *([best.name] if best else [])]
     # Given the names, it would drop those that start with an underscore.
     legend = axes.legend(axes.get_lines(), ['-'] * len(names), frameon=False, fontsize=10)
     for text, name in zip(legend.get_texts(), names):
         text.set_text(name)
 
 
-def _draw_closing(axes: Axes, passes: Sequence[Mark], deploy: Mark | None, title: str) -> None:
+def _draw_final(axes: Axes, passes: Sequence[Mark], best: Mark | None, title: str) -> None:
     """On a scale of their own, since they differ by less than the curves can show."""
     for row, each in enumerate(passes):
         axes.plot(each.score, row, 'o', color=COLOURS[0])
@@ -114,11 +112,11 @@ def _draw_closing(axes: Axes, passes: Sequence[Mark], deploy: Mark | None, title
             textcoords='offset points',
             size=9,
         )
-    winners = [row for row, each in enumerate(passes) if deploy and each[1:] == deploy[1:]]
+    winners = [row for row, each in enumerate(passes) if best and each[1:] == best[1:]]
     for row in winners[:1]:
         axes.plot(passes[row].score, row, 'o', **_RING)
     axes.set_yticks(range(len(passes)), [each.name for each in passes], size=10)
-    axes.set(xlabel=f'Closing passes: {title} {passes[0].step}', ylim=(len(passes) - 0.4, -0.6))
+    axes.set(xlabel=f'Final evaluations: {title} {passes[0].step}', ylim=(len(passes) - 0.4, -0.6))
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.margins(x=0.2)
 
@@ -132,7 +130,7 @@ def plot_search(
 ) -> None:
     kinds = {
         'single': ('Single checkpoints', GREY, '.', ''),
-        'stock': ('Stock EMA', COLOURS[3], '^', ''),
+        'stock': ("MMEngine's EMA", COLOURS[3], '^', ''),
         'last': ('Mean of the last k', COLOURS[0], 'o', '-'),
         'power': ('Power EMA', COLOURS[1], 's', '-'),
         'rebuilt': ('Power EMA from stored averages', COLOURS[4], 'P', '-'),

@@ -1,4 +1,4 @@
-"""A run's state, scores and verdict, as tables, a plot or plain data."""
+"""A run's state, scores and best file, as tables, a plot or plain data."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mmavg.workdir.checkpoints import RECORD_NAME, record_folder
 from mmavg.workdir.importer.progress import learning_rates
 from mmavg.workdir.metrics import Criterion
 from mmavg.workdir.ranking import Best, Ranking, name_of, rank_files
-from mmavg.workdir.rows import UNPREFIXED, Evaluation, Validation
+from mmavg.workdir.rows import RAW_TAGS, Evaluation, Validation
 from mmavg.workdir.status import state_of
 from mmavg.workdir.wording import format_ranking
 
@@ -47,7 +47,13 @@ def report(
     metric: str = 'auto',
     rule: str | None = None,
 ) -> Report:
-    """How far a run is, its scores, and its best file. `out` is where to draw the plot."""
+    """Tell how far a run is, what it scored, and which file is its best.
+
+    Args:
+        work_dir: Of a run with or without mmavg.
+        out: A .png, .svg or .pdf file for a plot of the scores.
+        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+    """
     if out is not None:
         check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
     folder = record_folder(work_dir)
@@ -113,15 +119,15 @@ def _test(result: Ranking, row: Evaluation) -> dict[str, Any]:
 
 
 def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]]:
-    """By tag, the unprefixed one first."""
+    """By tag, the raw one first."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in result.history:
         if not row.is_final and (score := criterion.score(row.metrics)) is not None:
             curves[row.tag][row.step] = score
-    return dict(sorted(curves.items(), key=lambda item: item[0] not in UNPREFIXED))
+    return dict(sorted(curves.items(), key=lambda item: item[0] not in RAW_TAGS))
 
 
-def _closing_passes(result: Ranking, criterion: Criterion) -> list[Validation]:
+def _final_evaluations(result: Ranking, criterion: Criterion) -> list[Validation]:
     """Those of the latest end, with the regular pass that they tried to beat."""
     rows = [row for row in result.history if criterion.score(row.metrics) is not None]
     places = [(row.tag, row.step) for row in rows if row.is_final]
@@ -136,8 +142,8 @@ def _tables(result: Ranking, evaluations: list[Evaluation]) -> list[str]:
         rows = [[step, *(curve.get(step) for curve in curves.values())] for step in shown]
         history = format_table([start.unit.title(), *curves], rows)
         tables.append(f'{criterion.key} at {len(shown)} of {len(steps)} validations\n{history}')
-        if passes := _closing_passes(result, criterion):
-            header = [f'Closing passes at {start.unit} {passes[0].step}', criterion.key]
+        if passes := _final_evaluations(result, criterion):
+            header = [f'Final evaluations at {start.unit} {passes[0].step}', criterion.key]
             tables.append(
                 format_table(header, [(p.label, p.metrics[criterion.key]) for p in passes])
             )
@@ -178,7 +184,7 @@ def _plot(result: Ranking, criterion: Criterion, path: Path) -> None:
     if file is not None and file.metrics:
         step = file.step or max(max(curve) for curve in curves.values())
         mark = Mark(f'Best: {os.path.basename(file.path)}', step, file.metrics[criterion.key])
-    passes = _closing_passes(result, criterion)
+    passes = _final_evaluations(result, criterion)
     plot_run(
         {names[tag]: curve for tag, curve in curves.items()},
         learning_rates(result.record, start),

@@ -41,7 +41,19 @@ def search(
     trust_checkpoints: bool = False,
     allow_mismatch: bool = False,
 ) -> SearchResult:
-    """Score averages on the validation set, and write the best. Several work dirs make a soup."""
+    """Score averages of a finished run's checkpoints on the validation set, and write the best.
+
+    Args:
+        config: An MMEngine config, or its path.
+        work_dirs: One run, or several for a soup of their best files.
+        out_dir: For the results. The default is the one work dir.
+        budget: The most candidates to score.
+        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        update_bn: The training batches on which to estimate each average's BatchNorm statistics.
+        cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
+        trust_checkpoints: Load files with any objects, which runs any code that they hold.
+        allow_mismatch: Go on although the files differ in their classes or settings.
+    """
     require('mmengine', 'A search')
     from mmavg.integrations.mmengine.scoring import config_for, open_host, require_split
 
@@ -86,7 +98,7 @@ class _Checkpoints:
                 'Train with a higher max_keep_ckpts in CheckpointHook, or with --average.'
             )
         newest = read_checkpoint(self.paths[-1], trust=trust, lazy=True)
-        self._has_stock_ema = layouts.has_stock_ema(newest)
+        self._has_mmengine_ema = layouts.has_mmengine_ema(newest)
         self._logged: list[Path] = []
         with suppress(InputError):  # The logged scores only say which checkpoints to try first.
             self._logged = on_rank_zero(lambda: by_score(self.paths, folder, settings.asked))
@@ -111,10 +123,10 @@ class _Checkpoints:
 
     def explore(self, search: Search[Candidate]) -> None:
         widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
-        explore(self.paths, self._logged, widths, self._has_stock_ema, search)
+        explore(self.paths, self._logged, widths, self._has_mmengine_ema, search)
 
     def tag_of_its_file(self, candidate: Candidate) -> str | None:
-        kind, tag = ('stock', MMENGINE_EMA) if self._has_stock_ema else ('single', RAW)
+        kind, tag = ('stock', MMENGINE_EMA) if self._has_mmengine_ema else ('single', RAW)
         return tag if candidate.kind == kind else None
 
 

@@ -26,7 +26,7 @@ from mmavg.workdir.keeping import Changes
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.ranking import Best, Ranking, newest_run, rank_files
 from mmavg.workdir.record import RunRecord
-from mmavg.workdir.rows import ASIDE, RAW, SEARCH, SEARCH_PREFIX, UNPREFIXED, File, Start, best_stem
+from mmavg.workdir.rows import ASIDE, RAW, RAW_TAGS, SEARCH, SEARCH_PREFIX, File, Start, best_stem
 from mmavg.workdir.validation_id import ValidationSetup, digest
 from mmavg.workdir.wording import format_ranking
 
@@ -131,7 +131,7 @@ class _SearchCommand:
         criterion, cause = ruling.criterion, ''
         assert criterion is not None
         # An average gets a say too: on several ranks, a raw score is not quite that of its file.
-        averages = [file for file in files[1:] if file.tag not in UNPREFIXED]
+        averages = [file for file in files[1:] if file.tag not in RAW_TAGS]
         for file in (*files[:1], *averages[:1]):
             path = Path(ruling.record.locate(file))
             weights = Saved(read_source(path, self._settings.trust, raw=False).weights, path)
@@ -277,7 +277,7 @@ class _SearchCommand:
         tag, label = SEARCH_PREFIX, info.label
         if candidate.is_one_file:
             own = self._sources.tag_of_its_file(candidate) or RAW
-            tag, label = own if own in UNPREFIXED else tag, candidate.label
+            tag, label = own if own in RAW_TAGS else tag, candidate.label
         self._averager.write(
             Changes([best_stem(SEARCH_PREFIX)]),
             self._row(tag, info.step, metrics, label),

@@ -16,7 +16,7 @@ from mmavg.workdir.checkpoints import split_name
 from mmavg.workdir.importer import load_record, of_newest_run
 from mmavg.workdir.metrics import Preference
 from mmavg.workdir.ranking import rank_files
-from mmavg.workdir.rows import UNPREFIXED
+from mmavg.workdir.rows import RAW_TAGS
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -36,7 +36,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
     def evidence(name: str) -> tuple[bool, bool, bool]:
         has_position = any(read_header(path).has_position for path in series[name])
-        return name == pointed, has_position, name in checkpoints.STOCK_SERIES
+        return name == pointed, has_position, name in checkpoints.DEFAULT_SERIES
 
     strongest = max(map(evidence, series))
     names = [name for name in series if evidence(name) == strongest]
@@ -104,13 +104,13 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
 
 
 def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Path]:
-    """Those of `paths` that the run scored, in the verdict's order."""
+    """Those of `paths` that the run scored, the best first."""
     record = load_record(folder)
     result = rank_files(record, asked)
     if result.criterion is None:
         raise InputError(f'{folder} {NO_SCORES}')
     given = {path.resolve(): path for path in paths}
-    ranked = ((folder / file.path).resolve() for file in result.files if file.tag in UNPREFIXED)
+    ranked = ((folder / file.path).resolve() for file in result.files if file.tag in RAW_TAGS)
     return [given[path] for path in ranked if path in given]
 
 

@@ -72,7 +72,7 @@ class Target:
 
 
 def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
-    """A checkpoint as it is, and for a work dir the file that its verdict names."""
+    """A checkpoint as it is, and for a work dir its best file."""
     path = Path(target).expanduser()
     if is_remote(target):
         return Target(str(target))

@@ -201,7 +201,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
             if self._is_averaged(key := getattr(saver, 'monitor', None)):
                 raise InputError(
                     f'{type(saver).__name__}(monitor={key!r}) would save raw weights for an '
-                    f'averaged score. Use the unprefixed key: AutoAverage writes '
+                    f'averaged score. Use the raw key: AutoAverage writes '
                     f'{self._settings.prefix}best.ckpt by itself.'
                 )
         self._has_own_folder = getattr(trainer.checkpoint_callback, 'dirpath', None) is not None

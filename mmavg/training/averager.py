@@ -53,7 +53,7 @@ from mmavg.workdir.metrics import (
 )
 from mmavg.workdir.ranking import Best, summary
 from mmavg.workdir.record import RunRecord
-from mmavg.workdir.rows import TRAINING, UNPREFIXED, File, Problem, Row, Start, best_stem
+from mmavg.workdir.rows import RAW_TAGS, TRAINING, File, Problem, Row, Start, best_stem
 from mmavg.workdir.wording import validation_line
 
 LIVE = Overlay({})  # The weights that the model has.
@@ -278,7 +278,7 @@ class Averager:
 
             own, self._scores, self._validations = on_rank_zero(read)
             self.folder = folder = RunFolder(self.work_dir, own, at, host.ending, host.logger)
-            tags = [*UNPREFIXED, *(track.prefix for track in self.tracks)] * (start is None)
+            tags = [*RAW_TAGS, *(track.prefix for track in self.tracks)] * (start is None)
             on_rank_zero(lambda: folder.open(record, unwritten, tags))
             self._rates = rates = RateWatch(host.model, record.milestones_of(own))
             self._earlier, self._saved = (own.id, own.run), None
@@ -294,6 +294,7 @@ class Averager:
 
     @property
     def is_open(self) -> bool:
+        """Whether it holds the work dir."""
         return self._closer is not None and self._closer.alive
 
     @property
@@ -382,7 +383,8 @@ class Averager:
 
         `weights` is None if the model no longer has the last ones of the training.
         """
-        self.write_error, host = None, self.host
+        self.outcome = self.write_error = None
+        host = self.host
         self._note_position(is_due=True)
         if host.can_validate and weights is not None and self._known(host.raw_tag) is None:
             self._score_and_keep_raw(weights)

@@ -82,6 +82,7 @@ class Host:
             refresh_batchnorm(self.model, [None], lambda _: self.run_training_batches())
 
     def run_training_batches(self) -> None:
+        """Run some of them forward, while `refresh` collects the statistics."""
         if self._refresh is not None:
             self._refresh(self.model)
 

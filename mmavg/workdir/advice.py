@@ -9,8 +9,8 @@ from typing import Mapping
 
 from mmavg.utils.text import format_score
 from mmavg.workdir.metrics import ALIKE, Criterion
-from mmavg.workdir.ranking import Ranking, best_unprefixed, is_baseline
-from mmavg.workdir.rows import UNPREFIXED, Start
+from mmavg.workdir.ranking import Ranking, best_raw, is_baseline
+from mmavg.workdir.rows import RAW_TAGS, Start
 from mmavg.workdir.status import FINISHED, STOPPED, RunState, state_of
 from mmavg.workdir.wording import format_ranking
 
@@ -84,17 +84,15 @@ def _leading_curve(result: Ranking, criterion: Criterion) -> tuple[str, dict[int
     leaders = {
         row.step: row for row in sorted(rows, key=lambda r: criterion.signed_score(r.metrics))
     }
-    is_averaged = bool(leaders) and all(row.tag not in UNPREFIXED for row in leaders.values())
+    is_averaged = bool(leaders) and all(row.tag not in RAW_TAGS for row in leaders.values())
     curve = {step: row.metrics[criterion.key] for step, row in leaders.items()}
     return 'average' if is_averaged else 'score', curve
 
 
 def _after_a_decay(result: Ranking, criterion: Criterion, rate_left: float) -> str:
     decayed = f'The learning rate had decayed to {rate_left:.1%} of its peak'
-    raw = best_unprefixed(result.history, criterion)
-    averages = [
-        criterion.signed_score(r.metrics) for r in result.history if r.tag not in UNPREFIXED
-    ]
+    raw = best_raw(result.history, criterion)
+    averages = [criterion.signed_score(r.metrics) for r in result.history if r.tag not in RAW_TAGS]
     if raw is None or max(averages, default=-math.inf) == -math.inf:
         return f'{decayed}, so a longer run needs a new schedule.'
     gain = max(averages) - criterion.signed_score(raw.metrics)
@@ -110,7 +108,7 @@ def _after_a_decay(result: Ranking, criterion: Criterion, rate_left: float) -> s
 
 def _hold_it(start: Start | None) -> str:
     flag = '--hold-lr' if start and start.log else 'hold_lr'
-    return f'A new run at a held rate ({flag}) leaves more to average.'
+    return f'A new run at a constant learning rate ({flag}) leaves more to average.'
 
 
 def closing_text(result: Ranking) -> str:

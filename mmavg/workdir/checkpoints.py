@@ -17,7 +17,7 @@ from mmavg.utils.files import PathLike, is_remote
 RECORD_NAME = 'mmavg_record.jsonl'
 SET_ASIDE = 'set_aside'
 UNPUSHED = '_mmavg'  # The Trainer pushes all of its output folder but names like this.
-STOCK_SERIES = {'epoch_N', 'iter_N'}
+DEFAULT_SERIES = {'epoch_N', 'iter_N'}
 MAX_CHECKPOINTS = 10_000
 _POINTER = 'last_checkpoint'
 _ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors')

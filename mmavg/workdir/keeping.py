@@ -7,7 +7,7 @@ from typing import Sequence
 
 from mmavg.workdir.metrics import Criterion
 from mmavg.workdir.ranking import ranked
-from mmavg.workdir.rows import UNPREFIXED, File, best_stem
+from mmavg.workdir.rows import RAW_TAGS, File, best_stem
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _improves(new: File, files: Sequence[File], criterion: Criterion | None) -> 
     if criterion is None:
         return not any(file.metrics for file in own)
     # A checkpoint of the trainer's may hold the best raw weights.
-    rivals = leaders(files if new.tag in UNPREFIXED else own, new, criterion)
+    rivals = leaders(files if new.tag in RAW_TAGS else own, new, criterion)
     to_beat = rivals[0].metrics if rivals else None
     return criterion.signed_score(new.metrics) > criterion.signed_score(to_beat)
 

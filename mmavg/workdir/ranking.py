@@ -12,9 +12,9 @@ from mmavg.workdir.rows import (
     ASIDE,
     MMENGINE_EMA,
     RAW,
+    RAW_TAGS,
     SEARCH_PREFIX,
     TRAINING,
-    UNPREFIXED,
     Baseline,
     File,
     Start,
@@ -22,7 +22,7 @@ from mmavg.workdir.rows import (
     best_stem,
 )
 
-UNPREFIXED_NAMES = {RAW: 'raw weights', MMENGINE_EMA: "stock EMAHook's average"}
+RAW_NAMES = {RAW: 'raw weights', MMENGINE_EMA: "average of MMEngine's EMAHook"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Ranking:
     validation_id: str | None = None
     criterion: Criterion | None = None  # None if nothing was scored.
     files: list[File] = field(default_factory=list)  # Those with a score, the best first.
-    history: list[Validation] = field(default_factory=list)  # Of `start`, on that yardstick.
+    history: list[Validation] = field(default_factory=list)  # Of `start`, on that validation.
     unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
     winner: File | None = None  # The best file. None if no score speaks for any.
 
@@ -75,7 +75,7 @@ class Ranking:
 
 
 def is_baseline(file: File) -> bool:
-    return file.tag in UNPREFIXED or isinstance(file, Baseline)
+    return file.tag in RAW_TAGS or isinstance(file, Baseline)
 
 
 def _newest_first(record: RunRecord) -> list[Start]:
@@ -95,7 +95,7 @@ def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
         # A tie goes to a file of the training, to an average's best file, to a checkpoint before
         # its copy, and last to the later step.
         is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
-        lasting = (-1 if file.tag in UNPREFIXED else 1) if is_copy else 0
+        lasting = (-1 if file.tag in RAW_TAGS else 1) if is_copy else 0
         score = criterion.signed_score(file.metrics)
         return score, file.tag != SEARCH_PREFIX, lasting, file.step or 0
 
@@ -122,7 +122,7 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
     history = record.history(start, ruling) if start.kind == TRAINING else []
     unscored = max(
         own,
-        key=lambda file: (file.step or 0, file.tag not in UNPREFIXED, file.iteration or 0),
+        key=lambda file: (file.step or 0, file.tag not in RAW_TAGS, file.iteration or 0),
         default=None,
     )
     scores = [row.metrics for row in history] + [file.metrics or {} for file in files]
@@ -156,7 +156,7 @@ def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) ->
         for row in rows
         if criterion.score(row.metrics) is not None
     ]
-    raw = {row.step: score for row, score in scores if row.tag in UNPREFIXED}
+    raw = {row.step: score for row, score in scores if row.tag in RAW_TAGS}
     pairs, others = [], []
     for row, score in scores:
         if row.tag != file.tag or score > own:  # A better one's file is gone.
@@ -170,24 +170,24 @@ def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) ->
     return is_clear_lead(to_beat, pairs, others)
 
 
-def best_unprefixed(history: list[Validation], criterion: Criterion) -> Validation | None:
-    rows = (row for row in history if row.tag in UNPREFIXED)
+def best_raw(history: list[Validation], criterion: Criterion) -> Validation | None:
+    rows = (row for row in history if row.tag in RAW_TAGS)
     scored = [row for row in rows if criterion.score(row.metrics) is not None]
     return max(scored, key=lambda row: criterion.signed_score(row.metrics), default=None)
 
 
 def name_of(row: Validation | File) -> str:
-    if row.tag in UNPREFIXED or isinstance(row, Baseline):
+    if row.tag in RAW_TAGS or isinstance(row, Baseline):
         return method_of(row)
     return f'{row.tag} {row.label}'.strip()
 
 
 def method_of(row: Validation | File) -> str:
-    return row.label or UNPREFIXED_NAMES.get(row.tag) or f'{row.tag} average'
+    return row.label or RAW_NAMES.get(row.tag) or f'{row.tag} average'
 
 
 def summary(result: Ranking) -> tuple[Metrics, dict[str, str]]:
-    """The verdict for an experiment tracker: its numbers and its texts."""
+    """The best file for an experiment tracker: its numbers and its texts."""
     file, criterion = result.winner, result.criterion
     if file is None or criterion is None:
         return {}, {}

@@ -13,8 +13,8 @@ from mmavg.checkpoint.headers import read_header
 from mmavg.utils.files import PathLike, fingerprint, is_remote
 from mmavg.workdir.checkpoints import RECORD_NAME
 from mmavg.workdir.rows import (
+    RAW_TAGS,
     TRAINING,
-    UNPREFIXED,
     Baseline,
     Evaluation,
     File,
@@ -123,7 +123,7 @@ class RunRecord:
         """Each content of each path with its scores: once for each validation id, or without."""
         scores: dict[tuple[str, int | None], list[Validation]] = {}
         for row in self.validations:
-            if row.tag in UNPREFIXED and row.iteration:
+            if row.tag in RAW_TAGS and row.iteration:
                 scores.setdefault((row.start, row.iteration), []).append(row)
         # A remote file has no fingerprint, so only its latest row can be trusted.
         latest = {file.path: file for file in self.files if is_remote(file.path)}

@@ -15,8 +15,9 @@ from mmavg.workdir.checkpoints import RECORD_NAME
 from mmavg.workdir.metrics import Metrics, Preference
 from mmavg.workdir.validation_id import ValidationSetup
 
-# A row's tag says which weights it is about: one of these, or an average's prefix.
-RAW, MMENGINE_EMA = UNPREFIXED = ('raw', 'stock EMA')
+# A row's tag says which weights it is about: an average's prefix, or one of these two, which are
+# what a trainer's own validation scores.
+RAW, MMENGINE_EMA = RAW_TAGS = ('raw', 'stock EMA')
 SEARCH_PREFIX = 'swa_search_'
 # A start trains, or searches. A search on other data than the run's stands aside.
 TRAINING, SEARCH, ASIDE = 'training', 'search', 'aside'

@@ -7,7 +7,7 @@ from typing import Mapping
 from mmavg.utils.text import format_difference, format_score, format_table
 from mmavg.workdir.metrics import Criterion, Metrics, infer_rule
 from mmavg.workdir.ranking import Ranking, is_baseline, method_of, name_of
-from mmavg.workdir.rows import UNPREFIXED, File, Start, Validation
+from mmavg.workdir.rows import RAW_TAGS, File, Start, Validation
 
 
 def validation_line(when: str, criterion: Criterion, scores: Mapping[str, Metrics]) -> str:
@@ -38,7 +38,7 @@ def format_ranking(result: Ranking, advice: str | None = None) -> str:
         best.setdefault(row.tag, row)
     rows = [
         (name_of(row), criterion.score(row.metrics), row.step, getattr(row, 'path', 'not kept'))
-        for row in sorted(best.values(), key=lambda row: (row.tag not in UNPREFIXED, row.tag))
+        for row in sorted(best.values(), key=lambda row: (row.tag not in RAW_TAGS, row.tag))
     ]
     header = ['Weights', f'Best {criterion.key}', start.unit.title(), 'File']
     lines = [format_table(header, rows), *problems, *_left_out(result, start)]
@@ -71,7 +71,7 @@ def recommendation(result: Ranking, criterion: Criterion) -> str:
     if file is not baseline:
         gain = format_difference(score - (baseline.metrics or {})[criterion.key])
         return f'{use} {weights}, with {scored}, {gain} against {_described(baseline, result)}.'
-    rows = (row for row in result.history if row.tag not in UNPREFIXED)
+    rows = (row for row in result.history if row.tag not in RAW_TAGS)
     if all(map(is_baseline, result.files)) and not any(rows):
         return f'{use} {weights}, with {scored}.'
     return f'{use} averaging gave no measurable gain over {weights}, with {scored}.'

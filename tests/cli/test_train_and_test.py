@@ -181,7 +181,7 @@ def test_the_flag_for_fewer_passes(swa, config, capsys):
     assert 'Add --average' in error_of(capsys, 'train', config, '--eval-interval', 2)
 
 
-def test_the_verdict_reaches_tensorboard(swa):
+def test_the_best_file_reaches_tensorboard(swa):
     pytest.importorskip('tensorboard')
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -223,7 +223,10 @@ def test_persistent_validation_workers_keep_their_random_streams(swa, tmp_path):
 def test_the_docs_own_method_runs(swa):
     page = (Path(mmavg.__file__).parents[1] / 'docs/architecture.md').read_text()
     example = {}
-    exec(page.partition('```python\n')[2].partition('```')[0], example)
+    exec(
+        page.partition('## Adding a method')[2].partition('```python\n')[2].partition('```')[0],
+        example,
+    )
     states = swa.train(
         hook=None, default_hooks__swa=example['default_hooks']['swa']
     ).recorder.states

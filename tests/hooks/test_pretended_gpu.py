@@ -66,7 +66,7 @@ def test_weights_cross_the_bus_once_for_all_widths(gpu, tmp_path):
 @pytest.mark.parametrize(
     'kind, hook', [('auto', {}), ('auto', dict(device='cpu')), ('lawa', dict(update_bn=2))], ids=str
 )
-def test_a_resume_a_refresh_and_the_closing_passes_give_the_cpu_s_values(tmp_path, kind, hook):
+def test_a_resume_a_refresh_and_the_final_evaluations_give_the_cpu_s_values(tmp_path, kind, hook):
     expected, case = (Case(kind, 'epoch', tmp_path / name) for name in ('cpu', 'gpu'))
     expected.train(model=Drifting(), epochs=3, hook=hook)
     with on_the_gpu():

@@ -120,7 +120,7 @@ def test_several_averages_each_equal_their_result_alone(loop, tmp_path, stock):
         scores = [seen[f'toy/{case.kind}_mAP'] for seen in together.recorder.metrics]
         assert scores == [seen['toy/swa_mAP'] for seen in alone.recorder.metrics]
         assert_same(together.recorder.states[24], alone.recorder.states[24])
-    assert ("| stock EMAHook's average" in log_text(together)) == stock
+    assert ("| average of MMEngine's EMAHook" in log_text(together)) == stock
 
 
 def test_beside_a_stock_ema_each_file_still_gives_its_logged_score(case):

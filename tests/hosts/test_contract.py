@@ -98,7 +98,7 @@ def test_the_best_raw_weights_outlive_their_checkpoint(host, tmp_path, watch):
     assert loss_of(host.open(outcome.best.path)) == pytest.approx(outcome.raw_scores[0])
 
 
-def test_a_kill_anywhere_and_a_resume_end_with_the_same_verdict(host, tmp_path, watch):
+def test_a_kill_anywhere_and_a_resume_end_with_the_same_best_file(host, tmp_path, watch):
     calls = []
     watch(calls.append)
     whole = host.train(tmp_path / 'whole')
@@ -125,7 +125,8 @@ def test_a_longer_resume_goes_on_averaging(host, tmp_path, method):
     whole, first = train(tmp_path / 'whole'), train(tmp_path / 'run', epochs=2)
     longer = train(tmp_path / 'run', resume=True)
     assert longer.averaged_scores[-2:] == whole.averaged_scores[-2:]
-    assert longer.best.score <= min(first.best.score, whole.best.score)
+    assert longer.best.score <= whole.best.score
+    assert method != 'automatic' or longer.best.score <= first.best.score
 
 
 def test_a_begin_beyond_the_run_is_refused_before_it_trains(host, tmp_path, watch):

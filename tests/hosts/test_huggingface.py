@@ -76,7 +76,7 @@ def test_other_ways_to_train_keep_the_promises(tmp_path, settings):
 
 
 @pytest.mark.parametrize('make', [gpt2, vit])
-def test_the_model_ends_as_the_verdict_s_weights(tmp_path, make):
+def test_the_model_ends_as_the_best_file_s_weights(tmp_path, make):
     trainer = trainer_of(make(), tmp_path, load_best_model_at_end=True)
     averaging = auto_average(trainer)
     trainer.train()
@@ -187,7 +187,7 @@ def test_nothing_of_ours_is_pushed_to_a_hub(tmp_path, monkeypatch, while_trainin
     assert export(tmp_path, tmp_path / 'shipped').source == averaging.best.path
 
 
-def test_the_verdict_reaches_tensorboard(tmp_path):
+def test_the_best_file_reaches_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     averaging = auto_average(trainer := trainer_in(tmp_path, report_to='tensorboard'))

@@ -153,7 +153,7 @@ def test_without_validation_the_default_width_is_the_guess(tmp_path):
     Module.load_from_checkpoint(averaging.best.path)
 
 
-def test_the_verdict_reaches_tensorboard(tmp_path):
+def test_the_best_file_reaches_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     trainer = fit(

@@ -56,7 +56,7 @@ def column(rows, key):
     return [float(row[key]) for row in rows if row.get(key) not in (None, '')]
 
 
-def verdict_of(folder):
+def best_of(folder):
     return mmavg.report(Path(folder)).deploy
 
 

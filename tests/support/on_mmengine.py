@@ -6,7 +6,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.registry import DATASETS, METRICS
 
-from support.hosts import Outcome, column, verdict_of
+from support.hosts import Outcome, best_of, column
 from support.plain import Net, points, snapshot
 from support.runs import build, toy_config
 
@@ -68,7 +68,7 @@ class MMEngine:
         runner = build(cfg, model=wrapped)
         runner.train()
         scores = (column(runner.recorder.metrics, key) for key in ('toy/error', 'toy/swa_error'))
-        return Outcome(snapshot(model.net), *scores, verdict_of(folder) if averaged else None)
+        return Outcome(snapshot(model.net), *scores, best_of(folder) if averaged else None)
 
     def open(self, path):
         from mmengine.runner import load_checkpoint

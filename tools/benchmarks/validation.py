@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
+import torch
 from mmengine.runner import ValLoop
 
 from benchmarks.workloads import detector, images, make_runner, seconds
-from mmavg import EMAHook, LAWAHook, SWAHook
+from mmavg import Averager, EMAHook, LAWAHook, SWAHook
 from mmavg.utils.text import format_table
 
 
@@ -50,3 +53,20 @@ def measure(device: str) -> str:
         rows.append([averages, f'{total:.2f}', f'{beyond:.2f}', f'{beyond / (total - beyond):.1%}'])
     header = ['Averages', f'Seconds for RTMDet-tiny on {count} images', 'Outside passes', 'Share']
     return format_table(header, rows)
+
+
+def measure_bookkeeping(device: str) -> str:
+    """A whole `validate()` of a tiny model whose passes cost nothing, early and late in a run."""
+    logging.getLogger('mmavg.training').setLevel(logging.WARNING)
+    rows = []
+    for name, gain in (('Each is the best so far', 1), ('None is', -1)):
+        model, calls = torch.nn.Linear(8, 8).to(device), itertools.count()
+        with TemporaryDirectory() as folder:
+            averager = Averager(model, lambda _: {'accuracy': gain * next(calls)}, folder)  # noqa: B023
+            times = []
+            for _ in range(1005):
+                averager.step()
+                times.append(1000 * seconds(averager.validate, device))
+            averager.close()
+        rows.append([name, *(f'{median(times[n - 6 : n + 5]):.1f}' for n in (10, 1000))])
+    return format_table(['Milliseconds', '10th validation', '1,000th'], rows)

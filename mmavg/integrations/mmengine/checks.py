@@ -17,7 +17,7 @@ from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.sharding import first_sharded, has_flat_parameters, is_a
 from mmavg.workdir.metrics import has_prefix
-from mmavg.workdir.ranking import UNPREFIXED_NAMES
+from mmavg.workdir.ranking import RAW_NAMES
 
 
 def check_priorities(runner: Runner, hooks: Sequence[Hook]) -> None:
@@ -41,7 +41,7 @@ def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
-                    f'score. Use the unprefixed key: {track.name} writes {prefix}best.pth itself.'
+                    f'score. Use the raw key: {track.name} writes {prefix}best.pth itself.'
                 )
         if track.asked.key != 'auto' and has_prefix(track.asked.key, prefix):
             raise InputError(
@@ -137,7 +137,7 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
         raise InputError(
             f'{who} would fail at {facts.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "
-            'val_begin, or monitor the unprefixed key.'
+            'val_begin, or monitor the raw key.'
         )
 
 
@@ -145,8 +145,8 @@ def announce(runner: Runner, track: Track) -> None:
     prefix = track.prefix
     runner.logger.info(
         track.about(
-            f'{track.describe(track.is_scored and runner.val_loop is not None)} Plain '
-            f'keys and checkpoints stay the {UNPREFIXED_NAMES[facts.unprefixed_tag(runner)]}; the '
+            f'{track.describe(track.is_scored and runner.val_loop is not None)} The usual '
+            f'keys and checkpoints stay the {RAW_NAMES[facts.raw_tag(runner)]}; the '
             f'average goes to {prefix} keys, {prefix}best.pth and {prefix}model_N.pth.'
         )
     )

@@ -27,20 +27,25 @@ UNSUPPORTED_STRATEGIES = {
     'ColossalAIStrategy': 'keeps the weights in chunks of its own',
 }
 # An `ema_type` of the user's own may take any argument.
-_STOCK_EMAS = (
+_MMENGINE_EMAS = (
     'ExponentialMovingAverage',
     'MomentumAnnealingEMA',
     'StochasticWeightAverage',
     'ExpMomentumEMA',
 )
-_NOT_OF_THE_STOCK_EMA = (
+_NOT_OF_THE_MMENGINE_EMA = (
     *('sigma_rel', 'half_life', 'by_epoch', 'begin', 'mode', 'copy', 'update_bn', 'prefix'),
     *('eval_hook', 'max_keep_ckpts', 'write_back', 'reset_optimizer'),
 )
 
 
 def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -> Config:
-    """A config file, or an installed one such as `mmdet::...` or `mmavg::bccd/rtmdet_micro.py`."""
+    """Read an MMEngine config as the commands do.
+
+    Args:
+        name: A file, or an installed one such as `mmdet::...` or `mmavg::bccd/rtmdet_micro.py`.
+        overrides: Settings that replace the config's, such as `{'train_cfg.max_epochs': 24}`.
+    """
     use_torchvision_ops()  # Before a config's custom_imports can import mmdet.models.
     name = str(name)
     path = _config_path(name)
@@ -111,6 +116,7 @@ def add_auto_average(cfg: Config) -> None:
 
 
 def build_runner(cfg: Config) -> Runner:
+    """Build the runner of the config `cfg` as the commands do, after checking its hooks."""
     check_hooks(cfg)
     prepare_cpu_ranks(cfg)
     if cfg.get('default_scope') == 'mmdet':
@@ -158,9 +164,9 @@ def check_safe_loading(cfg: Config, trust: bool) -> None:
         )
 
 
-def _check_stock_ema(hook: Mapping[str, object]) -> None:
-    is_known = type_name({'type': hook.get('ema_type', _STOCK_EMAS[0])}) in _STOCK_EMAS
-    if is_known and (ours := [name for name in _NOT_OF_THE_STOCK_EMA if name in hook]):
+def _check_mmengine_ema(hook: Mapping[str, object]) -> None:
+    is_known = type_name({'type': hook.get('ema_type', _MMENGINE_EMAS[0])}) in _MMENGINE_EMAS
+    if is_known and (ours := [name for name in _NOT_OF_THE_MMENGINE_EMA if name in hook]):
         raise InputError(
             f"type='EMAHook' is MMEngine's hook, which has no {ours[0]}. Write "
             "type='mmavg.EMAHook'."
@@ -180,7 +186,7 @@ def check_hooks(cfg: Config) -> None:
                 f'There is no {kind}. Use mmavg.AutoAverageHook, SWAHook, LAWAHook or EMAHook.'
             )
         if type_name(hook) == 'EMAHook' and not is_averaging_hook(hook):
-            _check_stock_ema(hook)
+            _check_mmengine_ema(hook)
         if is_averaging_hook(hook):
             check_strategy(type_name(cfg.get('strategy') or {}))
             HOOKS.build({k: v for k, v in hook.items() if k not in ('priority', '_scope_')})

@@ -33,7 +33,7 @@ class RecordHook(Hook):
     def __init__(self) -> None:
         self.track: Track | None = None
         self.averager: Averager | None = None
-        self.adoption: resuming.StockAdoption | None = None
+        self.adoption: resuming.EMAAdoption | None = None
         let_mmengine_load_its_checkpoints()
         internals.around_every_resume(_safely_if_ours)
 
@@ -156,7 +156,7 @@ class Driver(Hook):
         for member in self._members:
             member.averager = averager
         if facts.validation_is_due(runner):  # MMEngine does not repeat one that a kill cut short.
-            averager.catch_up(Overlay(facts.stock_ema_tensors(runner)))
+            averager.catch_up(Overlay(facts.mmengine_ema_tensors(runner)))
         if tracks and runner.val_loop is not None and averager.folder.start.parent is None:
             _add_baselines(runner, averager, earlier_best)
 
@@ -202,8 +202,8 @@ class Driver(Hook):
     def _validated_weights(self, runner: Runner) -> Weights:
         """MMEngine's EMAHook, if it comes later in the order, still has its average swapped in."""
         place = runner.hooks.index
-        is_swapped_in = any(place(hook) > place(self) for hook in facts.stock_emas(runner))
-        return LIVE if is_swapped_in else Overlay(facts.stock_ema_tensors(runner))
+        is_swapped_in = any(place(hook) > place(self) for hook in facts.mmengine_emas(runner))
+        return LIVE if is_swapped_in else Overlay(facts.mmengine_ema_tensors(runner))
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         if self._averager is None:
@@ -216,7 +216,7 @@ class Driver(Hook):
     def after_train(self, runner: Runner) -> None:
         if self._averager is not None:
             self._is_over = True
-            self._averager.conclude(Overlay(facts.stock_ema_tensors(runner)))
+            self._averager.conclude(Overlay(facts.mmengine_ema_tensors(runner)))
 
     def before_test(self, runner: Runner) -> None:
         if self._loaded is not None:
@@ -229,7 +229,7 @@ def _add_baselines(
     """What the user has without this run, where its folder's record knows nothing of that."""
     source = internals.load_source(runner)
     if source and facts.phase_begin(runner) == runner.epoch:
-        weights = Overlay(facts.stock_ema_tensors(runner))
+        weights = Overlay(facts.mmengine_ema_tensors(runner))
         averager.add_baseline(os.path.expanduser(source), runner.epoch, weights)
     for path, scores in earlier_best.items():
         header = read_header(path)

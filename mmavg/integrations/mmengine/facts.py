@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook
-from mmengine.hooks import EMAHook as StockEMAHook
+from mmengine.hooks import EMAHook as MMEngineEMAHook
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import IterBasedTrainLoop, Runner
 from torch import Tensor
@@ -129,19 +129,19 @@ def with_direction(runner: Runner, asked: Preference) -> Preference:
     return asked if asked.key == 'auto' else reduce(Preference.over, wishes, asked)
 
 
-def stock_emas(runner: Runner) -> list[StockEMAHook]:
-    return [hook for hook in runner.hooks if isinstance(hook, StockEMAHook)]
+def mmengine_emas(runner: Runner) -> list[MMEngineEMAHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, MMEngineEMAHook)]
 
 
-def unprefixed_tag(runner: Runner) -> str:
+def raw_tag(runner: Runner) -> str:
     """Which weights the runner's own validation scores."""
-    return MMENGINE_EMA if stock_emas(runner) else RAW
+    return MMENGINE_EMA if mmengine_emas(runner) else RAW
 
 
-def stock_ema_tensors(runner: Runner) -> dict[str, Tensor]:
-    """What a stock EMAHook swaps in for a validation."""
+def mmengine_ema_tensors(runner: Runner) -> dict[str, Tensor]:
+    """What MMEngine's EMAHook swaps in for a validation."""
     tensors: dict[str, Tensor] = {}
-    for average in (hook.ema_model for hook in stock_emas(runner)):
+    for average in (hook.ema_model for hook in mmengine_emas(runner)):
         live = LiveTensors(average.module)
         left_out = set() if average.update_buffers else live.buffer_names
         tensors.update({name: live.tensors[name] for name in live.tensors.keys() - left_out})

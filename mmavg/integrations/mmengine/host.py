@@ -46,7 +46,7 @@ class RunnerHost(Host):
         super().__init__(runner.model)
         self.runner = runner
         self.logger = runner.logger
-        self.raw_tag = facts.unprefixed_tag(runner)
+        self.raw_tag = facts.raw_tag(runner)
 
     @property
     def refresh_batches(self) -> int:

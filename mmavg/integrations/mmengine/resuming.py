@@ -43,16 +43,16 @@ from mmavg.workdir.metrics import Metrics, scalars
 from mmavg.workdir.rows import RAW
 
 
-class StockAdoption(NamedTuple):
-    """How to go on from the average in a stock EMAHook's checkpoint."""
+class EMAAdoption(NamedTuple):
+    """How to go on from the average in the checkpoint of MMEngine's EMAHook."""
 
     iterations_per_sample: int
     strict: bool
 
 
 @dataclass(frozen=True)
-class StockEMA:
-    """Of a stock EMAHook's checkpoint, in a run that no longer has that hook."""
+class MMEngineEMA:
+    """Of the checkpoint of MMEngine's EMAHook, in a run that no longer has that hook."""
 
     raw_weights: StateDict
     average: StateDict
@@ -69,7 +69,7 @@ class Loaded:
     header: Header
     states: dict[str, TrackState] = field(default_factory=dict)
     description: str = ''
-    stock: StockEMA | None = None
+    ema: MMEngineEMA | None = None
     config_text: str = ''
 
 
@@ -89,20 +89,18 @@ def resuming_safely() -> Iterator[None]:
 
 def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
-    header, stock = header_of(checkpoint), None
+    header, ema = header_of(checkpoint), None
     _disarm(checkpoint.get('meta') or {})
     # `resume` maps the whole file to the GPU, a window of snapshots included.
     for entry in checkpoint.get(KEY, {}).values():
         for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
             if average:
                 average.update(on_host(average))
-    if header.stock_ema and facts.unprefixed_tag(runner) == RAW:
+    if header.mmengine_ema and facts.raw_tag(runner) == RAW:
         weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
-        stock = StockEMA(*weights, layouts.stock_ema_steps(checkpoint))
+        ema = MMEngineEMA(*weights, layouts.mmengine_ema_steps(checkpoint))
     text = str((checkpoint.get('meta') or {}).get('cfg'))
-    return Loaded(
-        header, track_states(checkpoint), layouts.describe_weights(checkpoint), stock, text
-    )
+    return Loaded(header, track_states(checkpoint), layouts.describe_weights(checkpoint), ema, text)
 
 
 def _disarm(meta: dict[str, object]) -> None:
@@ -192,13 +190,15 @@ def resume_run(runner: Runner, loaded: Loaded) -> None:
             if key.startswith('best_ckpt') and isinstance(path, str):
                 here = os.path.join(runner.work_dir, os.path.basename(path))
                 runner.message_hub.update_info(key, here)
-    if loaded.stock is not None:
-        load_state_dict(unwrap(runner.model), loaded.stock.raw_weights)
-        runner.logger.info("Training goes on from the raw weights in the stock EMAHook's file.")
+    if loaded.ema is not None:
+        load_state_dict(unwrap(runner.model), loaded.ema.raw_weights)
+        runner.logger.info(
+            "Training goes on from the raw weights in the file of MMEngine's EMAHook."
+        )
 
 
 def resume_track(
-    runner: Runner, track: Track, loaded: Loaded, adoption: StockAdoption | None
+    runner: Runner, track: Track, loaded: Loaded, adoption: EMAAdoption | None
 ) -> None:
     state = loaded.states.get(track.prefix)
     position = runner.epoch if track.by_epoch else runner.iter
@@ -207,15 +207,13 @@ def resume_track(
             runner.logger.warning(track.about(warning))
         if track.averages:
             runner.logger.info(track.about(f'resumed an average of {track.n_averaged} samples.'))
-    elif adoption and loaded.stock and loaded.stock.steps:
-        count = math.ceil(loaded.stock.steps / adoption.iterations_per_sample)
-        average = {f'module.{name}': value for name, value in loaded.stock.average.items()}
+    elif adoption and loaded.ema and loaded.ema.steps:
+        count = math.ceil(loaded.ema.steps / adoption.iterations_per_sample)
+        average = {f'module.{name}': value for name, value in loaded.ema.average.items()}
         average['n_averaged'] = torch.tensor(count)
         sampled = [track.cadence.first, position]
         state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
         track.load(state, sampled, adoption.strict)
-        runner.logger.info(
-            track.about(f"took over the stock EMAHook's average of {count} samples.")
-        )
+        runner.logger.info(track.about(f"took over {count} samples from MMEngine's EMAHook."))
     elif state is None or next(track.cadence.steps(), position + 1) <= position:
         runner.logger.warning(track.about('the checkpoint has no average, so a new one starts.'))

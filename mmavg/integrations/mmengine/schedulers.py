@@ -33,6 +33,8 @@ class PhaseLR(_ParamScheduler):
     In a config it takes `convert_to_iter_based=True`, which makes the runner pass `epoch_length`.
 
     Args:
+        optimizer, epoch_length: The runner gives these.
+        begin, end: Of the phase, in epochs.
         lr: The phase's rate in place of the optimizer's. Each group keeps its ratio to it.
         reference_lr: The rate to which the groups' initial rates have that ratio, where an earlier
             scheduler has changed them.
@@ -97,7 +99,10 @@ class PhaseLR(_ParamScheduler):
 
 @PARAM_SCHEDULERS.register_module()
 class CyclicSWALR(PhaseLR):
-    """In each epoch, a cosine from `lr` down to `lr / 100` (arXiv 2012.12645)."""
+    """In each epoch, a cosine from `lr` down to `lr / 100` (arXiv 2012.12645).
+
+    A config gives it `begin`, `end`, `lr` and `reference_lr`, as `PhaseLR` describes them.
+    """
 
     def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
         return _cosine(peak, peak / 100, iteration % self.epoch_length / self.epoch_length)
@@ -105,7 +110,10 @@ class CyclicSWALR(PhaseLR):
 
 @PARAM_SCHEDULERS.register_module()
 class ConstantSWALR(PhaseLR):
-    """A cosine over one epoch from the rate before the phase to `lr`, then held (1803.05407)."""
+    """A cosine over one epoch from the rate before the phase to `lr`, which stays (1803.05407).
+
+    A config gives it `begin`, `end`, `lr` and `reference_lr`, as `PhaseLR` describes them.
+    """
 
     def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
         if iteration == 0:

@@ -34,7 +34,14 @@ from mmavg.workdir.validation_id import digest, setup_of
 _PIPELINE_SWITCHES = ('PipelineSwitchHook', 'YOLOXModeSwitchHook')
 # Two datasets that differ only in these hold the same images.
 _PRESENTATION = ('pipeline', 'test_mode', 'backend_args')
-_STOCK_HOOKS = ('runtime_info', 'timer', 'sampler_seed', 'logger', 'param_scheduler', 'checkpoint')
+_DEFAULT_HOOKS = (
+    'runtime_info',
+    'timer',
+    'sampler_seed',
+    'logger',
+    'param_scheduler',
+    'checkpoint',
+)
 
 
 def config_for(config: Config | PathLike, options: Mapping[str, object] | None) -> Config:
@@ -50,7 +57,7 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
 def open_host(cfg: Config, trust: bool = False, splits: Sequence[str] = ()) -> Iterator[ConfigHost]:
     """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
     preference, cfg = preference_of(cfg), without_strategy(cfg)
-    for name in (*_STOCK_HOOKS, 'visualization'):
+    for name in (*_DEFAULT_HOOKS, 'visualization'):
         (cfg.get('default_hooks') or {}).pop(name, None)
     cfg.custom_hooks = [hook for hook in hook_configs(cfg) if not is_ours(hook) and 'type' in hook]
     cfg.update(default_hooks=None, visualizer=None, load_from=None, resume=False, log_level='ERROR')

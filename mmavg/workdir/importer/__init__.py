@@ -22,8 +22,8 @@ from mmavg.workdir.record import RunRecord, read_record, upgraded
 from mmavg.workdir.rows import (
     MMENGINE_EMA,
     RAW,
+    RAW_TAGS,
     SEARCH_PREFIX,
-    UNPREFIXED,
     File,
     Row,
     Start,
@@ -112,12 +112,12 @@ class _Files:
         self._record = record
         self._known = {(f.path, f.fingerprint, bool(f.metrics)) for f in record.files}
         self._series = {checkpoints.pointed_series(record.folder)}.union(
-            *(log.series for log in logs) if logs else [checkpoints.STOCK_SERIES]
+            *(log.series for log in logs) if logs else [checkpoints.DEFAULT_SERIES]
         )
         self._epoch_lengths = {log.name: log.epoch_length for log in logs}
-        self._scores = {(v.start, v.step): v for v in record.validations if v.tag in UNPREFIXED}
+        self._scores = {(v.start, v.step): v for v in record.validations if v.tag in RAW_TAGS}
         self._scored_steps = {(v.run, v.tag, v.step) for v in record.validations}
-        self._has_stock_ema = any(header.stock_ema for header in headers.values())
+        self._has_mmengine_ema = any(header.mmengine_ema for header in headers.values())
         # Each hook of the first release had a run id of its own.
         self._starts_by_hook = {
             run_id: start
@@ -170,7 +170,7 @@ class _Files:
             self._scored_steps.add(place)
             row = Validation(file.start, *place, file.metrics, None, file.iteration, file.label)
             self._record.add(replace(row, validation_id=file.validation_id))
-            if file.tag in UNPREFIXED:
+            if file.tag in RAW_TAGS:
                 self._scores[file.start, file.step] = self._record.validations[-1]
 
     def _of_an_early_release(
@@ -184,8 +184,11 @@ class _Files:
             return None
         file = File(start.id, start.run, prefix, info.step, '', '', None, info.label, info.metrics)
         self._add_validation(file)
-        if best and all((start.run, t, best['step']) not in self._scored_steps for t in UNPREFIXED):
-            tag, scores = MMENGINE_EMA if self._has_stock_ema else RAW, {best['key']: best['score']}
+        if best and all((start.run, t, best['step']) not in self._scored_steps for t in RAW_TAGS):
+            tag, scores = (
+                MMENGINE_EMA if self._has_mmengine_ema else RAW,
+                {best['key']: best['score']},
+            )
             self._add_validation(
                 File(start.id, start.run, tag, best['step'], '', '', metrics=scores)
             )
@@ -228,7 +231,7 @@ class _Files:
         start = next(
             (s for s in reversed(candidates) if (s.id, step) in self._scores), candidates[-1]
         )
-        tag = MMENGINE_EMA if header.stock_ema else RAW
+        tag = MMENGINE_EMA if header.mmengine_ema else RAW
         file = File(start.id, start.run, tag, step, '', '', header.iteration)
         row = self._scores.get((start.id, step)) if is_at_its_end else None
         if row is None and is_at_its_end:  # Known only from a hook's file, maybe a later start's.

@@ -20,7 +20,7 @@ from mmavg.checkpoint.config_text import (
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint, is_remote
 from mmavg.utils.text import format_size
-from mmavg.workdir.checkpoints import STOCK_SERIES
+from mmavg.workdir.checkpoints import DEFAULT_SERIES
 from mmavg.workdir.metrics import Metrics, Preference, infer_rule
 from mmavg.workdir.rows import json_rows
 from mmavg.workdir.validation_id import ValidationSetup, setup_of
@@ -54,7 +54,7 @@ class Log:
     resumed: TrainingRow | None = None
     epoch_length: int | None = None
     prefixes: set[str] = field(default_factory=set)
-    stock_ema: bool = False
+    mmengine_ema: bool = False
 
     @property
     def out_dirs(self) -> list[str]:
@@ -66,7 +66,7 @@ class Log:
         """The names of its checkpoints, such as `epoch_N`."""
         templates = [saver.get('filename_tmpl') for saver in _savers(self.settings)]
         own = {re.sub(r'\{.*?\}', 'N', os.path.splitext(each)[0]) for each in templates if each}
-        return own if own and all(templates) else own | STOCK_SERIES
+        return own if own and all(templates) else own | DEFAULT_SERIES
 
 
 def _savers(settings: Settings) -> list[Settings]:
@@ -165,7 +165,7 @@ def _read_log(folder: Path, stamp: str, state: object) -> Log:
     for hook in hook_configs(log.settings):
         if is_averaging_hook(hook):
             log.prefixes.add(str(hook.get('prefix') or 'swa_'))
-        log.stock_ema |= type_name(hook) == 'EMAHook' and not is_averaging_hook(hook)
+        log.mmengine_ema |= type_name(hook) == 'EMAHook' and not is_averaging_hook(hook)
     return log
 
 
@@ -231,4 +231,4 @@ def _read_preamble(path: Path, log: Log) -> None:
             ema_hooks += stage == 'before_train:' and bool(re.match(r'\(.*\) EMAHook\b', line))
             our_ema_hooks += bool(re.search(r'EMAHook \(\S+\): .*the average goes to', line))
             log.prefixes.update(re.findall(r'the average goes to (\S+) keys', line))
-    log.stock_ema = ema_hooks > our_ema_hooks
+    log.mmengine_ema = ema_hooks > our_ema_hooks

@@ -15,8 +15,8 @@ from mmavg.workdir.record import RunRecord, time_of
 from mmavg.workdir.rows import (
     MMENGINE_EMA,
     RAW,
+    RAW_TAGS,
     TRAINING,
-    UNPREFIXED,
     File,
     Start,
     Validation,
@@ -111,7 +111,7 @@ def _import_log(record: RunRecord, log: Log, headers: Mapping[Path, Header]) -> 
         start = _start_of(record, log, by_epoch, steps, own, headers)
         record.add(start)
 
-    stock = log.stock_ema or any(header.stock_ema for header in own.values())
+    ema = log.mmengine_ema or any(header.mmengine_ema for header in own.values())
     prefixes = {'swa_', *log.prefixes}
     for header in headers.values():
         prefixes.update(
@@ -124,7 +124,7 @@ def _import_log(record: RunRecord, log: Log, headers: Mapping[Path, Header]) -> 
     scores = log_repair.true_scores(log, earlier, boundary, list(own.values()))
     for step, logged in zip(steps, scores):
         for prefix, metrics in _by_prefix(logged, prefixes).items():
-            tag = prefix or (MMENGINE_EMA if stock else RAW)
+            tag = prefix or (MMENGINE_EMA if ema else RAW)
             epoch, iteration = (step, None) if by_epoch else (None, step)
             if (tag, step) not in known:
                 record.add(Validation(start.id, start.run, tag, step, metrics, epoch, iteration))
@@ -214,7 +214,7 @@ def _latest_ancestor(own: Mapping[Path, Header], headers: Mapping[Path, Header])
 
 
 def _as_logged(row: Validation) -> Metrics:
-    prefix = '' if row.tag in UNPREFIXED else row.tag
+    prefix = '' if row.tag in RAW_TAGS else row.tag
     return {prefixed(key, prefix): value for key, value in row.metrics.items()}
 
 

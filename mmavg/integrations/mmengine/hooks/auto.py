@@ -20,6 +20,7 @@ class AutoAverageHook(AveragingHook):
 
     Args:
         budget: The most validation passes to spend on that.
+        prefix, device, eval_hook, copy: As for `AveragingHook`.
     """
 
     track_type = WidthsTrack

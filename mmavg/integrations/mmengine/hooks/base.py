@@ -38,7 +38,25 @@ class Sampling:
 
 @HOOKS.register_module()
 class AveragingHook(RecordHook):
-    """Averages with `method`, a `Method` or its config. docs/reference.md has the rest."""
+    """Averages a runner's weights with any method, and scores the average at each validation.
+
+    The other hooks take these arguments too, except for `method`.
+
+    Args:
+        method: A `Method`, or its config such as `dict(type='Power', sigma_rel=0.1)`.
+        by_epoch: Whether `begin` and `interval` count epochs or iterations.
+        begin: How many of those to leave out, or below 1 a share of the run.
+        interval: How many lie between two samples.
+        mode: `'state_dict'` averages floating-point buffers, and `'parameters'` copies them.
+        copy: Patterns for the names of tensors that are copied, not averaged.
+        update_bn: The training batches on which to estimate BatchNorm's statistics anew.
+        device: Where the average lives. None is the model's device.
+        prefix: Of the average's keys and files.
+        eval_hook: The arguments of `AveragedEvalHook`. None turns scoring off.
+        max_keep_ckpts: The numbered averaged files to keep; -1 keeps all.
+        write_back: Copy the average into the trained model after each sample.
+        reset_optimizer: Clear the optimizer's state at each write-back.
+    """
 
     track_type = Track
     min_samples = 1

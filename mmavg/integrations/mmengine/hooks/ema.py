@@ -19,7 +19,7 @@ from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.hooks.arguments import refuse_method, refuse_together
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.resuming import StockAdoption
+from mmavg.integrations.mmengine.resuming import EMAAdoption
 from mmavg.training.cadence import Cadence
 from mmavg.training.tracks import DEFAULT_WIDTH, Track
 from mmavg.utils.errors import InputError, check_between, check_bool, check_choice, check_int
@@ -34,7 +34,7 @@ _METHOD_ARGUMENTS = ('momentum', 'half_life', 'sigma_rel', 'ema_type')
 
 @HOOKS.register_module()
 class EMAHook(AveragingHook):
-    """An exponential moving average that leaves the unprefixed keys and the checkpoints raw.
+    """An exponential moving average that leaves the usual keys and the checkpoints raw.
 
     With no argument about the method, it is a power EMA of width 0.05, buffers included.
 
@@ -42,9 +42,11 @@ class EMAHook(AveragingHook):
         momentum: The weight of the new sample. Beside an `ema_type` it defaults to 0.0002.
         half_life: The iterations after which a sample's weight has halved.
         sigma_rel: The width of a power-function EMA, as a share of the run so far.
-
-    The other named arguments are those of MMEngine's EMAHook. docs/reference.md describes them,
-    and the arguments that all hooks share.
+        ema_type, gamma: As in MMEngine's EMAHook: the name of an average, and its warm-up's length.
+        update_buffers: As there: True means `mode='state_dict'`.
+        begin_iter, begin_epoch: As there: the iteration or the epoch of the first sample.
+        strict_load: Whether all keys must match on resuming a checkpoint of that hook.
+        shared: The arguments of `AveragingHook`.
     """
 
     def __init__(
@@ -149,7 +151,7 @@ class EMAHook(AveragingHook):
             'Leave out the arguments about the method, so that it fits the run, or set '
             f'half_life={max(1, track.cadence.count * spacing // 20)}.'
         )
-        self.adoption = StockAdoption(spacing, self.strict_load)
+        self.adoption = EMAAdoption(spacing, self.strict_load)
         return track
 
 

@@ -18,7 +18,7 @@ class AveragedEvalHook(Hook):
     """Scores an average at each validation. It is configured as an averaging hook's `eval_hook`.
 
     Args:
-        save_best: The unprefixed key that picks the best file. `'auto'` follows CheckpointHook,
+        save_best: The raw key that picks the best file. `'auto'` follows CheckpointHook,
             else the toolbox's headline key. None writes no best file.
         rule: `'greater'` or `'less'`. None infers it from the key's name.
         interval: The average is scored at every such validation, and at the last.

@@ -25,8 +25,7 @@ class LAWAHook(AveragingHook):
     Args:
         k: The samples in the window, which are then epochs unless `by_epoch=False`.
         min_samples: The samples to take before the average is scored, saved or written back.
-
-    docs/reference.md lists the arguments that all hooks share.
+        shared: The arguments of `AveragingHook`.
     """
 
     def __init__(

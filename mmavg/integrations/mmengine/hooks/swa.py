@@ -25,8 +25,10 @@ class SWAHook(AveragingHook):
     With no argument about timing, it averages the last quarter of the run, or the phase of an SWA
     scheduler. It samples the ends of epochs, and by iteration where that quarter has under three.
 
-    `swa_interval` and `swa_eval` are SWA Object Detection's names for `interval` and for scoring
-    on or off. docs/reference.md lists the arguments that all hooks share.
+    Args:
+        swa_interval: SWA Object Detection's name for `interval`.
+        swa_eval: Its switch for scoring. False means `eval_hook=None`.
+        shared: The arguments of `AveragingHook`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""MMEngine's learning rates for averaging: the SWA phase, and the held rate."""
+"""MMEngine's learning rates for averaging: the SWA phase, and the constant one."""
 
 from mmavg.integrations.mmengine.schedulers import ConstantSWALR, CyclicSWALR
 from mmavg.integrations.mmengine.schedules.constant_lr import hold_lr

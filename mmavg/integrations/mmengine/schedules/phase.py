@@ -29,6 +29,8 @@ def add_swa_phase(
     A phase that the config has already is replaced.
 
     Args:
+        cfg: The config, or its settings.
+        epochs: Of the phase.
         lr: The peak rate. It defaults to the optimizer's, and `auto_scale_lr` scales it too.
         policy: `'cyclic'` or `'constant'`.
         load_from: Run only the added epochs, from these weights with a fresh optimizer.

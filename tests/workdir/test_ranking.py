@@ -1,4 +1,4 @@
-"""The verdict and its words, as a function of a record's rows."""
+"""The ranking and its words, as a function of a record's rows."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +37,7 @@ def scored(step, score, tag='raw', of='a'):
     return Validation(of, of, tag, step, {'mAP': score})
 
 
-def verdict_of(*rows, **settings):
+def ranking_of(*rows, **settings):
     record = RunRecord(Path('run'))
     record.add(*rows)
     return rank_files(upgraded(record), **settings)
@@ -60,27 +60,27 @@ def test_the_order_of_equal_scores():
     useless = file('epoch_9.pth', float('nan'), 9, of='b')
     earlier = file('old/swa_best.pth', 2, 9, 'swa_')
     for files in (order, order[::-1]):
-        assert verdict_of(start('a'), start('b'), useless, earlier, *files).files == order
+        assert ranking_of(start('a'), start('b'), useless, earlier, *files).files == order
 
 
-def test_a_run_s_newest_yardstick_with_a_scored_file_rules_unless_it_stands_aside():
+def test_a_run_s_newest_validation_id_with_a_scored_file_rules_unless_it_stands_aside():
     rows = [start('a'), file('a.pth', 0.9), start('b', 'z', run='a')]
     rows.append(file('b.pth', None, of='b', run='a'))
-    assert verdict_of(*rows).best == Best('run/a.pth', 0.9, 'raw', 1)
+    assert ranking_of(*rows).best == Best('run/a.pth', 0.9, 'raw', 1)
     rows.append(start('c', 'z', kind='aside', run='a'))
     rows.append(file('c.pth', 0.1, of='c', validation_id='z', run='a'))
-    assert verdict_of(rows[0], rows[1], *rows[4:]).best.score == 0.9
+    assert ranking_of(rows[0], rows[1], *rows[4:]).best.score == 0.9
     search = start('d', 'z', kind='search', run='a')
-    result = verdict_of(*rows, search)
+    result = ranking_of(*rows, search)
     assert (result.best.score, result.start.id, result.validation_id) == (0.1, 'b', 'z')
-    assert verdict_of(*rows[4:], search).start.id == 'd'
+    assert ranking_of(*rows[4:], search).start.id == 'd'
 
 
 def test_the_asked_key_beats_the_start_s_and_the_start_s_beats_a_guess():
     files = [replace(file(f'{n}', n), metrics={'mAP': n, 'size': n}) for n in (1, 2)]
     rows = [start('a', key='size', rule='less'), *files]
-    assert verdict_of(*rows).best.path == 'run/1'
-    assert verdict_of(*rows, asked=Preference('mAP')).best.path == 'run/2'
+    assert ranking_of(*rows).best.path == 'run/1'
+    assert ranking_of(*rows, asked=Preference('mAP')).best.path == 'run/2'
 
 
 def test_without_scores_the_latest_file_of_the_newest_run_with_any_is_the_guess():
@@ -92,7 +92,7 @@ def test_without_scores_the_latest_file_of_the_newest_run_with_any_is_the_guess(
         file('early.pth', None, 2, 'swa_', 'b'),
         file('swa_model_2.pth', None, 2, 'swa_', 'b', iteration=1),
     ]
-    result = verdict_of(start('a'), start('b'), start('c'), *files, Problem('b', 2, 'Ouch.'))
+    result = ranking_of(start('a'), start('b'), start('c'), *files, Problem('b', 2, 'Ouch.'))
     assert result.best == Best('run/swa_model_2.pth', None, 'swa_', 2) and summary(result) == (
         {},
         {},
@@ -101,12 +101,12 @@ def test_without_scores_the_latest_file_of_the_newest_run_with_any_is_the_guess(
         'Survived a failure. At epoch 2: Ouch.',
         'No scores, so nothing was compared. Test before using: run/swa_model_2.pth',
     ]
-    for empty in (verdict_of(), verdict_of(start('a'))):
+    for empty in (ranking_of(), ranking_of(start('a'))):
         assert lines(empty) == ['No scores, so nothing was compared.'] and empty.record.folder
 
 
 def test_the_table_has_each_kind_at_its_best_and_the_gain():
-    result = verdict_of(
+    result = ranking_of(
         start('old'),
         Problem('old', 1, 'Not ours.'),
         start('a'),
@@ -137,10 +137,10 @@ def test_the_table_has_each_kind_at_its_best_and_the_gain():
 def test_a_lost_best_and_a_key_that_gave_way_are_pointed_out():
     rows = start('a', key='AP50'), scored(1, 0.9), scored(2, 0.3), scored(2, 0.5, 'swa_')
     lost = 'The best score, 0.9000, is that of raw weights at epoch 1, whose file was not kept.'
-    warning, *rest = lines(verdict_of(*rows))[4:]
+    warning, *rest = lines(ranking_of(*rows))[4:]
     assert warning.startswith("Warning: Cannot follow 'AP50'")
     assert rest == [lost, 'No scored file was kept.']
-    assert lines(verdict_of(*rows, file('2.pth', 0.3, 2)))[5:7] == [
+    assert lines(ranking_of(*rows, file('2.pth', 0.3, 2)))[5:7] == [
         lost,
         'Use run/2.pth: averaging gave no measurable gain over the raw weights (epoch 2), with '
         'mAP 0.3000.',
@@ -154,7 +154,7 @@ def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
     validation_id, score, is_told
 ):
     earlier = start('a', validation_id), file('a.pth', score, validation_id=validation_id)
-    result = verdict_of(*earlier, start('b'), file('b.pth', 0.5, of='b'), start('fileless'))
+    result = ranking_of(*earlier, start('b'), file('b.pth', 0.5, of='b'), start('fileless'))
     line = (
         'An earlier run in this folder scored better on the same validation: 0.9000, in run/a.pth.'
     )
@@ -164,13 +164,13 @@ def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
 
 
 def test_scores_of_zero_recommend_nothing():
-    result = verdict_of(start('a'), file('1.pth', 0), file('swa_best.pth', 0, tag='swa_'))
+    result = ranking_of(start('a'), file('1.pth', 0), file('swa_best.pth', 0, tag='swa_'))
     assert lines(result)[-1] == 'Every mAP is 0, so no file is better than another.'
     assert result.winner is None and result.best.path == 'run/1.pth'
 
 
 def test_small_scores_keep_four_digits():
-    result = verdict_of(start('a'), file('1.pth', 1.2341e-5), file('x', 2.5e-5, tag='swa_'))
+    result = ranking_of(start('a'), file('1.pth', 1.2341e-5), file('x', 2.5e-5, tag='swa_'))
     assert lines(result)[2] == '| raw weights | 1.234e-05 | 1 | 1.pth |'
     assert 'with mAP 2.500e-05, +1.27e-05 against' in lines(result)[-1]
 
@@ -187,7 +187,7 @@ def test_small_scores_keep_four_digits():
     ],
 )
 def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
-    result = verdict_of(
+    result = ranking_of(
         start('fileless', 'w', run='a', setup=ValidationSetup(tensors='1')),
         start('a', 'x', setup=measure),
         start('b', run='a', setup=ValidationSetup(evaluator='2', model='2', tensors='2')),
@@ -198,14 +198,14 @@ def test_what_was_left_out_is_named_with_the_cause(measure, count, words):
     assert f'Left out, since they were scored with {words}.' in lines(result)
 
 
-def test_the_history_is_of_the_ruling_yardstick_and_a_guess_stays_without_a_scored_file():
+def test_the_history_is_of_the_ruling_validation_id_and_a_guess_stays_without_a_scored_file():
     rows = [
         start('a'),
         replace(scored(1, 0.9), validation_id='x'),
         scored(2, 0.5),
         file('2.pth', None),
     ]
-    result = verdict_of(*rows)
+    result = ranking_of(*rows)
     assert (result.history, result.best.path, summary(result)) == (rows[2:3], 'run/2.pth', ({}, {}))
-    blank = verdict_of(start('a'), file('1', None), file('0', None, None, 'swa_'))
+    blank = ranking_of(start('a'), file('1', None), file('0', None, None, 'swa_'))
     assert (blank.validation_id, blank.files, blank.history, blank.best.step) == ('y', [], [], 1)

@@ -118,7 +118,7 @@ def test_a_run_in_progress_does_not_look_finished(case):
     assert f'Status: stopped, {stopped_at} of {case.step(6)} ' in str(seen[1])
 
 
-def test_the_closing_passes_are_listed_and_named_in_the_plot(auto, tmp_path):
+def test_the_final_evaluations_are_listed_and_named_in_the_plot(auto, tmp_path):
     auto.train(**NOISY)
     found = report(auto.folder, out=tmp_path / 'plot.svg')
     closing = [row for row in found.validations if row['closing']]
@@ -128,7 +128,7 @@ def test_the_closing_passes_are_listed_and_named_in_the_plot(auto, tmp_path):
         assert re.search(rf'\| {row["method"]} +\| {row["score"]:.4f}', str(found))
 
 
-def test_tests_and_comparisons_stay_with_the_run_and_out_of_its_verdict(swa, tmp_path):
+def test_tests_and_comparisons_stay_with_the_run_and_out_of_its_best_file(swa, tmp_path):
     swa.train(epochs=2)
     before = report(swa.folder).deploy
     config = saved(swa.config(test_evaluator__script=[7, 8]), tmp_path / 'config.py')

@@ -138,7 +138,7 @@ def test_a_stock_ema_s_scores_are_called_so_without_its_files(swa, report, tmp_p
     assert {row['weights'] for row in report(swa.folder)['validations']} == {'stock EMA'}
 
 
-def test_a_run_without_local_logs_has_a_verdict_only_if_mmavg_trained_it(swa, tmp_path, capsys):
+def test_a_run_without_local_logs_has_a_best_file_only_if_mmavg_trained_it(swa, tmp_path, capsys):
     settings = dict(hook=None, epochs=3, val_evaluator__script=[1, 9, 2])
     mmavg('train', saved(swa.config(**settings), tmp_path / 'config.py'))
     for folder in swa.folder.glob('*/vis_data'):

@@ -142,7 +142,7 @@ def test_the_soup_is_greedy():
     assert soups == [[1, 3], [1, 3, 5], [1, 2, 3], [1, 3, 4]]
 
 
-def test_a_hook_s_better_file_stays_the_verdict(swa, tmp_path, capsys):
+def test_a_hook_s_better_file_stays_the_best_file(swa, tmp_path, capsys):
     swa.train(**NOISY)
     config = saved(swa.config(**NOISY), tmp_path / 'cfg.py')
     before = as_json(capsys, 'report', swa.folder)['deploy']
@@ -152,7 +152,7 @@ def test_a_hook_s_better_file_stays_the_verdict(swa, tmp_path, capsys):
 
 
 @pytest.mark.parametrize('elsewhere', [False, True])
-def test_a_better_winner_becomes_the_verdict_and_outlives_a_worse_one(
+def test_a_better_winner_becomes_the_best_file_and_outlives_a_worse_one(
     swa, tmp_path, capsys, elsewhere
 ):
     swa.train(hook=None, **NOISY)
@@ -174,7 +174,7 @@ def test_a_better_winner_becomes_the_verdict_and_outlives_a_worse_one(
     assert averaged(kept)['meta']['mmavg']['metrics'] == {'toy/mAP': deploy['score']}
 
 
-def test_scores_on_other_data_stay_out_of_the_verdict(swa, tmp_path, capsys):
+def test_scores_on_other_data_stay_out_of_the_best_file(swa, tmp_path, capsys):
     swa.train(val_dataloader=loader(seed=5, size=8))
     before = as_json(capsys, 'report', swa.folder)['deploy']
     config = saved(swa.config(val_dataloader=loader(seed=0)), tmp_path / 'cfg.py')

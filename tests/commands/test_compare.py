@@ -198,7 +198,7 @@ def test_the_interval_covers_a_known_difference_95_times_in_100():
 
 
 @pytest.mark.det
-def test_of_several_data_sets_the_verdict_s_key_is_compared(setup):
+def test_of_several_data_sets_the_best_file_s_key_is_compared(setup):
     cfg, halves = setup.config(), [IMAGES // 2, IMAGES]
     metrics = [cfg.val_evaluator, cfg.val_evaluator]
     cfg.val_evaluator = dict(

@@ -69,7 +69,7 @@ def test_a_soup_of_strangers_warns_and_is_no_worse_than_its_best_run(swa, tmp_pa
     assert soup == pytest.approx(max(alone))
 
 
-def test_an_export_has_the_verdict_s_weights_and_nothing_of_mmavg(swa, tmp_path):
+def test_an_export_has_the_best_file_s_weights_and_nothing_of_mmavg(swa, tmp_path):
     cfg = add_swa_phase(
         toy_config(swa.folder, custom_hooks=[dict(type='LAWAHook', prefix='l_')]), 1
     )

@@ -106,7 +106,7 @@ def test_starts_are_in_the_order_of_their_times_which_never_go_back(tmp_path):
     assert stamp == record.starts['b'].time < record.starts['c'].time < stamp + 0.01
 
 
-def test_starts_of_an_earlier_release_share_a_yardstick_by_set_up_or_by_the_last_run(tmp_path):
+def test_starts_of_an_earlier_release_share_a_validation_id_by_set_up_or_by_the_last_run(tmp_path):
     old = [('a', 'a', 's'), ('b', 'b', None), ('f', 'a', 'u'), ('d', 'c', 's')]
     old.insert(1, ('c', 'c', 't'))
     starts = [Start(name, run, 'epoch', old_setup=setup) for name, run, setup in old]
@@ -132,7 +132,7 @@ def test_a_history_follows_its_lineage_up_to_each_resume(tmp_path):
     )
 
 
-def test_a_checkpoint_has_its_iteration_s_scores_once_for_each_yardstick(tmp_path):
+def test_a_checkpoint_has_its_iteration_s_scores_once_for_each_validation_id(tmp_path):
     again = replace(SCORED, metrics={'mAP': 2}, validation_id='z')
     others = (
         replace(SCORED, tag='swa_', metrics={'mAP': 9}),

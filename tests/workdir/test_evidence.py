@@ -74,7 +74,7 @@ def test_a_pointer_from_windows_leads_to_the_folder_s_own_files(swa, tmp_path, e
     assert min(swa.train(epochs=3, resume=True).recorder.states) == 9
 
 
-def test_a_start_that_dies_early_leaves_the_finished_run_s_verdict(swa):
+def test_a_start_that_dies_early_leaves_the_finished_run_s_best_file(swa):
     swa.train(epochs=2)
     before = report(swa.folder).deploy
     interrupt(swa, 'after_train_iter', 2, model__outputs=2)
@@ -120,7 +120,7 @@ def shuffled(value, draw):
 
 
 @pytest.mark.parametrize('seed', range(3))
-def test_a_yardstick_is_what_is_measured_and_not_how_it_is_written(seed):
+def test_a_validation_id_is_what_is_measured_and_not_how_it_is_written(seed):
     data = dict(batch_size=2, dataset=dict(type='Coco', pipeline=[dict(type='Resize', scale=8)]))
     metric = dict(type='CocoMetric', metric=['bbox'])
     model = dict(type='Net', norm=dict(type='BN'), test_cfg=dict(score_thr=0.05, top=100))
@@ -140,7 +140,7 @@ def test_a_yardstick_is_what_is_measured_and_not_how_it_is_written(seed):
         assert setup_of(*other).validation_id != validation_id
 
 
-def test_a_second_soup_on_other_data_is_its_folder_s_verdict(tmp_path):
+def test_a_second_soup_on_other_data_is_its_folder_s_best_file(tmp_path):
     runs = [Case('swa', 'epoch', tmp_path / str(epochs)) for epochs in (1, 2)]
     for run in runs:
         run.train(epochs=int(run.folder.name))

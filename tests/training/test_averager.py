@@ -1,8 +1,10 @@
 """What is particular to the plain loop. tests/hosts has the promises."""
 
+import re
+
 import pytest
 import torch
-from support import commands, reference
+from support import ROOT, commands, reference
 from support.plain import STEPS, Net, averager, batches, loss_of, sgd, snapshot, train_an_epoch
 from support.reference import assert_close, assert_same
 
@@ -218,3 +220,15 @@ def test_a_best_file_whose_record_is_lost_is_still_the_one_to_beat(tmp_path):
     (second := averager_of(net)).load_state_dict(state)
     train(net, second)
     assert second.finish() == best == mmavg.report(tmp_path).deploy
+
+
+def test_the_new_trainer_of_the_architecture_page(tmp_path, monkeypatch):
+    page = (ROOT / 'docs/architecture.md').read_text(encoding='utf-8').partition('a method\n')[0]
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec('\n'.join(re.findall(r'```python\n(.*?)```', page, re.S)), names := {})
+    averaging, trainer = names['averaging'].averager, names['trainer']
+    raw = trainer.evaluate()['val_loss']
+    averaging.load_best()
+    assert averaging.best.path == 'run/swa_best.pt'
+    assert trainer.evaluate()['val_loss'] == averaging.best.score < raw
