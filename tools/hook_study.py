@@ -18,7 +18,7 @@ from itertools import product
 from pathlib import Path
 
 from study import presenting, results
-from study.results import DATA, DETECTORS, HOOKS, Run
+from study.results import DATA, DETECTORS, HOOKS, QUARTER, Run
 from study.runs import METRIC, example_config, fetch_backbone
 
 import mmavg
@@ -40,6 +40,9 @@ def write_config(run: Run, data: Path, path: Path) -> None:
     if run.schedule == 'held':
         cfg.param_scheduler = cfg.param_scheduler[:1]  # The warm-up.
     cfg.custom_hooks = [dict(type=f'mmavg.{n}Hook', prefix=f'{n.lower()}_') for n in HOOKS]
+    if run.schedule == 'decay':  # It shows why SWAHook takes less than a quarter there.
+        quarter = dict(prefix=f'{QUARTER}_', begin=0.75, eval_hook=None)
+        cfg.custom_hooks.append(dict(type='mmavg.SWAHook', **quarter))
     cfg.dump(str(path))
 
 
@@ -49,7 +52,8 @@ def train_and_test(work_dir: Path, run: Run) -> str:
         return row.read_text()
     shutil.rmtree(folder, ignore_errors=True)
     tool('train', config, '--work-dir', folder, log=log)
-    files = {name: folder / f'{name.lower()}_model_{run.epochs}.pth' for name in HOOKS}
+    names = (*HOOKS, QUARTER) if run.schedule == 'decay' else HOOKS
+    files = {name: folder / f'{name.lower()}_model_{run.epochs}.pth' for name in names}
     files['raw'] = folder / f'epoch_{run.epochs}.pth'
     best = mmavg.report(folder).deploy
     files['best'] = Path(best.path) if best else files['raw']

@@ -44,6 +44,24 @@ def test_swa_is_the_mean_of_the_last_quarter(tmp_path, loop, epochs, iterations)
     assert_close(last_file(tmp_path), mean_of(runner.recorder.states, iterations))
 
 
+@pytest.mark.parametrize(
+    'scheduler, is_held, first',
+    [
+        (dict(type='CosineAnnealingLR'), False, 22),
+        (dict(type='MultiStepLR', milestones=[40], by_epoch=False), False, 22),
+        (dict(type='CosineAnnealingLR'), True, 19),
+        (dict(type='LinearLR', end=8, by_epoch=False), False, 19),
+        (dict(type='CosineAnnealingMomentum', eta_min=0.1), False, 19),
+    ],
+    ids=str,
+)
+def test_swa_is_the_mean_of_the_last_eighth_under_a_decay(tmp_path, scheduler, is_held, first):
+    hooks = [dict(type='mmavg.SWAHook'), *[dict(type='mmavg.ConstantLRHook')] * is_held]
+    runner = build(toy_config(tmp_path, epochs=24, custom_hooks=hooks, param_scheduler=scheduler))
+    runner.train()
+    assert_close(last_file(tmp_path), mean_of(runner.recorder.states, range(4 * first, 97, 4)))
+
+
 def test_swa_is_the_mean_of_an_swa_scheduler_s_phase(tmp_path):
     phase = [dict(type='mmavg.ConstantSWALR', lr=0.05, begin=4, convert_to_iter_based=True)]
     runner = train(tmp_path, dict(type='mmavg.SWAHook'), epochs=8, param_scheduler=phase)

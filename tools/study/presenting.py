@@ -16,6 +16,7 @@ from study.results import (
     DETECTORS,
     FRACTIONS,
     HOOKS,
+    QUARTER,
     SCHEDULES,
     SNOO,
     TUNING_SEED,
@@ -176,9 +177,11 @@ def hooks(tests: dict[Run, dict[str, float]], schedule: str) -> str:
         ]
 
     raw = column('raw')
-    gains = [list(map(_minus, column(name), raw)) for name in (*HOOKS, 'best')]
-    header = ['Test AP', 'Last raw', *(f'`{name}Hook`' for name in HOOKS), 'The named file']
-    return _with_means(header, [raw, *gains], '')
+    titles = {**{name: f'`{name}Hook`' for name in HOOKS}, 'best': 'The named file'}
+    if schedule == 'decay':
+        titles[QUARTER] = '`SWAHook(begin=0.75)`'
+    gains = [list(map(_minus, column(name), raw)) for name in titles]
+    return _with_means(['Test AP', 'Last raw', *titles.values()], [raw, *gains], '')
 
 
 def with_tables(page: str, results: Results, docs: Path) -> str:

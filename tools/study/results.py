@@ -14,6 +14,7 @@ DATA = {
     'cards': (('nine', 'ten', 'jack', 'queen', 'king', 'ace'), (128, 160)),
 }
 HOOKS = ('SWA', 'LAWA', 'EMA')
+QUARTER = 'quarter'  # SWAHook(begin=0.75).
 SCHEDULES = ('decay', 'held', 'cooled')
 SNOO = 'snoo'  # On top of the cooled schedule.
 # Where the search for each schedule's rate begins.

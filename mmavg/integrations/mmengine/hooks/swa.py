@@ -13,17 +13,22 @@ from mmavg.integrations.mmengine.hooks.arguments import (
 )
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.integrations.mmengine.schedulers import all_schedulers
+from mmavg.integrations.mmengine.schedules.constant_lr import ConstantLRHook
 from mmavg.utils.errors import check_bool
 
-_BEGIN, _FEWEST_EPOCHS, _SAMPLES_BY_ITERATION = 0.75, 3, 25
+# Under a decay the model still improves, and the last quarter's mean trails it.
+_QUARTER, _EIGHTH = 0.75, 0.875
+_FEWEST_EPOCHS, _SAMPLES_BY_ITERATION = 3, 25
 
 
 @HOOKS.register_module()
 class SWAHook(AveragingHook):
     """Stochastic weight averaging: the equal mean of all samples.
 
-    With no argument about timing, it averages the last quarter of the run, or the phase of an SWA
-    scheduler. It samples the ends of epochs, and by iteration where that quarter has under three.
+    With no argument about timing, it averages the last quarter of the run, the last eighth where
+    the learning rate decays, or the phase of an SWA scheduler. It samples the ends of epochs, and
+    by iteration where that span has under three.
 
     Args:
         swa_interval: SWA Object Detection's name for `interval`.
@@ -48,9 +53,21 @@ class SWAHook(AveragingHook):
         if begin is None and self._is_followed(runner) and facts.counts_epochs(runner):
             begin = 0
         elif begin is None:
-            begin = facts.resolve_begin(runner, _BEGIN, by_epoch=True)
+            share = _EIGHTH if _is_scheduled_after(runner, _QUARTER) else _QUARTER
+            begin = facts.resolve_begin(runner, share, by_epoch=True)
             if not facts.counts_epochs(runner) or runner.max_epochs - begin < _FEWEST_EPOCHS:
-                begin = facts.resolve_begin(runner, _BEGIN, by_epoch=False)
+                begin = facts.resolve_begin(runner, share, by_epoch=False)
                 return self._spread(runner, begin, _SAMPLES_BY_ITERATION)
         cadence = facts.cadence(runner, True, begin + 1, 1)
         return Sampling(self.method, self.mode, True, begin, cadence)
+
+
+def _is_scheduled_after(runner: Runner, share: float) -> bool:
+    """Whether a scheduler still sets the learning rate once that share of the run is over."""
+    if any(isinstance(hook, ConstantLRHook) for hook in runner.hooks):
+        return False
+    return any(
+        each.end > share * (runner.max_epochs if each.by_epoch else runner.max_iters)
+        for each in all_schedulers(runner)
+        if getattr(each, 'param_name', None) == 'lr'
+    )
