@@ -114,7 +114,7 @@ def test_an_swa_phase_without_a_rate_goes_on_from_the_constant_one(tmp_path, pol
 
 @pytest.mark.parametrize('loop, key', [('epoch', 'max_epochs'), ('iter', 'max_iters')])
 def test_the_flag_averages_and_resumes_from_the_dumped_config(tmp_path, capsys, loop, key):
-    folder, decay = tmp_path / 'run', dict(type='ExponentialLR', gamma=0.5, by_epoch=False)
+    folder, decay = tmp_path / 'run', dict(type='ExponentialLR', gamma=0.5, by_epoch=False, begin=4)
     cfg = toy_config(folder, loop, epochs=2, param_scheduler=[WARM_UP, decay])
     mmavg('train', saved(cfg, tmp_path / 'config.py'), '--hold-lr')
     longer = f'train_cfg.{key}={2 * cfg.train_cfg[key]}'

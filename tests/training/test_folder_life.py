@@ -83,7 +83,7 @@ class Trainer(mmavg.Host):
                     averager.step()
                 path, state = folder / f'epoch_{epoch}.pth', averager.state_dict()
                 with ExitStack() if is_plain else averager.saving_checkpoint(path):
-                    meta = {'iter': 8 * epoch, 'mmavg_start': state['start']}
+                    meta = {} if is_plain else {'iter': 8 * epoch, 'mmavg_start': state['start']}
                     weights = self.model.state_dict()
                     torch.save({'meta': meta, 'state_dict': weights, 'averager': state}, path)
                     (folder / 'last_checkpoint').write_text(str(path))

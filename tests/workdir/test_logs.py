@@ -9,6 +9,7 @@ from support.runs import averaged, build, toy_config
 from support.toy import At
 
 from mmavg import build_runner
+from mmavg.cli import main
 from mmavg.integrations.mmengine.loading import reading_safely
 from mmavg.workdir.importer import logs
 
@@ -85,3 +86,13 @@ def test_a_long_log_is_streamed_and_a_huge_one_refused(tmp_path, capsys, monkeyp
     logs._read_log.cache_clear()
     monkeypatch.setattr('mmavg.workdir.importer.logs.MAX_LOG_BYTES', 10**6)
     assert 'reads logs up to 1.00MB' in error_of(capsys, 'report', tmp_path)
+
+
+def test_steps_that_nothing_tells_are_not_guessed(tmp_path, capsys):
+    cfg = toy_config(tmp_path, 'iter', train_cfg__val_interval=6)
+    cfg.default_hooks.checkpoint.interval = 24
+    cfg.default_hooks.logger.update(log_metric_by_epoch=True)
+    build(cfg).train()
+    capsys.readouterr()
+    assert main(['report', str(tmp_path)]) == 1
+    assert 'does not say at which iterations it validated' in capsys.readouterr().err

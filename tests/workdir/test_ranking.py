@@ -34,7 +34,7 @@ def file(path, score, step=1, tag='raw', of='a', validation_id='y', **fields):
 
 
 def scored(step, score, tag='raw', of='a'):
-    return Validation(of, of, tag, step, {'mAP': score})
+    return Validation(of, of, tag, step, {'mAP': score}, validation_id='y')
 
 
 def ranking_of(*rows, **settings):

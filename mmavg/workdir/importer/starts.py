@@ -187,9 +187,7 @@ def _parent_of(
     """The start that this one resumed, and the step at which it did."""
     by_epoch = start.unit == 'epoch'
     begun = _first_step(log, by_epoch, steps, list(own.values()))
-    ancestor = _latest_ancestor(own, headers) or Header()
-    is_resumed = log.resumed is None or log.resumed.iteration == ancestor.iteration
-    if is_resumed and (saver := saver_of(record, ancestor)):
+    if saver := saver_of(record, _ancestor(log, own, headers) or Header()):
         return saver, begun
     earlier = [each for each in record.trainings if (each.time or 0) <= (start.time or 0)]
     parent = earlier[-1] if earlier else None
@@ -201,13 +199,18 @@ def _parent_of(
     return parent if goes_on else None, begun
 
 
-def _latest_ancestor(own: Mapping[Path, Header], headers: Mapping[Path, Header]) -> Header | None:
-    """The newest checkpoint of an earlier start that may lie on the way to these."""
+def _ancestor(
+    log: Log, own: Mapping[Path, Header], headers: Mapping[Path, Header]
+) -> Header | None:
+    """The checkpoint that the log says it resumed, or else the newest that may lead to its own."""
+    others = [header for header in headers.values() if header.log not in ('', log.name)]
+    if log.resumed is not None:
+        return next((each for each in others if each.iteration == log.resumed.iteration), None)
     first = min(own.values(), key=lambda each: each.iteration or 0, default=None)
     earlier = (
         header
-        for header in headers.values()
-        if first and header.log and header.log < first.log and header.seed == first.seed
+        for header in others
+        if first and header.log < first.log and header.seed == first.seed
         if (header.iteration or 0) < (first.iteration or 0)
     )
     return max(earlier, key=lambda each: each.iteration or 0, default=None)
