@@ -149,3 +149,15 @@ def test_a_run_that_a_release_held_at_the_peak_stays_there(tmp_path):
     rows = map(json.loads, next(folder.glob('*/*/scalars.json')).read_text().splitlines())
     assert [row['lr'] for row in rows if 'lr' in row] == pytest.approx([0.1] * 6)
     assert averaged(folder / 'swa_model_6.pth')['meta']['mmavg']['sampled'] == [1, 24]
+
+
+def test_a_release_s_held_run_keeps_its_warm_up_its_momentum_and_its_phase(tmp_path):
+    released, folder = FIXTURES / 'format_1/first_defaults', tmp_path / 'run'
+    others = [dict(type='MultiStepLR', milestones=[4]), dict(type='StepMomentum', step_size=2)]
+    cfg = toy_config(folder, param_scheduler=[dict(WARM_UP, end=14), *others])
+    flags = ('--hold-lr', '--swa', 2, '--swa-lr', 0.03, '--resume', released / 'phase_epoch_3.pth')
+    mmavg('train', saved(cfg, tmp_path / 'config.py'), *flags)
+    rows = map(json.loads, next(folder.glob('*/*/scalars.json')).read_text().splitlines())
+    expected = json.loads((released / 'phase.json').read_text())
+    found = [[row['lr'], row['loss']] for row in rows if 'lr' in row]
+    assert found == [pytest.approx(each, rel=1e-4) for each in expected]

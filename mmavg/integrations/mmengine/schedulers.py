@@ -79,8 +79,8 @@ class PhaseLR(_ParamScheduler):
 
     def follow_constant(self, constant: ConstantLR | None) -> None:
         """After a constant learning rate, that is the peak, unless the phase has its own."""
-        if constant is not None:
-            self._share = constant.factor / (constant.fraction if self._has_own_lr else 1)
+        if constant is not None and not self._has_own_lr:
+            self._share = constant.fraction
 
     def seek(self, iteration: int) -> None:
         """Set the rates for the iteration that follows `iteration` completed ones."""

@@ -32,7 +32,6 @@ from mmavg.utils.files import locked
 
 
 def train(args: argparse.Namespace) -> None:
-
     with scripts.running(args, '_swa_from' if args.swa_from else '') as cfg:
         cfg = _with_flags(cfg, args)
         source = _source(cfg, args)
@@ -65,7 +64,6 @@ def _is_first_rank(args: argparse.Namespace) -> bool:
 
 
 def _with_flags(cfg: Config, args: argparse.Namespace) -> Config:
-
     if args.amp:
         if get_device() == 'cpu':
             raise InputError('--amp needs a GPU, and torch finds none. Leave it out.')
@@ -87,7 +85,6 @@ def _with_flags(cfg: Config, args: argparse.Namespace) -> Config:
 
 
 def _score_less_often(cfg: Config, interval: int) -> None:
-
     hooks = [hook for hook in hook_configs(cfg) if is_averaging_hook(hook)]
     if not hooks:
         raise InputError('--eval-interval needs an average to score. Add --average.')
@@ -106,7 +103,6 @@ def _source(cfg: Config, args: argparse.Namespace) -> str | None:
 
 
 def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
-
     settings = phase_settings(cfg)
     flags = {'epochs': args.swa, 'lr': args.swa_lr, 'policy': args.swa_policy}
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -124,7 +120,6 @@ def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
 
 
 def _check_resumable(source: str, trust: bool) -> None:
-
     path = Path(source).expanduser()
     if path.is_file() and header_of(read_checkpoint(path, trust=trust, lazy=True)).is_result:
         raise InputError(f'{source} {NOT_RESUMABLE}')

@@ -116,7 +116,7 @@ def _keep_those_saved(schedulers: Any, states: Any) -> None:
         for name, own in schedulers.items():
             _keep_those_saved(own, (states or {}).get(name))
         return
-    waiting, kept = list(states or ()), []
+    waiting, kept = [each for each in states or () if 'begin_epoch' not in each], []  # No phase.
     if len(waiting) >= sum(not isinstance(each, PhaseLR) for each in schedulers):
         return
     for scheduler in schedulers:
