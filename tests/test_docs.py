@@ -50,6 +50,13 @@ def test_the_migration_keeps_rtmdet_s_other_hook_and_its_ema_settings(tmp_path):
 
 
 @pytest.mark.det
+def test_a_clone_has_the_example_configs_under_the_same_names():
+    assert (
+        load_config('mmavg::bccd/rtmdet_micro_lawa.py').default_hooks.swa.type == 'mmavg.LAWAHook'
+    )
+
+
+@pytest.mark.det
 @pytest.mark.slow
 def test_the_readme_s_first_commands(tmp_path):
     script = blocks('README.md', 'sh')[0].partition('\n')[2]  # All but the installation.

@@ -20,7 +20,7 @@ def test_the_detector_learns_and_goes_on_to_an_exported_model(tmp_path, capsys, 
     (best,) = re.findall(r'\nUse (.*?): ', output)
     assert float(score) > 0.3 and (tmp_path / 'swa_report.png').is_file()
     repeated = printed(capsys, *re.findall(r'mmavg (test .*)', output)[0].split())
-    assert f'coco/bbox_mAP: {score}' in repeated and f'is {best}' in repeated
+    assert f'coco/bbox_mAP: {score}' in repeated and f'Use {best}: ' in repeated
 
     config, model = str(tmp_path / 'mmavg_demo.py'), str(tmp_path / 'model.pth')
     compared = as_json(capsys, 'compare', config, tmp_path / 'epoch_2.pth', tmp_path)

@@ -82,7 +82,7 @@ def as_config(config: Config | PathLike, overrides: Mapping[str, object] | None 
 
 def _example_configs() -> Path:
     """Inside an installed package, and beside it in a clone."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[2]
     return package / 'configs' if (package / 'configs').is_dir() else package.parent / 'configs'
 
 
