@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, Callable
 
 import torch
@@ -82,7 +82,7 @@ def _medians(model: Any, device: str, folder: str) -> dict[str, float]:
     makers['--average'] = lambda _: AutoAverageHook()
     if device == 'cuda':
         makers["mmavg, device='cpu'"] = lambda _: EMAHook(device='cpu', **settings)
-    calls = {name: _hook_call(model, make, folder) for name, make in makers.items()}
+    calls = {name: _hook_call(model, make, mkdtemp(dir=folder)) for name, make in makers.items()}
     average, current = (torch.randn(float_elements(model), device=device) for _ in range(2))
     timed: dict[str, Callable[[], Any]] = {'Limit': lambda: average.lerp_(current, MOMENTUM)}
     timed.update(calls)
