@@ -28,7 +28,7 @@ def test_train_resume_test_infer_and_plot(shapes, tmp_path):
     config, best = tmp_path / 'config.py', tmp_path / 'ema_best.pth'
     cfg = detectors.learning_config(shapes, tmp_path, epochs=4)
     cfg.train_cfg.val_interval = 1
-    cfg.default_hooks.swa = dict(type='mmavg.SWAHook')
+    cfg.default_hooks.swa = dict(type='mmavg.SWAHook', begin=0)
     cfg.default_hooks.ema = dict(type='mmavg.AutoAverageHook', prefix='ema_', budget=0)
     cfg.dump(str(config))
     run('python', tools / 'train.py', config, '--cfg-options', 'train_cfg.max_epochs=2')
