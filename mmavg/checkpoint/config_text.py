@@ -7,7 +7,9 @@ import re
 from typing import Any, Collection, Dict, Iterable, Iterator, Mapping
 
 Settings = Dict[str, Any]
-_TRACKER = re.compile(r'(?i)VisBackend|wandb|mlflow|clearml|neptune|comet|dvclive|pavi|segmind')
+_TRACKER = re.compile(
+    r'VisBackend$|(Wand[bB]|M[lL][fF]low|ClearML|Neptune|Comet|D(vcl|VCL)ive|Pavi|Segmind)\w*Hook$'
+)
 _PRIVATE = re.compile(
     r'(?i)vis_backends|log_config|(\w*_)?(passw(or)?d|secret\w*|(api|access)_?key\w*'
     r'|(api|access|auth|hf)_token)'

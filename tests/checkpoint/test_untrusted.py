@@ -8,7 +8,7 @@ from support.commands import error_of, mmavg, saved
 from support.runs import averaged, load
 from support.toy import Toy
 
-from mmavg import InputError, WeightMemory, build_runner, export
+from mmavg import InputError, WeightMemory, build_runner, export, load_config
 from mmavg.cli import main
 
 
@@ -117,6 +117,7 @@ visualizer = dict(
         dict(type='LocalVisBackend'),
     ],
 )
+custom_hooks = [dict(type='MMDetWandbHook', init_kwargs=dict(entity='hunter5'))]
 data_root = 's3://ann:hunter4@bucket/data'
 """
     torch.save(dict(state_dict=Toy().state_dict(), meta=dict(cfg=text)), tmp_path / 'in.pth')
@@ -125,3 +126,20 @@ data_root = 's3://ann:hunter4@bucket/data'
     exec(text := averaged(shipped)['meta']['cfg'], settings)
     assert 'hunter' not in text and 'tracker.example' not in text
     assert settings['model'] == dict(type='Toy') and settings['visualizer']['type'] == 'Visualizer'
+
+
+@pytest.mark.det
+@pytest.mark.parametrize(
+    'name', ['rtmdet/rtmdet_s_8xb32-300e_coco.py', 'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py']
+)
+def test_an_export_keeps_all_else_of_a_real_config(tmp_path, name):
+    cfg = load_config(f'mmdet::{name}')
+    text = ''.join(f'{key} = {value!r}\n' for key, value in cfg.to_dict().items())
+    torch.save(dict(state_dict=Toy().state_dict(), meta=dict(cfg=text)), tmp_path / 'in.pth')
+    shipped, expected = {}, cfg.to_dict()
+    exec(
+        averaged(export(tmp_path / 'in.pth', tmp_path / 'out.pth').path)['meta']['cfg'], {}, shipped
+    )
+    del expected['vis_backends'], expected['visualizer']['vis_backends']
+    del expected['resume'], expected['load_from']
+    assert shipped == expected
