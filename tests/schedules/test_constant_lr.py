@@ -161,3 +161,12 @@ def test_a_release_s_held_run_keeps_its_warm_up_its_momentum_and_its_phase(tmp_p
     expected = json.loads((released / 'phase.json').read_text())
     found = [[row['lr'], row['loss']] for row in rows if 'lr' in row]
     assert found == [pytest.approx(each, rel=1e-4) for each in expected]
+
+
+def test_a_start_from_a_held_run_s_weights_keeps_its_warm_up(tmp_path):
+    settings = dict(epochs=2, param_scheduler=[WARM_UP, STEPS])
+    first = toy_config(tmp_path / 'first', default_hooks__checkpoint__save_best='auto', **settings)
+    expected = rates_of(held(first))
+    (best,) = tmp_path.glob('first/best_*.pth')  # It has no schedulers.
+    second = toy_config(tmp_path / 'second', load_from=str(best), **settings)
+    assert rates_of(held(second)) == expected == pytest.approx([rate / 2 for rate in WARM + HELD])

@@ -14,6 +14,7 @@ from mmavg.checkpoint.config_text import Settings, saved_settings
 from mmavg.checkpoint.format import Checkpoint
 from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.config import add_auto_average
+from mmavg.integrations.mmengine.internals import will_resume
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
 from mmavg.training.learning_rate import constant_lr, saved_state
@@ -60,7 +61,8 @@ class ConstantLRHook(Hook):
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         self._loaded = _state_in(checkpoint)
-        if self._loaded and self._loaded['held'] and runner.param_schedulers:
+        is_scaled = self._loaded and self._loaded['held'] and self._loaded.get('factor', 1) == 1
+        if is_scaled and will_resume(runner) and runner.param_schedulers:
             _keep_those_saved(runner.param_schedulers, checkpoint.get('param_schedulers'))
 
     def before_train(self, runner: Runner) -> None:
