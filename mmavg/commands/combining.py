@@ -105,8 +105,8 @@ class Average:
         weights.update({name: t.to(weights[name]) for name, t in found.items() if name in weights})
         return Average(replace(source, weights=weights), replace(self.info, update_bn=batches))
 
-    def save(self, path: Path, name: Path, meta: Mapping[str, object] | None = None) -> None:
-        self.source.save(path, name, {KEY: self.info.stored(), **(meta or {})})
+    def save(self, path: Path, name: Path) -> None:
+        self.source.save(path, name, {KEY: self.info.stored()})
 
 
 def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
