@@ -1,5 +1,5 @@
 """The callback for Lightning: `Trainer(callbacks=[AutoAverage()])`."""
 
-from mmavg.integrations.lightning import AutoAverage
+from mmavg.integrations.lightning.callback import AutoAverage
 
 __all__ = ['AutoAverage']

@@ -9,8 +9,8 @@ from typing import AbstractSet, Any, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from mmavg.utils.modules import parts_of, walk
-from mmavg.utils.sharding import local, reshard
+from mmavg.utils.modules import is_lazy, parts_of, walk
+from mmavg.utils.sharding import address, is_a_shard, local, reshard
 
 
 class _Layouts:
@@ -54,6 +54,7 @@ class LiveTensors:
         self.model = model
         self.registered: dict[str, Tensor] = {}
         self.buffer_names: set[str] = set()
+        self.lazy: dict[str, Tensor] = {}  # Those that have no values yet.
         slots: list[tuple[Any, str]] = []
         for prefix, module in walk(model):
             parts = parts_of(module)
@@ -63,13 +64,16 @@ class LiveTensors:
                     if name in parts.non_persistent:
                         continue
                     slots.append((owner, name))
-                    if tensor is not None and tensor.layout == torch.strided:
+                    if tensor is not None and is_lazy(tensor):
+                        self.lazy[prefix + name] = tensor
+                    elif tensor is not None and tensor.layout == torch.strided:
                         self.registered[prefix + name] = tensor
                         if owner is parts.buffers:
                             self.buffer_names.add(prefix + name)
-        self.tensors = {name: local(tensor) for name, tensor in self.registered.items()}
-        self._sharded = [each for each in self.registered.values() if local(each) is not each]
-        self._shards = list(map(local, self._sharded))
+        shares = {id(tensor): local(tensor) for tensor in self.registered.values()}
+        self.tensors = {name: shares[id(tensor)] for name, tensor in self.registered.items()}
+        self._sharded = list(filter(is_a_shard, self.registered.values()))
+        self._addresses = list(map(address, self._sharded))
         self._owners = [owner for owner, _ in slots]
         self._keys = [key for _, key in slots]
         self._held = list(map(getitem, self._owners, self._keys))
@@ -89,7 +93,8 @@ class LiveTensors:
             return (
                 model is self.model
                 and all(map(is_, map(getitem, self._owners, self._keys), self._held))
-                and all(map(is_, map(local, self._sharded), self._shards))
+                and list(map(address, self._sharded)) == self._addresses
+                and all(map(is_lazy, self.lazy.values()))
                 and self._layouts.hold()
             )
         except KeyError:
@@ -137,4 +142,7 @@ def restored(
     finally:
         reshard(model)
         live.undo_rebinding()
+        for tensor in at_risk.values():
+            if tensor.dtype != copies[id(tensor)].dtype:  # The pass has cast the model.
+                tensor.data = tensor.data.to(copies[id(tensor)].dtype)
         put(model, {name: copies[id(tensor)] for name, tensor in at_risk.items()})

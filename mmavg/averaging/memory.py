@@ -33,6 +33,9 @@ class WeightMemory:
     """Up to `size` snapshots in order of arrival, as CPU copies of its own.
 
     `eviction='oldest'` keeps the latest entries; `'worst'` keeps those with the lowest errors.
+
+    `save` writes `weight_memory.pth`, which is `{'format': 1, 'entries': [...]}`. Each entry has
+    `step`, `model_state`, `optim_state` and `error`.
     """
 
     def __init__(self, size: int, eviction: str = 'oldest') -> None:

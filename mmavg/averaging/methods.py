@@ -84,6 +84,8 @@ def method_in_words(description: Mapping[str, Any], samples: int | None = None) 
         return f'{mean} of {samples or "all"} sample{"" if samples == 1 else "s"}'
     if name == 'StockEMA':
         return "average of MMEngine's EMAHook"
+    if name == 'TrainerEMA':
+        return "trainer's own EMA"
     if name in ('Exponential', 'MomentumAnnealing', 'ExpMomentum'):
         warm_up = ' and a warm-up' if 'gamma' in description else ''
         return f'EMA with momentum {description["momentum"]:g}{warm_up}'
@@ -121,6 +123,8 @@ class Power(Method):
     """The power-function EMA of arXiv 2312.02696, whose window grows with the run.
 
     `sigma_rel` is the window's standard deviation as a share of the samples so far.
+
+    Sample t has the weight `1 - (1 - 1/t)^(g+1)`, where `sigma_rel^2 = (g+1) / ((g+2)^2 (g+3))`.
     """
 
     def __init__(self, sigma_rel: float) -> None:

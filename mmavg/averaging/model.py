@@ -15,8 +15,15 @@ from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTenso
 from mmavg.averaging.store import Store, step_together
 from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
 from mmavg.utils.errors import InputError, check_bool, check_choice
-from mmavg.utils.modules import walk
-from mmavg.utils.sharding import distributed_like, local
+from mmavg.utils.modules import unwrap, walk
+from mmavg.utils.sharding import (
+    distributed_like,
+    has_shards,
+    is_a_shard,
+    local,
+    share_of,
+    whole_shape,
+)
 
 MODES = ('parameters', 'state_dict')
 
@@ -35,6 +42,21 @@ def resolve_device(device: Any) -> torch.device | None:
 class AveragedModel(nn.Module):
     """A running average of a model's weights, used like `torch.optim.swa_utils.AveragedModel`.
 
+    Integer and bool tensors, spectral norm's vectors and masks are copied. A mask is an untrained
+    tensor that holds infinity, or has `mask` in its name and only zeros and ones. Tied tensors are
+    updated once. On sharded parameters each rank averages its own shards, also if the model is
+    sharded later. `state_dict()` then has DTensors, or under ZeRO 3 plain shares that each rank
+    must save, and `applied_to` takes the place of `module`.
+
+    The state has torch's keys, to which a `Window` adds `window.I.*`. Unlike in torch:
+
+    - Tensors pair by name, through DDP and `torch.compile`, and are followed when they are rebound,
+      moved or recast.
+    - Half precision is averaged in float32, which `module` then has too.
+    - A buffer's value that is not finite is left out.
+    - `n_averaged` is on the CPU. After its `fill_(0)`, the average starts anew.
+    - `multi_avg_fn` is called for each block of 4 million elements.
+
     Args:
         model: The model to average, wrapped or not. It is not deep-copied.
         device: Where the average lives. None keeps each tensor on its source's device.
@@ -47,6 +69,7 @@ class AveragedModel(nn.Module):
     """
 
     _left_out: AbstractSet[str] = frozenset()
+    _offers_a_full_window = True  # A distributed checkpoint fills only the keys that it is offered.
 
     def __init__(
         self,
@@ -133,10 +156,12 @@ class AveragedModel(nn.Module):
             yield model
 
     def _bind(self, live: LiveTensors) -> None:
-        if live.model is not self._live.model:
+        if unwrap(live.model) is not unwrap(self._live.model):
             _check_same_parameters(self._all_tensors(), self._live, live)
         elif live is not self._live:
             self._follow_renaming(live)
+            self._follow_sharding(live)
+            self._begin_with(live, self._live.lazy.keys())
         stored = self._store.tensors
         sources = {n: tensor for n, tensor in live.tensors.items() if n not in self._left_out}
         for name, tensor in sources.items() if stored else ():
@@ -151,6 +176,28 @@ class AveragedModel(nn.Module):
         self._live = live
         if self._store.tensors is not stored:
             self._twins.clear()
+
+    def _begin_with(self, live: LiveTensors, names: AbstractSet[str]) -> None:
+        """Take these tensors' present values as those of all samples so far."""
+        for name in names & live.tensors.keys():
+            value = live.tensors[name].detach()
+            self._store.tensors[name] = value
+            for snapshot in self.method.snapshots:
+                wide = torch.promote_types(value.dtype, torch.float32)
+                snapshot[name] = value.to('cpu', wide, copy=True)
+
+    def _notice_sharding(self) -> None:
+        if not self._live.is_sharded and has_shards(self._live.model):
+            self._bind(LiveTensors(self._live.model))
+
+    def _follow_sharding(self, live: LiveTensors) -> None:
+        """A model that was sharded after this was made: keep this rank's share of the average."""
+        for name, tensor in live.registered.items():
+            if not is_a_shard(tensor) or live.tensors[name].shape == whole_shape(tensor):
+                continue
+            for tensors in (self._store.tensors, *self.method.snapshots):
+                if name in tensors and tensors[name].shape == whole_shape(tensor):
+                    tensors[name] = share_of(tensors[name], tensor)
 
     def _follow_renaming(self, live: LiveTensors) -> None:
         """Pruning and parametrizations move a parameter to a new name, and its average with it."""
@@ -228,11 +275,17 @@ class AveragedModel(nn.Module):
                 like = self._live.registered[name]
                 destination[f'{prefix}{group}.{name}'] = distributed_like(tensors[name], like)
 
+        self._notice_sharding()
         destination[f'{prefix}n_averaged'] = self.n_averaged.clone()
         add('module', self._all_tensors())
         for name, module in _with_extra_state(self._live.model).items():
             destination[f'{prefix}module.{name}'] = module.get_extra_state()
-        for index, snapshot in enumerate(self.method.snapshots):
+        snapshots = list(self.method.snapshots)
+        if self._live.is_sharded and self._offers_a_full_window:
+            averaged = {n: t for n, t in self._store.tensors.items() if self._store.is_averaged(n)}
+            for _ in range(self.method.n_snapshots - len(snapshots)):
+                snapshots.append({name: torch.zeros_like(each) for name, each in averaged.items()})
+        for index, snapshot in enumerate(snapshots):
             add(f'window.{index}', snapshot)
 
     def _load_from_state_dict(
@@ -245,6 +298,7 @@ class AveragedModel(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        self._notice_sharding()
         given = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
         n_averaged = int(given.get('n_averaged', self.n_averaged))
 
@@ -276,7 +330,8 @@ class AveragedModel(nn.Module):
                     given.pop(f'window.{index}.{name}', None)
             snapshots.append(snapshot)
         self.method.restore(snapshots, n_averaged)
-        unexpected_keys.extend(prefix + key for key in given)
+        unused = tuple(f'window.{n}.' for n in range(len(snapshots), self.method.n_snapshots))
+        unexpected_keys.extend(prefix + key for key in given if not key.startswith(unused))
         self.n_averaged.fill_(n_averaged)
 
     def extra_repr(self) -> str:
@@ -285,6 +340,8 @@ class AveragedModel(nn.Module):
 
 class TrackedAverage(AveragedModel):
     """A run's average. It has no copy of the tensors `left_out`, which must not change."""
+
+    _offers_a_full_window = False
 
     def __init__(self, model: nn.Module, left_out: AbstractSet[str], **settings: Any) -> None:
         self._left_out = frozenset(left_out)
@@ -295,12 +352,7 @@ class TrackedAverage(AveragedModel):
         live = LiveTensors(self._live.model)
         self._bind(live)
         self._left_out = self._left_out - names
-        for name in names & live.tensors.keys():
-            value = live.tensors[name].detach()
-            self._store.tensors[name] = value
-            for snapshot in self.method.snapshots:
-                wide = torch.promote_types(value.dtype, torch.float32)
-                snapshot[name] = value.to('cpu', wide, copy=True)
+        self._begin_with(live, names)
         self._bind(live)
 
     def copied_names(self) -> set[str]:

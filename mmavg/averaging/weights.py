@@ -9,13 +9,15 @@ from typing import AbstractSet, Any, Iterator, Mapping, Protocol, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.isolation import preserved, private_random_streams
+from mmavg.averaging.isolation import preserved, resting
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
 from mmavg.averaging.mixing import mixed
 from mmavg.averaging.model import TrackedAverage
+from mmavg.averaging.randomness import private_random_streams
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.modules import renamed, unwrap, without_wrappers
 from mmavg.utils.ranks import failing_together, on_rank_zero, world_size
+from mmavg.utils.sharding import has_shards, is_a_shard, local, reshard, share_of, whole_shape
 
 
 class Weights(Protocol):
@@ -35,21 +37,43 @@ class Saved:
         model = unwrap(model)
         keys = {without_wrappers(key): key for key in model.state_dict()}
         own = renamed(self.state_dict, lambda key: keys.get(without_wrappers(key), key))
+        loaded = set(map(without_wrappers, own))
         try:
+            self._put_shares(model, own)
             missing, unexpected = model.load_state_dict(own, strict=False) or ((), ())
         except RuntimeError as error:
             raise self._misfit(describe_mismatch(error)) from None
-        untrained = LiveTensors(model).untrained_names if missing else set()
+        untrained = _needless(model, loaded) if missing else set()
         for key in unexpected:
             raise self._misfit(f'the model has no {key}.')
         for key in set(map(without_wrappers, missing)) - untrained:
             raise self._misfit(f'the file has no {key}.')
+
+    def _put_shares(self, model: nn.Module, weights: dict[str, Any]) -> None:
+        """Take those of sharded parameters out of `weights`, and give this rank its part."""
+        if not has_shards(model):
+            return
+        reshard(model)
+        for key, like in model.state_dict(keep_vars=True).items():
+            if key in weights and is_a_shard(like):
+                if (whole := weights.pop(key)).shape != whole_shape(like):
+                    raise self._misfit(f'its {key} has the shape {tuple(whole.shape)}.')
+                overwrite(local(like), share_of(whole, like))
 
     def _misfit(self, difference: str) -> InputError:
         return InputError(
             f'{self.source} does not fit the model: {difference} Give the config or model that it '
             'was trained with.'
         )
+
+
+def _needless(model: nn.Module, loaded: set[str]) -> set[str]:
+    """What a file may lack: frozen tensors, and the other names of a tied one."""
+    live = LiveTensors(model)
+    filled = {id(tensor) for name, tensor in live.registered.items() if name in loaded}
+    return live.untrained_names | {
+        n for n, tensor in live.registered.items() if id(tensor) in filled
+    }
 
 
 @dataclass(frozen=True)
@@ -85,17 +109,23 @@ def swapped_in(
     weights: Weights,
     backup_device: torch.device | None = None,
     untouched: AbstractSet[str] = frozenset(),
+    generators: Sequence[object] = (),
+    optimizers: Sequence[object] = (),
 ) -> Iterator[None]:
     """The model with `weights`, in training mode, as a fresh one has them after loading.
 
-    On exit the model and the random streams are as before. Its mode methods are not called for
-    that: those of an adapter that merges itself into a weight would round that weight.
+    On exit the model, the optimizers and the random streams are as before. Its mode methods are not
+    called for that: those of an adapter that merges itself into a weight would round that weight.
     """
     with ExitStack() as stack:
+        # Autocast keeps its casts of the weights, whatever is written to them.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
         with failing_together():
-            stack.enter_context(private_random_streams(model))
+            stack.enter_context(private_random_streams(model, sources=generators))
             stack.enter_context(preserved(model))
             stack.enter_context(restored(model, backup_device, untouched))
+            stack.enter_context(resting(optimizers))
             model.train()
             weights.copy_to(model)
         if world_size() > 1:

@@ -8,26 +8,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from mmavg.averaging.batchnorm import training_batchnorms
 from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.methods import Method
 from mmavg.averaging.tensors import first_non_finite
-from mmavg.averaging.weights import Overlay, Weights, swapped_in
+from mmavg.averaging.weights import Weights
+from mmavg.averaging.witness import Excerpt
 from mmavg.checkpoint.format import KEY, ROWS_KEY, AveragedInfo, track_states
-from mmavg.training.host import REFRESH_BATCHES, Host, Writer, refreshed
+from mmavg.training import shards
+from mmavg.training.host import Host, Writer
 from mmavg.training.learning_rate import RateWatch
 from mmavg.training.outcome import Outcome, load_into
+from mmavg.training.passes import LIVE, Passes
 from mmavg.training.search import Search, Width
 from mmavg.training.settings import Device, Settings
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, WriteError, check_int, one_line
-from mmavg.utils.files import PathLike, locked
+from mmavg.utils.files import PathLike, check_writable, locked
 from mmavg.utils.ranks import (
     entered_on_rank_zero,
     failing_together,
@@ -35,8 +37,10 @@ from mmavg.utils.ranks import (
     from_all_ranks,
     is_rank_zero,
     on_rank_zero,
+    talk_through,
 )
-from mmavg.utils.sharding import saves_whole_weights
+from mmavg.utils.sharding import has_shards
+from mmavg.utils.signals import signals_held
 from mmavg.utils.text import format_score
 from mmavg.utils.version import FORMAT, check_format
 from mmavg.workdir.advice import closing_text
@@ -56,7 +60,6 @@ from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import RAW_TAGS, TRAINING, File, Problem, Row, Start, best_stem
 from mmavg.workdir.wording import validation_line
 
-LIVE = Overlay({})  # The weights that the model has.
 # Final evaluations: the other two widths and a refresh. Widths between them then differ by noise.
 PASSES_AFTER_A_DECAY = 3
 _NO_SAMPLE = 'the run has ended without a sample to average. An EMA suits one that may stop early.'
@@ -75,9 +78,9 @@ class Averager:
             print(averager.validate())
         print(averager.finish().path)
 
-    Under DDP, give it the wrapped model and make each call on every rank. Once the training has
-    begun, no failure of the averaging ends it. Only a key that cannot rank files does, when the
-    validation that shows this has written its weights.
+    Under DDP, FSDP2 or DeepSpeed, give it the wrapped model and make each call on every rank. Once
+    the training has begun, no failure of the averaging ends it. Only a key that cannot rank files
+    does, when the validation that shows this has written its weights.
 
     Args:
         model: The model, or a `Host` that stands for it, for `evaluate` and for `refresh`.
@@ -95,6 +98,8 @@ class Averager:
         copy: Patterns for the names of tensors that are copied, not averaged.
         eval_interval: The average is scored at every such validation, and at the end.
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
+        generators: Your own that `evaluate` or `refresh` draw from, or the loaders that hold them.
+            They are put back after each extra pass, as the global ones are.
     """
 
     _by_folder: weakref.WeakValueDictionary[Path, Averager] = weakref.WeakValueDictionary()
@@ -117,6 +122,7 @@ class Averager:
         copy: Sequence[str] = (),
         eval_interval: int = 1,
         refresh: Callable[[Any], object] | None = None,
+        generators: Sequence[object] = (),
     ) -> None:
         if not isinstance(model, (nn.Module, Host)):
             raise InputError(f'model must be a torch.nn.Module, not {type(model).__name__}.')
@@ -124,8 +130,10 @@ class Averager:
             raise InputError(f'evaluate must be a function of the model, not {evaluate!r}.')
         if work_dir is None:
             raise InputError("Averager needs a work_dir for its files, such as work_dir='run'.")
-        self.host = model if isinstance(model, Host) else Host(model, evaluate, refresh)
-        self.work_dir = Path(work_dir).expanduser()
+        if not isinstance(generators, (list, tuple)):
+            raise InputError(f'generators must be a list, not {type(generators).__name__}.')
+        self.host = model if isinstance(model, Host) else Host(model, evaluate, refresh, generators)
+        self.work_dir = Path(work_dir).expanduser().absolute()
         self._settings = Settings(
             method=method,
             begin=begin,
@@ -154,6 +162,7 @@ class Averager:
         self._said: set[str] = set()
         self._question: InputError | None = None
         self._scores: Metrics = {}  # Each key that a validation has had.
+        self._ahead: dict[str, Mapping[str, object]] = {}  # By prefix, until the raw pass is done.
         self._validations = 0
         self._has_evaluated = False
 
@@ -170,7 +179,7 @@ class Averager:
     def validate(
         self, metrics: Mapping[str, object] | None = None, weights: Weights = LIVE
     ) -> dict[str, Any]:
-        """Score the raw weights and the average, and write those that are the best so far.
+        """Score the average and the raw weights, and write those that are the best so far.
 
         Args:
             metrics: The scores of a trainer's own validation, which is then not repeated.
@@ -181,24 +190,13 @@ class Averager:
         """
         self._ensure_open()
         try:
-            given = dict(self._evaluate_raw() if metrics is None else metrics)
-            shown = {self.host.raw_tag: self._agreed(given)}
-            with self.contained('Recording a validation'):
-                self._keep_raw(shown[self.host.raw_tag], weights)
-            self._note_position(is_due=True)
-            for track in filter(self._is_due, self.tracks):
-                found = self._score_and_keep(track, track.is_scored)
-                shown[track.title] = self._agreed(found)
-                given.update({self.host.averaged_key(k, track.prefix): v for k, v in found.items()})
-            self._ask_for_the_key()
+            if metrics is None:
+                self.before_validation()
+                metrics = self._passes.evaluate_raw()
+            return self._after_validation(metrics, weights)
         except BaseException:
             self.close()  # A mended program may start anew in the folder. This one reopens it.
             raise
-        self._has_evaluated = True
-        if criterion := self._criterion():
-            when = f'{self.at.unit} {self.at.step}'
-            self.host.logger.info(validation_line(when, criterion, shown))
-        return given
 
     def finish(self) -> Best:
         """Pick among the widths, and return the best file of the run."""
@@ -209,33 +207,41 @@ class Averager:
             self.conclude()
         finally:
             self.close()
-        if self.best is None:
-            raise self.write_error or InputError(
-                f'{self.work_dir} has no file to name. The log above has the cause.'
-            )
-        return self.best
+        self.check_written()
+        if self.outcome is None:
+            raise InputError(f'{self.work_dir} has no file to name. The log above has the cause.')
+        return self.outcome.best
 
     @property
     def best(self) -> Best | None:
-        """The best file of the run, once it has ended."""
-        return self.outcome.best if self.outcome else None
+        """The best file of the run so far."""
+        outcome = self.outcome_so_far()
+        return outcome.best if outcome else None
 
     def load_best(self) -> None:
         """Put the weights of that file into the model."""
-        load_into(self.host.model, self.outcome, self.host.load)
+        load_into(self.host.model, self.outcome_so_far(), self.host.load)
 
     def state_dict(self) -> dict[str, Any]:
-        """For your own checkpoint. Under DDP, rank 0 may call it alone once a step was taken."""
+        """For your own checkpoint. Under DDP, rank 0 may call it alone once a step was taken.
+
+        Of a sharded model every rank must call it, and rank 0's result has the whole averages.
+        """
         if self._saved is not None:
             return dict(self._saved)
         (start, run), states = self._earlier or ('', ''), {}
         for track in self.tracks:
             with self.contained('saving the average', track):
                 flaw = track.first_non_finite() if track.averages else 'no sample'
-                if saves_whole_weights(track.model):  # Then all ranks gather the average, or none.
+                if shards.are_gathered(track.model):  # Then all ranks gather the average, or none.
                     flaw = first_of_any_rank(flaw)
                 states[track.prefix] = replace(track.state(flaw is None), run_id=run).stored()
-        return {'format': FORMAT, 'start': start, 'run': run, 'step': self.at.step, KEY: states}
+        own = {'format': FORMAT, 'start': start, 'run': run, 'step': self.at.step}
+        # A distributed checkpoint takes a tuple as one value, so a new Averager can load it.
+        return {
+            **own,
+            KEY: ((states,) if is_rank_zero() else {}) if has_shards(self.host.model) else states,
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from what `state_dict` returned."""
@@ -262,9 +268,11 @@ class Averager:
         """
         self.at, host = at, self.host
         self.tracks = (self.tracks or [self._own_track()]) if tracks is None else tracks
+        talk_through(next(host.model.parameters(), None))
         with ExitStack() as stack:
             if start is None:
                 self._make_way()
+                on_rank_zero(lambda: check_writable(self.work_dir))
                 stack.enter_context(entered_on_rank_zero(locked(self.work_dir)))
             record = RunRecord(self.work_dir)  # Only rank 0 has the whole of it.
             unwritten: list[Row] = []
@@ -281,6 +289,8 @@ class Averager:
             tags = [*RAW_TAGS, *(track.prefix for track in self.tracks)] * (start is None)
             on_rank_zero(lambda: folder.open(record, unwritten, tags))
             self._rates = rates = RateWatch(host.model, record.milestones_of(own))
+            self._passes = Passes(host, self.tracks, rates.optimizers)
+            stack.callback(self._passes.end_raw)
             self._earlier, self._saved = (own.id, own.run), None
             if own.kind == TRAINING:
                 self._note_position(is_due=True)
@@ -291,6 +301,39 @@ class Averager:
         if own.parent and host.can_save_raw and not host.keeps_checkpoints:
             with self.contained('Keeping the best checkpoint'):
                 self._secure_raw()
+
+    @signals_held()
+    def before_validation(self) -> dict[str, Any]:
+        """Score the averages ahead of a trainer's own validation, and return their prefixed scores.
+
+        That validation then draws the same random numbers, and what it writes stays.
+        """
+        self._ensure_open()
+        self._passes.note_draws()
+        count = self._validations + (self._known(self.host.raw_tag) is None)
+        # A lazy layer that only validations reach must get its weights in the trainer's own.
+        can_lead = not first_of_any_rank(next(iter(LiveTensors(self.host.model).lazy), None))
+        due = [track for track in self.tracks if can_lead and self._is_due(track, count)]
+        self._ahead = {each.prefix: self._score_and_keep(each, each.is_scored) for each in due}
+        self._passes.watch_raw()
+        return self._prefixed(self._ahead)
+
+    @property
+    def has_a_result(self) -> bool:
+        """After `conclude`: whether there is a best file, with a score if any could be had."""
+        best = self.outcome.named if self.outcome else None
+        return best is not None and (best.score is not None or not self.host.can_validate)
+
+    def check_written(self) -> None:
+        """After `conclude`: raise the error of a write, if it has left the run without a file."""
+        if self.outcome is None and self.write_error is not None:
+            raise self.write_error
+
+    def outcome_so_far(self) -> Outcome | None:
+        """Also after an exception, and on any one rank."""
+        if self.outcome is None and self._earlier is not None:
+            return Outcome.on_disk(self.work_dir, self._earlier[1])
+        return self.outcome
 
     @property
     def is_open(self) -> bool:
@@ -333,6 +376,7 @@ class Averager:
             self.warn(track.about('the GPU has no room for the average, so it is kept on the CPU.'))
         return True
 
+    @signals_held()
     def add_baseline(
         self, path: PathLike, step: int, loaded: Weights | None = None, known: Metrics | None = None
     ) -> None:
@@ -344,15 +388,15 @@ class Averager:
         with self.contained(f'Scoring {path}'):
             weights, tag = loaded or self._load(Path(path)), self.host.raw_tag
             if (metrics := known) is None:
-                with self._swapped_in(weights, is_whole=True):
-                    metrics = self._agreed(self.host.evaluate(weights, 'earlier_'))
+                metrics = self._agreed(self._passes.score(weights, 'earlier_', is_whole=True))
             row = self.folder.file_row(tag, metrics, f'weights of {Path(path).name}')
             row, criterion = (
                 replace(row, step=step or None, iteration=None),
                 self._criterion(metrics),
             )
             if (changes := self.decide(row, criterion, self.host.can_save_raw)).write:
-                with self._swapped_in(weights, is_whole=True):
+                swapped = self._passes.swapped_in(weights, is_whole=True)
+                with self.contained(f'Keeping a copy of {path}'), swapped:
                     self.write(changes, row)
             on_rank_zero(lambda: self.folder.note_baseline(row, path))
             if criterion is not None:
@@ -370,27 +414,35 @@ class Averager:
             with self.contained(f'Recording {name}'):
                 self.folder.note_checkpoint(str(path), self.host.raw_tag)
 
+    @signals_held()
     def catch_up(self, weights: Weights = LIVE) -> None:
         """Make up for the validation of a resumed checkpoint, if a kill cut it short."""
-        if on_rank_zero(lambda: self.folder.missed(self.host.raw_tag)):
-            self._score_and_keep_raw(weights)
-        for track in (each for each in self.tracks if each.is_scored and self._is_due(each)):
-            if on_rank_zero(partial(self.folder.missed, track.prefix)):
+        is_missed = on_rank_zero(lambda: self.folder.missed(self.host.raw_tag))
+        for track in (each for each in self.tracks if each.is_scored):
+            is_due = self._is_due(track, self._validations + is_missed)
+            if is_due and on_rank_zero(partial(self.folder.missed, track.prefix)):
                 self._score_and_keep(track, True)
+        if is_missed:
+            self._score_and_keep_raw(weights)
 
-    def conclude(self, weights: Weights | None = LIVE) -> None:
-        """Do what the last validation left undone, pick the widths, and name the best file.
-
-        `weights` is None if the model no longer has the last ones of the training.
-        """
+    @signals_held()
+    def conclude(self, weights: Weights = LIVE) -> None:
+        """Do what the last validation left undone, pick the widths, and name the best file."""
         self.outcome = self.write_error = None
         host = self.host
         self._note_position(is_due=True)
-        if host.can_validate and weights is not None and self._known(host.raw_tag) is None:
+        for track in self.tracks:
+            with self.contained('writing', track):
+                self._complete(track, host.can_validate and track.is_scored)
+        if host.can_validate and self._known(host.raw_tag) is None:
             self._score_and_keep_raw(weights)
         for track in self.tracks:
             with self.contained('writing', track):
-                self._conclude(track, host.can_validate and track.is_scored)
+                self._explore(track)
+        if not self._passes.is_raw_last:
+            # So that predictions which the user's code writes in each pass end as the raw model's.
+            with self.contained('Scoring the last weights'):
+                self._passes.score(weights, '')
         self._note_position(is_due=True, is_end=True)
         self._ask_for_the_key()
         with self.contained('Naming the best file'):
@@ -452,7 +504,11 @@ class Averager:
         track = self._settings.track(self.host, self._total_steps)
         track.check()
         warnings = list(track.warnings())
-        for saved in track_states(dict(self._saved or {})).values():
+        states = track_states(dict(self._saved or {}))
+        if has_shards(track.model):
+            outlines = on_rank_zero(lambda: {k: shards.outline(v) for k, v in states.items()})
+            states = states if is_rank_zero() else outlines
+        for saved in states.values():
             warnings += track.resume(saved, self.at.step) if saved.average else []
         if self.at.step >= track.cadence.first and not track.averages:
             warnings.append('the checkpoint has no average, so a new one starts.')
@@ -465,7 +521,7 @@ class Averager:
     def _make_way(self) -> None:
         """The folder's lock keeps out other processes, and this other runs of the same one."""
         place = self.work_dir.resolve()
-        if self._by_folder.get(place, self) is not self:
+        if self._by_folder.get(place, self).is_open:
             gc.collect()  # A run that an exception has ended may linger in a cycle.
         other = self._by_folder.get(place)
         with failing_together():
@@ -487,11 +543,12 @@ class Averager:
         parent, run = self._earlier  # The parent may be another folder's.
         return replace(start, run=run, parent=parent if parent in record.starts else None)
 
+    @signals_held()
     def _secure_raw(self) -> None:
         """The trainer may soon delete the checkpoint that holds the best raw weights."""
         file = on_rank_zero(lambda: self.folder.raw_at_risk(self.host.raw_tag))
         if file is not None:
-            with self._swapped_in(self._load(self.work_dir / file.path), is_whole=True):
+            with self._passes.swapped_in(self._load(self.work_dir / file.path), is_whole=True):
                 self.write(
                     Changes([best_stem(file.tag)]), replace(file, start=self.folder.start.id)
                 )
@@ -531,14 +588,42 @@ class Averager:
 
     # A validation.
 
+    @signals_held()
+    def _after_validation(self, metrics: Mapping[str, object], weights: Weights) -> dict[str, Any]:
+        host, found, self._ahead = self.host, self._ahead, {}
+        shown = {host.raw_tag: self._agreed(metrics)}
+        with self.contained('Recording a validation'):
+            self._keep_raw(shown[host.raw_tag], weights, self._passes.end_raw())
+        self._note_position(is_due=True)
+        for track in (each for each in self.tracks if self._is_due(each, self._validations)):
+            if track.prefix not in found:
+                found[track.prefix] = self._score_and_keep(track, track.is_scored)
+            shown[track.title] = scores = self._agreed(found[track.prefix])
+            criterion = self._criterion(scores, track.asked) if track.keeps_best else None
+            if criterion and scores and criterion.key not in scores:
+                lack = f'its pass gave no {criterion.key}, so it cannot compete. {host.key_remedy}'
+                self.warn(track.about(lack.strip()))
+        self._ask_for_the_key()
+        self._has_evaluated = True
+        if criterion := self._criterion():
+            host.logger.info(validation_line(f'{self.at.unit} {self.at.step}', criterion, shown))
+        return {**metrics, **self._prefixed(found)}
+
+    def _prefixed(self, by_prefix: Mapping[str, Mapping[str, object]]) -> dict[str, Any]:
+        return {
+            self.host.averaged_key(key, prefix): value
+            for prefix, scores in by_prefix.items()
+            for key, value in scores.items()
+        }
+
     def _agreed(self, metrics: Mapping[str, object]) -> Metrics:
         return on_rank_zero(lambda: scalars(metrics))
 
     def _known(self, tag: str, final_label: str | None = None) -> Metrics | None:
         return on_rank_zero(lambda: self.folder.scores(tag, final_label))
 
-    def _is_due(self, track: Track) -> bool:
-        return self.at.is_end or self._validations % track.eval_interval == 0
+    def _is_due(self, track: Track, validation: int) -> bool:
+        return self.at.is_end or validation % track.eval_interval == 0
 
     def _criterion(
         self, metrics: Metrics | None = None, asked: Preference = AUTO
@@ -564,45 +649,22 @@ class Averager:
         if question is not None:
             raise InputError(f'{question} The weights so far are in {self.work_dir}.')
 
-    def _swapped_in(self, weights: Weights, is_whole: bool = False) -> ContextManager[None]:
-        """Frozen parameters need no back-up, unless the weights are a whole file's."""
-        for track in self.tracks:
-            track.follow_changed()
-        frozen = [track.frozen.names for track in self.tracks]
-        untouched = set.intersection(*frozen) if frozen and not is_whole else set()
-        if isinstance(weights, Overlay):
-            untouched -= weights.tensors.keys()
-        device = next((track.device for track in self.tracks if track.device), None)
-        return swapped_in(self.host.model, weights, device, untouched)
-
-    def _evaluate_raw(self) -> Mapping[str, object]:
-        """As the loop itself would, so that only the modes are put back."""
-        model = self.host.model
-        modes = {module: module.training for module in model.modules()}
-        try:
-            return self.host.evaluate(LIVE, '')
-        finally:
-            if modes[model]:
-                model.train()
-            for module, mode in modes.items():
-                module.training = mode
-
     def _score_and_keep_raw(self, weights: Weights) -> None:
         with self.contained('Scoring the last weights'):
-            with self._swapped_in(weights):
-                metrics = self._agreed(self.host.evaluate(weights, ''))
-            self._keep_raw(metrics, weights)
+            self._keep_raw(self._agreed(self._passes.score(weights, '')), weights)
 
-    def _keep_raw(self, metrics: Metrics, weights: Weights) -> None:
+    def _keep_raw(self, metrics: Metrics, weights: Weights, scored: Excerpt | None = None) -> None:
         host, row = self.host, self.folder.file_row(self.host.raw_tag, metrics)
         self._validations += self._known(row.tag) is None
+        self._question = None  # The average's pass may have lacked a key that this one has.
         for track in (each for each in self.tracks if each.keeps_best):
             self._criterion(metrics, track.asked)  # Now, although its first sample may be far off.
         criterion = self._criterion(metrics)
         is_saved = host.keeps_checkpoints and on_rank_zero(lambda: self.folder.has_file(row.tag))
         may_be_best = bool(criterion or self._question) and host.can_save_raw and not is_saved
         if (changes := self.decide(row, criterion, may_be_best)).write:
-            with self.contained('Keeping the best raw weights'), self._swapped_in(weights):
+            with self.contained('Keeping the best raw weights'), self._passes.swapped_in(weights):
+                self._passes.check_holding(scored or {})
                 self.write(changes, row)
         # The row last: after a kill, it shows that the files are done.
         on_rank_zero(lambda: self.folder.note_validation(row))
@@ -620,7 +682,7 @@ class Averager:
             if not self._is_usable(track):
                 return {}
             width = guess or track.regular
-            batches = self._refresh_batches(track, width)
+            batches = self._passes.refresh_batches(track, width)
             weights = self._weights(track, width, batches)
             known = None if guess else self._known(track.prefix)
             if is_scored and known is None:
@@ -628,14 +690,12 @@ class Averager:
             metrics = known or self._agreed(given or {})
             info = track.info(width, batches, self.at.step, metrics)
             criterion = self._criterion(metrics, track.asked) if track.keeps_best else None
-            if criterion and metrics and criterion.key not in metrics:
-                self.warn(track.about(f'its pass gave no {criterion.key}, so it cannot compete.'))
             row = self.folder.file_row(track.prefix, metrics, info.label)
             may_be_best = bool(guess or (criterion and metrics))
             changes = self.decide(
                 row, None if guess else criterion, may_be_best, track.max_keep or -1
             )
-            with self.contained('writing', track), self._swapped_in(weights):
+            with self.contained('writing', track), self._passes.swapped_in(weights):
                 self.write(changes, row, info)
             if given is not None:
                 on_rank_zero(lambda: self.folder.note_validation(row))
@@ -655,25 +715,13 @@ class Averager:
             self._note_problem(track.about(message))
         return broken is None
 
-    def _refresh_batches(self, track: Track, width: Width) -> int:
-        """For the BatchNorm refresh: as configured, or else as many as are of use."""
-        if not width.refreshed or track.update_bn:
-            return track.update_bn
-        with self._swapped_in(LIVE):
-            trains_statistics = bool(training_batchnorms(self.host.model))
-        return min(REFRESH_BATCHES, self.host.refresh_batches) if trains_statistics else 0
-
     def _weights(self, track: Track, width: Width, batches: int) -> Weights:
-        weights = track.weights_of(width)
-        if not batches:
-            return weights
-        with self._swapped_in(weights):
-            return refreshed(self.host, weights, batches, self.at.step)
+        return self._passes.refreshed(track.weights_of(width), batches, self.at.step)
 
     def _score(self, track: Track, weights: Weights) -> Mapping[str, object] | None:
         """None if the pass failed. The weights are then still worth a file."""
-        with self.contained('scoring', track), self._swapped_in(weights):
-            metrics = self.host.evaluate(weights, track.prefix)
+        with self.contained('scoring', track):
+            metrics = self._passes.score(weights, track.prefix)
             if not metrics:
                 self.warn(f'The evaluator returned no metrics for the {track.prefix} average.')
             return metrics
@@ -681,19 +729,24 @@ class Averager:
 
     # The end.
 
-    def _conclude(self, track: Track, is_scored: bool) -> None:
+    def _complete(self, track: Track, is_scored: bool) -> None:
         if not track.n_averaged and self.at.step:
             self.warn(track.about(_NO_SAMPLE))
         if track.guess and not is_scored:
             self._score_and_keep(track, False, track.guess)
+            if not on_rank_zero(lambda: self.folder.has_file(track.prefix)):  # The refresh failed.
+                self._score_and_keep(track, False, track.regular)
             return
         has_file = on_rank_zero(lambda: self.folder.has_file(track.prefix))
         if not has_file or (is_scored and self._known(track.prefix) is None):
             self._score_and_keep(track, is_scored)
+
+    def _explore(self, track: Track) -> None:
         can_compete = track.keeps_best and self._known(track.prefix) is not None
-        if not (track.budget and can_compete and self._is_usable(track)):
+        if not (track.budget > 1 and can_compete and self._is_usable(track)):
             return
-        budget, batches = track.budget, self._refresh_batches(track, Width(None, refreshed=True))
+        budget = track.budget - 1  # The last pass is the raw weights'.
+        batches = self._passes.refresh_batches(track, Width(None, refreshed=True))
         if on_rank_zero(lambda: self._rates.has_decayed):
             budget = min(budget, PASSES_AFTER_A_DECAY)
         search: Search[Width] = Search(
@@ -721,7 +774,7 @@ class Averager:
                     score = f'{criterion.key} {format_score(criterion.score(metrics))}'
                     self.host.logger.info(track.about(f'{info.label}: {score}'))
             if (changes := self.decide(row, criterion, criterion is not None)).write:
-                with self._swapped_in(weights or self._weights(track, width, batches)):
+                with self._passes.swapped_in(weights or self._weights(track, width, batches)):
                     self.write(changes, row, replace(info, metrics=metrics))
         return metrics or {}
 

@@ -9,15 +9,13 @@ from typing import Any, Callable, Mapping, Sequence
 from torch import nn
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
-from mmavg.averaging.isolation import private_random_streams
-from mmavg.averaging.tensors import STATISTICS
-from mmavg.averaging.weights import Overlay, Saved, Weights, buffers_of
+from mmavg.averaging.randomness import private_random_streams
+from mmavg.averaging.weights import Saved, Weights
 from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.reading import read_weights
 from mmavg.utils.errors import InputError
-from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import failing_together, on_rank_zero, rank
-from mmavg.utils.sharding import first_sharded
+from mmavg.utils.sharding import check_reachable, whole_state_dict
 from mmavg.utils.text import training_logger
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import AUTO, Metrics, Preference, prefixed, scalars
@@ -42,10 +40,12 @@ class Host:
         model: The model that is trained, in its DDP wrapper if it has one.
         evaluate: Takes the model, in eval mode, and returns scores such as `{'accuracy': 0.91}`.
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
+        generators: Those that `evaluate` or `refresh` draw from, or loaders that hold them.
     """
 
     name = 'Averager'  # In messages.
     option_names = ('metric', 'rule')  # What its users call the key and the direction.
+    key_remedy = ''  # For a key that only the trainer's own validation gives.
     ending = '.pth'  # Of its files; '' for folders.
     preference: Preference = AUTO  # The key and the direction that the trainer was given.
     can_validate = True
@@ -58,18 +58,30 @@ class Host:
         model: nn.Module,
         evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
         refresh: Callable[[Any], object] | None = None,
+        generators: Sequence[object] = (),
     ) -> None:
         self.model = model
         self.logger = training_logger()
         self._evaluate = evaluate
         self._refresh = refresh
+        self._generators = generators
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         """A validation pass that the trainer does not notice. The model holds `weights`."""
         with failing_together():
             self.model.eval()
             metrics = self._evaluate(self.model) if self._evaluate else None
-        return on_rank_zero(lambda: _checked_scores(metrics))
+        numbers = on_rank_zero(lambda: _checked_scores(metrics))  # Other values may not pickle.
+        own = metrics if isinstance(metrics, Mapping) else {}
+        return {**{str(key): value for key, value in own.items()}, **numbers}
+
+    def generators(self) -> Sequence[object]:
+        """What a pass draws from beside the global streams: generators, loaders or collators."""
+        return self._generators
+
+    def optimizers(self) -> Sequence[object]:
+        """Those that a pass may change. The `Averager` adds any that it sees step the model."""
+        return ()
 
     @property
     def refresh_batches(self) -> int:
@@ -88,11 +100,10 @@ class Host:
 
     def writer(self) -> Writer:
         """What saves the weights that the model holds now, in the form that the trainer opens."""
-        state_dict = unwrap(self.model).state_dict()
+        state_dict = whole_state_dict(self.model)
         return lambda path, meta: save_torch(weights_file(state_dict, meta), path)
 
-    @staticmethod
-    def load(path: Path) -> Weights:
+    def load(self, path: Path) -> Weights:
         """The weights of such a file."""
         return Saved(read_weights(path), path)
 
@@ -108,11 +119,7 @@ class Host:
 
     def check(self) -> None:
         """Refuse a set-up that would fail later."""
-        if found := first_sharded(self.model):
-            raise InputError(
-                f'{found}, and this trainer has no whole weights to score and write. Use DDP, or '
-                'run `mmavg average` on consolidated checkpoints afterwards.'
-            )
+        check_reachable(self.model)
 
     def read_record(self, work_dir: Path) -> tuple[RunRecord, list[Row]]:
         """On rank 0: what happened in the work dir so far, and the rows that its file lacks."""
@@ -146,14 +153,7 @@ class Host:
         )
 
 
-def refreshed(host: Host, weights: Weights, batches: int, step: int) -> Overlay:
-    """While `weights` are swapped in: those weights with new BatchNorm statistics."""
-    host.refresh(batches, step)
-    statistics = {n: t for n, t in buffers_of(host.model).items() if n.endswith(STATISTICS)}
-    return Overlay({n: t for n, t in statistics.items() if t.isfinite().all()}, weights)
-
-
-def _checked_scores(metrics: object) -> dict[str, Any]:
+def _checked_scores(metrics: object) -> Metrics:
     if not isinstance(metrics, Mapping):
         raise InputError(
             f"evaluate returned {type(metrics).__name__}, not a dict such as {{'accuracy': 0.91}}."
@@ -164,4 +164,4 @@ def _checked_scores(metrics: object) -> dict[str, Any]:
             f'evaluate returned no number ({found or "the dict is empty"}). Return at least one, '
             "as in {'accuracy': 0.91}."
         )
-    return {**{str(key): value for key, value in metrics.items()}, **numbers}
+    return numbers

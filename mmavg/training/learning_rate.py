@@ -92,8 +92,9 @@ class RateWatch:
         self.rate, self.peak = (
             (earlier[-1].rate, earlier[-1].peak_rate) if earlier else (None, None)
         )
+        # All that have stepped the model, in that order.
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._model = model
-        self._optimizer: weakref.ref[Optimizer] | None = None
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @property
@@ -102,13 +103,14 @@ class RateWatch:
 
     def read(self, optimizer: Optimizer) -> None:
         """Of all optimizers in the process, the first that steps this model counts."""
-        if self._optimizer is None and optimizer not in self._strangers:
+        if optimizer not in self.optimizers and optimizer not in self._strangers:
             stepped = {id(each) for group in optimizer.param_groups for each in group['params']}
             if stepped.isdisjoint(map(id, self._model.parameters())):
                 self._strangers.add(optimizer)
             else:
-                self._optimizer = weakref.ref(optimizer)
-        if self._optimizer is not None and self._optimizer() is optimizer:
+                self.optimizers[optimizer] = None
+        if next(iter(self.optimizers), None) is optimizer:
             rate = optimizer.param_groups[0].get('lr')
-            if isinstance(rate, float):  # A tensor may be on a GPU.
+            # A tensor may be on a GPU. At 0, torch steps an optimizer to make its state for a file.
+            if isinstance(rate, float) and rate:
                 self.rate, self.peak = float(rate), float(max(rate, self.peak or 0))

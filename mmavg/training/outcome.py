@@ -1,4 +1,4 @@
-"""A finished run's best file, for as long as a program keeps asking for it."""
+"""A run's best file, for as long as a program keeps asking for it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from torch import nn
 from mmavg.averaging.weights import Weights
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint
-from mmavg.workdir.ranking import Best, Ranking
-from mmavg.workdir.record import read_record
+from mmavg.workdir.metrics import Metrics
+from mmavg.workdir.ranking import Best, Ranking, rank_files
+from mmavg.workdir.record import read_record, upgraded
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,22 @@ class Outcome:
     named: Best
     fingerprint: str
     work_dir: Path
+    metrics: Metrics
 
     @classmethod
     def of(cls, result: Ranking | None) -> Outcome | None:
         if result is None or result.best is None or result.file is None:
             return None
-        return cls(result.best, result.file.fingerprint, result.record.folder)
+        file = result.file
+        return cls(result.best, file.fingerprint, result.record.folder, file.metrics or {})
+
+    @classmethod
+    def on_disk(cls, work_dir: Path, run: str) -> Outcome | None:
+        """Of a run that has not ended, or that another process has trained."""
+        try:
+            return cls.of(rank_files(upgraded(read_record(work_dir)).on_disk(), run=run))
+        except InputError:  # There is no key to rank by.
+            return None
 
     @property
     def best(self) -> Best:
@@ -38,11 +49,9 @@ class Outcome:
         return replace(self.named, path=record.locate(moved)) if moved else self.named
 
 
-def load_into(
-    model: nn.Module | None, outcome: Outcome | None, read: Callable[[Path], Weights]
-) -> None:
-    if outcome is None or model is None:
-        raise InputError('No file is named yet. Finish the training first.')
+def load_into(model: nn.Module, outcome: Outcome | None, read: Callable[[Path], Weights]) -> None:
+    if outcome is None:
+        raise InputError('The run has no file yet. Finish the training first.')
     path = Path(outcome.best.path)
     if fingerprint(path) != outcome.fingerprint:
         raise InputError(

@@ -44,6 +44,11 @@ class Search(Generic[T]):
         metrics = self.scores.get(candidate)
         return self.criterion.signed_score(metrics) if self.criterion else -math.inf
 
+    def insist_on(self, candidate: T) -> float:
+        """Score it even if the budget is spent."""
+        self.budget += self.left <= 0 and candidate not in self.scores
+        return self(candidate)
+
     def ranking(self) -> list[T]:
         """The best first, and of equal ones the earlier."""
         return sorted(self.scores, key=self, reverse=True)

@@ -25,6 +25,7 @@ from mmavg.training.cadence import Cadence
 from mmavg.training.host import REFRESH_BATCHES
 from mmavg.training.search import Width, pick_width
 from mmavg.utils.errors import InputError, describe_mismatch
+from mmavg.utils.ranks import from_all_ranks
 from mmavg.utils.text import format_size
 from mmavg.workdir.metrics import ALIKE, AUTO, Metrics, Preference
 
@@ -50,7 +51,7 @@ class Track:
     begin: int = 0
     min_samples: int = 1
     update_bn: int = 0
-    budget: int = 0  # Of final evaluations.
+    budget: int = 0  # Of passes at the end, the last of which is the raw weights'.
     is_fitted: bool = False  # Whether its timing or method was chosen to fit the run.
     name: str = ''  # In messages.
     prefix: str = 'swa_'
@@ -183,6 +184,8 @@ class Track:
 
     def state(self, with_average: bool) -> TrackState:
         self.follow_changed()
+        if with_average and shards.are_gathered(self.model):  # Each rank sees only its own change.
+            self._follow(self.frozen.names - set.intersection(*from_all_ranks(self.frozen.names)))
         average = shards.stored(self.averages[0], self.model) if with_average else None
         method = builtin(self.method.describe())
         sampled = list(self.sampled)
@@ -351,7 +354,7 @@ class WidthsTrack(Track):
         return Width(DEFAULT_WIDTH, refreshed=True)
 
     def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
-        pick_width(score_of, self.widths, can_refresh, self.budget + 1, ALIKE)
+        pick_width(score_of, self.widths, can_refresh, self.budget, ALIKE)
 
     def method_of(self, width: Width) -> Method:
         return Power(width.sigma_rel or DEFAULT_WIDTH)

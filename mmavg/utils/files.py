@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import uuid
 import warnings
 import zlib
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from threading import ThreadError
 from typing import BinaryIO, Iterator, Union
 
 from fasteners import InterProcessLock
+from safetensors import SafetensorError
 
 from mmavg.utils.errors import InputError, WriteError
 
@@ -31,6 +34,9 @@ def fingerprint(path: PathLike) -> str | None:
     """
     if os.path.isdir(path):
         parts = sorted(each for pattern in _TELLING for each in Path(path).glob(pattern))
+        below = (each for pattern in _TELLING for each in Path(path).glob(f'*/{pattern}'))
+        parts = parts or sorted(below)  # As of a named adapter, or of a pipeline.
+        parts = parts or [*Path(path).glob('__0_0.distcp'), *Path(path).glob('*/__0_0.distcp')]
         return '+'.join(str(fingerprint(each)) for each in parts) or None
     try:
         with open(path, 'rb') as stream:
@@ -45,6 +51,11 @@ def is_remote(path: PathLike) -> bool:
     return '://' in str(path)
 
 
+def absolute(path: PathLike | None) -> Path | None:
+    """Where a path leads now, since a program may change its directory later."""
+    return None if path is None else Path(path).expanduser().absolute()
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         # Renamed first, so that a kill leaves no half of a folder under its name.
@@ -55,8 +66,20 @@ def remove(path: Path) -> None:
 
 def remove_partial_files(folder: Path, pattern: str) -> None:
     """Delete what killed writers of files named like `pattern` left."""
-    for leftover in folder.glob(f'.{pattern}*.partial'):
-        remove(leftover)
+    for leftover in folder.glob('.*.partial'):
+        if fnmatchcase(leftover.name.lstrip('.'), f'{pattern}*'):  # A removal adds another dot.
+            remove(leftover)
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f'Cannot write in {folder} ({error.strerror}). Choose another work dir, or check the '
+            'free space and the permissions of that one.'
+        ) from None
 
 
 def _partial_name(path: Path) -> Path:
@@ -79,7 +102,7 @@ def staged(path: PathLike) -> Iterator[Path]:
             with open(each, 'r+b') as stream:
                 os.fsync(stream.fileno())
         os.replace(partial, path)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, SafetensorError) as error:
         # torch.save hides a full disk behind a RuntimeError about its zip writer.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise WriteError(

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-from contextlib import contextmanager
-from typing import Any, Iterable, Iterator
+from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 
@@ -17,16 +15,3 @@ def with_own_workers(loader: Any) -> Any:
     clone = copy.copy(loader)
     vars(clone).update(persistent_workers=False, _iterator=None)
     return clone
-
-
-@contextmanager
-def generators_restored(loaders: Iterable[object]) -> Iterator[None]:
-    """A validation loader may share its generator with the training's."""
-    owners = (each for loader in loaders for each in (loader, getattr(loader, 'sampler', None)))
-    found = (getattr(owner, 'generator', None) for owner in owners)
-    states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)

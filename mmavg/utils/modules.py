@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 # Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
 _WRAPPED = ('_orig_mod', '_fsdp_wrapped_module', '_checkpoint_wrapped_module')
-# What `preserved` need not look into: parameters, submodules and hooks.
-INTERNAL_ATTRIBUTES = frozenset(vars(nn.Module())) - {'_buffers'}
+# What `preserved` need not look into: parameters, buffers, submodules and hooks.
+INTERNAL_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Parts(NamedTuple):
@@ -33,8 +33,9 @@ def parts_of(module: nn.Module) -> Parts:
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any wrappers."""
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return unwrap(module.module)
+    is_an_engine = type(module).__name__ == 'DeepSpeedEngine'
+    if is_an_engine or isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrap(module.module)  # type: ignore[arg-type]
     inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
     return module if inner is None else unwrap(inner)
 
@@ -57,6 +58,21 @@ def uncompiled() -> ContextManager[object]:
     """Run compiled code as it was written, from torch 2.6 on. That spares a recompilation."""
     can_choose = 'torch._dynamo' in sys.modules and hasattr(torch.compiler, 'set_stance')
     return torch.compiler.set_stance('force_eager') if can_choose else nullcontext()
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or by Lightning."""
+    marks = ('_orig_mod', '_compiled_call_impl', '_compiler_ctx')
+    return any(
+        vars(module).get(mark) or mark in module._modules
+        for module in model.modules()
+        for mark in marks
+    )
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether it is of a lazy layer that has not run yet."""
+    return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 
 def is_instance_norm(module: nn.Module) -> bool:

@@ -1,9 +1,13 @@
-"""Replacing an attribute for a while, where MMEngine offers no argument or event for it."""
+"""Replacing an attribute for a while, where a trainer offers no argument or event for it."""
 
 from __future__ import annotations
 
 from contextlib import contextmanager
 from typing import Iterator
+
+
+def nothing(*arguments: object, **keywords: object) -> None:
+    """In place of a function that must not act."""
 
 
 @contextmanager

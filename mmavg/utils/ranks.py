@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import gc
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from mmavg.utils.errors import one_line
 
 T = TypeVar('T')
+_gpus: list[torch.device] = []  # At most one: a process talks to the others through one GPU.
+
+
+def talk_through(tensor: torch.Tensor | None) -> None:
+    """NCCL sends objects from the current GPU, which is the first unless a program has set it."""
+    _gpus[:] = [tensor.device] if tensor is not None and tensor.is_cuda else []
+
+
+def _on_own_gpu() -> ContextManager[object]:
+    return torch.cuda.device(_gpus[0]) if _gpus else nullcontext()
 
 
 def world_size() -> int:
@@ -53,7 +64,8 @@ def on_rank_zero(action: Callable[[], T]) -> T:
         except Exception as error:
             outcome[1] = error
     shared = list(outcome)
-    dist.broadcast_object_list(shared)
+    with _on_own_gpu():
+        dist.broadcast_object_list(shared)
     result, failure = outcome if is_rank_zero() else shared
     if failure is not None:
         raise failure
@@ -70,7 +82,8 @@ def entered_on_rank_zero(context: ContextManager[object]) -> Iterator[None]:
 def from_all_ranks(value: T) -> list[T]:
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        with _on_own_gpu():
+            dist.all_gather_object(values, value)
     return values
 
 

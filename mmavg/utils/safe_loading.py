@@ -25,6 +25,8 @@ from torch._weights_only_unpickler import _get_allowed_globals
 # Bound here because `reading_safely` replaces `torch.load` while MMEngine loads.
 from torch.serialization import load as torch_load
 
+from mmavg.utils.unbuilt import stand_in
+
 _HAS_NAMED_SAFE_GLOBALS = torch.__version__ >= '2.6'
 _PLAIN_TYPES = (
     *(set, frozenset, range, slice, complex, bytes, bytearray, collections.Counter),
@@ -139,21 +141,12 @@ def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
         '_codecs.encode': codecs.encode,
     }
 
-    class Inert(dict):
-        """Takes a forbidden object's place, so that one pass finds all their names."""
-
-        def __init__(self, *args: object) -> None:
-            pass
-
-        def __setstate__(self, state: object) -> None:
-            pass
-
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             path = f'{module.replace("__builtin__", "builtins")}.{name}'
             if path not in allowed and path not in forbidden:
                 forbidden.append(path)
-            return allowed.get(path, Inert)
+            return allowed.get(path) or stand_in(module, name)
 
     def load(stream: IO[bytes], **kwargs: Any) -> Any:
         return Unpickler(stream, **kwargs).load()
@@ -184,9 +177,15 @@ def load_restricted(source: Any, **kwargs: Any) -> Any:
 
 
 def load_without_objects(source: Any, **kwargs: Any) -> Any:
-    """As `load_restricted`, with an empty dict in the place of each object that it would refuse."""
+    """As `load_restricted`, with a stand-in in the place of each object that it would refuse."""
     _refuse_torchscript(source)
     return torch_load(source, pickle_module=_allow_list_pickle([]), weights_only=False, **kwargs)
+
+
+def unpickle_without_objects(path: pathlib.Path) -> Any:
+    """As `load_without_objects`, for a plain pickle."""
+    with open(path, 'rb') as stream:
+        return _allow_list_pickle([]).load(stream)
 
 
 def _load_weights_only(source: Any, **kwargs: Any) -> Any:

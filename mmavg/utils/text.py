@@ -48,10 +48,10 @@ def _console(stream: TextIO) -> list[logging.Handler]:
     return [lines, warnings]
 
 
-def progress_bar(total: int, unit: str) -> tqdm:
-    """It shows on a terminal, while a command's notices do."""
+def progress_bar() -> tqdm:
+    """Of bytes. It shows on a terminal, while a command's notices do."""
     is_wanted = notices.isEnabledFor(logging.INFO) and is_rank_zero()
-    return tqdm(total=total, unit=unit, leave=False, disable=None if is_wanted else True)
+    return tqdm(unit='B', unit_scale=True, leave=False, disable=None if is_wanted else True)
 
 
 def format_size(size: float) -> str:

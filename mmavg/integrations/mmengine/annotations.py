@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 from mmavg.utils.errors import InputError, one_line
-from mmavg.workdir.validation_id import setup_of
+from mmavg.workdir.validation_id import files_in
 
 _REQUIRED = {
     'images': ('id',),
@@ -60,9 +60,8 @@ def naming_unreadable_files(cfg: Any) -> Iterator[None]:
         if isinstance(error, InputError):
             raise
         for split in ('train', 'val', 'test'):
-            is_coco = 'Coco' in str(cfg.get(f'{split}_dataloader')) + str(cfg.get('val_evaluator'))
             for path in (each for each in _files(cfg, split) if each.suffix == '.json'):
-                if flaw := _flaw(path, is_coco):
+                if flaw := _flaw(path, path in _coco_files(_readers(cfg, split))):
                     raise InputError(
                         f'Cannot read the annotation file {path} ({flaw}). It must be UTF-8 '
                         "without a byte-order mark, and in the data set's format."
@@ -70,9 +69,22 @@ def naming_unreadable_files(cfg: Any) -> Iterator[None]:
         raise
 
 
+def _readers(cfg: Any, split: str) -> list[object]:
+    return [cfg.get(f'{split}_dataloader'), cfg.get(f'{split}_evaluator')]
+
+
 def _files(cfg: Any, split: str) -> list[Path]:
-    loader, evaluator = cfg.get(f'{split}_dataloader'), cfg.get(f'{split}_evaluator')
-    return [path for path in map(Path, setup_of(loader, evaluator, None).files) if path.is_file()]
+    return [path for path in files_in(_readers(cfg, split)) if path.is_file()]
+
+
+def _coco_files(settings: object) -> list[Path]:
+    """A data set beside COCO's may keep its labels in another layout."""
+    if isinstance(settings, Mapping):
+        if 'Coco' in str(settings.get('type')):
+            return files_in(settings)
+        settings = list(settings.values())
+    parts = settings if isinstance(settings, (list, tuple)) else ()
+    return [path for part in parts for path in _coco_files(part)]
 
 
 def _flaw(path: Path, is_coco: bool) -> str | None:

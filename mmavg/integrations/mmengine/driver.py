@@ -18,7 +18,8 @@ from mmavg.integrations.mmengine.config import UNSUPPORTED_STRATEGIES
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
 from mmavg.integrations.mmengine.schedules.constant_lr import check_resumed_schedule
 from mmavg.integrations.mmengine.training_host import TrainingHost
-from mmavg.training.averager import LIVE, Averager
+from mmavg.training.averager import Averager
+from mmavg.training.passes import LIVE
 from mmavg.training.tracks import Track
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import Metrics
@@ -189,6 +190,10 @@ class Driver(Hook):
     def after_train_epoch(self, runner: Runner) -> None:
         if self._averager is not None and self._averager.at.unit == 'epoch':
             self._averager.advance(self._averager.at._replace(epoch=runner.epoch + 1))
+
+    def before_val(self, runner: Runner) -> None:
+        if self._averager is not None and not self._is_over:
+            self._averager.before_validation()
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, object] | None = None) -> None:
         if self._averager is None:

@@ -67,7 +67,7 @@ class RunnerHost(Host):
         hooks = [hook for hook, _ in calls]
         with ExitStack() as stack:
             if calls:
-                stack.enter_context(preserved(model, hooks, exempt=self.runner))
+                stack.enter_context(preserved(model, *hooks))
             for part in (value for hook in hooks for value in vars(hook).values()):
                 if isinstance(part, nn.Module) and unwrap(part) is not unwrap(model):
                     stack.enter_context(restored(part))

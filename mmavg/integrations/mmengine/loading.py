@@ -21,7 +21,10 @@ from mmavg.utils.safe_loading import allow_mmengine_objects, mmengine_objects_al
 
 
 def allow_mmengine_checkpoints() -> None:
-    """Let every `torch.load(weights_only=True)` of this process read MMEngine's checkpoints."""
+    """Let every `torch.load(weights_only=True)` of this process read MMEngine's checkpoints.
+
+    It takes torch 2.6 or later. A `ConfigDict` comes back as a `dict`.
+    """
     allow_mmengine_objects()
 
 

@@ -16,7 +16,8 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
-from mmavg.averaging.isolation import private_random_streams
+from mmavg.averaging.isolation import preserved
+from mmavg.averaging.randomness import private_random_streams
 from mmavg.integrations.mmengine.internals import (
     can_run_forward,
     forward_loss,
@@ -44,8 +45,14 @@ def refresh_on_training_data(runner: Runner, batches: int, step: int) -> None:
             forward_loss(runner, batch)
 
     seed = zlib.crc32(f'{runner.seed} {step}'.encode()) >> 1
-    with private_random_streams(model, seed + runner.rank):
+    with private_random_streams(model, seed + runner.rank), preserved(*_assigners(model)):
         refresh_batchnorm(model, _training_batches(runner, batches, seed), forward)
+
+
+def _assigners(model: torch.nn.Module) -> list[object]:
+    """They are no modules, but a loss may tune them, as that of Dynamic R-CNN does."""
+    held = (item for module in model.modules() for item in vars(module).items())
+    return [each for name, each in held if name.endswith('assigner') and hasattr(each, 'assign')]
 
 
 def _training_batches(runner: Runner, count: int, seed: int) -> Iterator[object]:

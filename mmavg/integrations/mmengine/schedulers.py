@@ -14,6 +14,8 @@ from mmavg.training.learning_rate import ConstantLR
 from mmavg.utils.errors import InputError, check_between, check_int
 
 _OPEN_END = 10**9
+# Of the optimizer's rate. Higher cycles undo what a decay has gained: see docs/accuracy.md.
+DEFAULT_SHARE = 0.125
 
 
 def all_schedulers(runner: Runner) -> list[Any]:
@@ -35,7 +37,7 @@ class PhaseLR(_ParamScheduler):
     Args:
         optimizer, epoch_length: The runner gives these.
         begin, end: Of the phase, in epochs.
-        lr: The phase's rate in place of the optimizer's. Each group keeps its ratio to it.
+        lr: The phase's peak, by default an eighth of the optimizer's. Each group keeps its ratio.
         reference_lr: The rate to which the groups' initial rates have that ratio, where an earlier
             scheduler has changed them.
     """
@@ -53,7 +55,7 @@ class PhaseLR(_ParamScheduler):
             raise InputError(f'{type(self).__name__} needs convert_to_iter_based=True.')
         self.epoch_length = check_int('epoch_length', epoch_length, 1)
         default_lr = optimizer.defaults['lr']
-        self._has_own_lr, self._share = lr is not None, 1.0
+        self._has_own_lr, self._share = lr is not None, DEFAULT_SHARE
         lr = default_lr if lr is None else check_between('lr', lr, 0)
         self.scale = lr / (reference_lr or default_lr)
         self.begin_epoch = check_int('begin', begin, 0)
@@ -72,14 +74,15 @@ class PhaseLR(_ParamScheduler):
         raise NotImplementedError
 
     def _get_value(self) -> list[float]:
+        share = 1 if self._has_own_lr else self._share
         return [
-            self._rate(group, initial * self.scale * self._share, self._global_step - self.begin)
+            self._rate(group, initial * self.scale * share, self._global_step - self.begin)
             for group, initial in zip(self.optimizer.param_groups, self.base_values)
         ]
 
     def follow_constant(self, constant: ConstantLR | None) -> None:
         """After a constant learning rate, that is the peak, unless the phase has its own."""
-        if constant is not None and not self._has_own_lr:
+        if constant is not None:
             self._share = constant.fraction
 
     def seek(self, iteration: int) -> None:
@@ -91,10 +94,11 @@ class PhaseLR(_ParamScheduler):
         self._last_value = [group['lr'] for group in self.optimizer.param_groups]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The config decides everything but the position, and MMEngine may hand over the state of
-        # another scheduler that once stood at this place in the list.
+        # The config decides all but the position and the default, and MMEngine may hand over the
+        # state of another scheduler that once stood at this place in the list.
         if 'begin_epoch' in state_dict:
             self._global_step = state_dict['_global_step']
+            self._share = state_dict.get('_share', 1.0)  # Release 0.1 stored none, and took all.
 
 
 @PARAM_SCHEDULERS.register_module()

@@ -20,7 +20,7 @@ from mmavg.integrations.mmengine.internals import set_epoch, train_loader_settin
 from mmavg.integrations.mmengine.loading import reading_safely
 from mmavg.integrations.mmengine.passes import metrics_of
 from mmavg.integrations.mmengine.refresh import check_refreshable
-from mmavg.training.host import refreshed
+from mmavg.training.scoring import ScoringHost
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike
 from mmavg.utils.ranks import on_rank_zero
@@ -28,7 +28,7 @@ from mmavg.utils.text import notices
 from mmavg.workdir.importer.logs import preference_of
 from mmavg.workdir.metrics import Metrics, Preference, scalars
 from mmavg.workdir.rows import SEARCH_PREFIX
-from mmavg.workdir.validation_id import digest, setup_of
+from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of
 
 # They end the strong augmentation late in a run, and the statistics should see the same images.
 _PIPELINE_SWITCHES = ('PipelineSwitchHook', 'YOLOXModeSwitchHook')
@@ -91,7 +91,7 @@ def require_split(cfg: Config, split: str) -> None:
         raise InputError(f'The config has no {split}_dataloader. Add one, with {split}_evaluator.')
 
 
-class ConfigHost(RunnerHost):
+class ConfigHost(RunnerHost, ScoringHost):
     """It scores saved weights as a training would."""
 
     def __init__(self, runner: Runner, preference: Preference) -> None:
@@ -102,6 +102,11 @@ class ConfigHost(RunnerHost):
     def _loop(self, split: str) -> Any:
         with _silent():
             return getattr(self.runner, f'{split}_loop')
+
+    @property
+    def refresh_batches(self) -> int:
+        with _silent():
+            return super().refresh_batches if train_loader_setting(self.runner) is not None else 0
 
     def conditions(self, is_refreshed: bool) -> str:
         parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
@@ -116,7 +121,6 @@ class ConfigHost(RunnerHost):
     def statistics(
         self, weights: Weights, batches: int, step: int, epoch: int | None
     ) -> Mapping[str, Tensor]:
-        """BatchNorm's, for these weights on the training data as it was in that epoch."""
         runner = self.runner
         if train_loader_setting(runner) is None:
             raise InputError('--update-bn needs a config with a train_dataloader.')
@@ -128,12 +132,11 @@ class ConfigHost(RunnerHost):
         for hook in runner.hooks:
             if type(hook).__name__ in _PIPELINE_SWITCHES:
                 hook.before_train_epoch(runner)
-        with swapped_in(runner.model, weights):
-            return refreshed(self, weights, batches, step).tensors
+        return super().statistics(weights, batches, step, epoch)
 
-    def annotation_files(self, split: str) -> list[str]:
+    def split_setup(self, split: str) -> ValidationSetup:
         cfg = self.runner.cfg
-        return setup_of(cfg[f'{split}_dataloader'], cfg[f'{split}_evaluator'], None).files
+        return setup_of(cfg[f'{split}_dataloader'], cfg[f'{split}_evaluator'], None)
 
     def only_formats(self, split: str) -> bool:
         return any(getattr(each, 'format_only', False) for each in metrics_of(self._loop(split)))

@@ -44,6 +44,9 @@ class TrainingHost(RunnerHost):
         runner = self.runner
         return runner.val_loop is not None and facts.file_step(runner) >= facts.val_begin(runner)
 
+    def generators(self) -> Sequence[object]:
+        return [getattr(self.runner.val_loop, 'dataloader', None)]
+
     def new_start(self, record: RunRecord, at: Position) -> Start:
         start = replace(super().new_start(record, at), log=self.runner.timestamp)
         if (resumed := self._resumed) is None:

@@ -42,6 +42,13 @@ class AveragingHook(RecordHook):
 
     The other hooks take these arguments too, except for `method`.
 
+    Samples are taken at the end of `begin + interval`, `begin + 2 * interval` and so on. One by
+    iteration waits for the optimizer's step, and with several optimizers for the longest
+    accumulation. `averaged_model` is None before the first, and `n_averaged` counts them.
+
+    The priority must stay above `LoggerHook`'s. The hook samples after the other hooks of its
+    priority, and scores before them.
+
     Args:
         method: A `Method`, or its config such as `dict(type='Power', sigma_rel=0.1)`.
         by_epoch: Whether `begin` and `interval` count epochs or iterations.

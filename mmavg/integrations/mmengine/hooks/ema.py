@@ -38,6 +38,9 @@ class EMAHook(AveragingHook):
 
     With no argument about the method, it is a power EMA of width 0.05, buffers included.
 
+    It samples at `begin + 1`, and then every `interval`. It warns of a momentum above 0.5, or so
+    low that the first sample will still make up more than 5% of the final average.
+
     Args:
         momentum: The weight of the new sample. Beside an `ema_type` it defaults to 0.0002.
         half_life: The iterations after which a sample's weight has halved.

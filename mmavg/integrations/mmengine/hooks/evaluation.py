@@ -17,6 +17,13 @@ from mmavg.utils.errors import InputError, check_choice, check_int
 class AveragedEvalHook(Hook):
     """Scores an average at each validation. It is configured as an averaging hook's `eval_hook`.
 
+    The pass uses the runner's loader and evaluator, with data workers of its own. Of other hooks it
+    fires only `before_val` and `before_val_epoch`. The prefix goes on the metric's name, on the
+    files that the evaluator dumps and, as `[swa]`, on the log's lines. The scores reach every
+    visual backend and later hooks. When the training ends, the backends get `verdict/score` and
+    `verdict/step`, and TensorBoard, MLflow and W&B also get the key, the method and the file as
+    text.
+
     Args:
         save_best: The raw key that picks the best file. `'auto'` follows CheckpointHook,
             else the toolbox's headline key. None writes no best file.

@@ -31,6 +31,9 @@ def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
 
     An SWA phase and the schedules of other values stay.
 
+    It works with any scheduler, and with a hook that sets the rate. The log shows the rate that was
+    used. A resume that adds, changes or drops it is refused.
+
     Args:
         cfg: The config, or its settings.
         fraction: The share of the highest rate to hold. The default is half, or what the config or

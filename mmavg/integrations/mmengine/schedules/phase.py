@@ -28,10 +28,15 @@ def add_swa_phase(
 
     A phase that the config has already is replaced.
 
+    The base schedule stays as it was, so RTMDet and YOLOX stop mosaic at the same epoch. Every
+    epoch of the phase is validated. If another average has the prefix `swa_`, the phase's is
+    `swa_phase_`.
+
     Args:
         cfg: The config, or its settings.
         epochs: Of the phase.
-        lr: The peak rate. It defaults to the optimizer's, and `auto_scale_lr` scales it too.
+        lr: The peak rate, which `auto_scale_lr` scales. It defaults to an eighth of the
+            optimizer's, or after `hold_lr` to the constant one.
         policy: `'cyclic'` or `'constant'`.
         load_from: Run only the added epochs, from these weights with a fresh optimizer.
     """

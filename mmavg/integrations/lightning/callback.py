@@ -1,12 +1,14 @@
-"""Lightning as a host: `Trainer(callbacks=[AutoAverage()])`."""
+"""The callback: how a Lightning trainer's events reach its `Averager`."""
 
 from __future__ import annotations
 
+import json
 import math
 import os
-import re
+import tempfile
+import uuid
+import weakref
 from contextlib import ExitStack, contextmanager
-from functools import reduce
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,34 +18,26 @@ import torch
 from torch import nn
 
 from mmavg.averaging.methods import Method
-from mmavg.averaging.weights import Weights
-from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.headers import read_header
-from mmavg.integrations import lightning_internals as internals
-from mmavg.integrations.trackers import add_texts
+from mmavg.integrations.lightning import internals
+from mmavg.integrations.lightning.host import (
+    RULES,
+    CheckpointWeights,
+    LightningHost,
+    is_averaged_key,
+)
 from mmavg.training.averager import Averager
-from mmavg.training.host import Host, Writer
 from mmavg.training.learning_rate import ConstantLR, constant_lr, saved_state
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.settings import Device, Settings
-from mmavg.utils.errors import InputError, check_choice, install_hint
-from mmavg.utils.files import is_remote
+from mmavg.utils.errors import InputError, check_bool, check_choice, install_hint
+from mmavg.utils.files import absolute, is_remote
 from mmavg.utils.patching import replaced
-from mmavg.utils.ranks import failing_together
-from mmavg.utils.sharding import is_a
+from mmavg.utils.sharding import has_shards, is_a
 from mmavg.workdir.folder import Position
-from mmavg.workdir.metrics import (
-    AUTO,
-    Metrics,
-    Preference,
-    has_prefix,
-    is_of_training,
-    prefixed,
-    scalars,
-    unprefixed,
-)
-from mmavg.workdir.ranking import Best, rank_files
-from mmavg.workdir.record import read_record, upgraded
+from mmavg.workdir.metrics import Metrics, scalars
+from mmavg.workdir.ranking import Best
+from mmavg.workdir.record import read_record
 
 __all__ = ['AutoAverage']
 
@@ -52,51 +46,7 @@ _PACKAGES = {'lightning': 'lightning.pytorch', 'pytorch_lightning': 'pytorch_lig
 _BASES: Any = [import_module(name).Callback for top, name in _PACKAGES.items() if find_spec(top)]
 if not _BASES:
     raise ImportError(install_hint('lightning', 'mmavg.lightning', 'lightning'))
-_SHARDING = ('DeepSpeedStrategy', 'FSDPStrategy', 'ModelParallelStrategy', 'XLAFSDPStrategy')
-_RULES = {'min': 'less', 'max': 'greater'}
-_LOADER_INDEX = re.compile(r'/dataloader_idx_\d+$')
-
-
-class _LightningHost(Host):
-    name, option_names, ending = 'AutoAverage', ('monitor', 'mode'), '.ckpt'
-
-    def __init__(self, trainer: Any, settings: Settings) -> None:
-        super().__init__(trainer.lightning_module, refresh=settings.refresh)
-        self._trainer = trainer
-        self.can_validate = trainer.enable_validation
-        self.preference = _configured(trainer, settings)
-
-    def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
-        with failing_together():
-            for module in self.model.modules():  # They still hold the raw pass.
-                if is_a(module, 'Metric') and hasattr(module, 'reset'):
-                    module.reset()  # type: ignore[operator]
-            metrics = internals.silent_validation(self._trainer)
-        return metrics
-
-    def refresh(self, batches: int, step: int) -> None:
-        with self._trainer.precision_plugin.forward_context():
-            super().refresh(batches, step)
-
-    def writer(self) -> Writer:
-        checkpoint = internals.weights_checkpoint(self._trainer)
-        weights = checkpoint['state_dict']
-        return lambda path, meta: save_torch({**checkpoint, **weights_file(weights, meta)}, path)
-
-    def averaged_key(self, key: str, prefix: str) -> str:
-        name = _LOADER_INDEX.sub('', key)
-        return prefixed(name, prefix) + key[len(name) :]
-
-    def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
-        _log(self._trainer, numbers)
-        for logger in self._trainer.loggers:
-            experiment, run_id = (getattr(logger, name, None) for name in ('experiment', 'run_id'))
-            add_texts(experiment, texts, internals.logger_step(self._trainer), run_id)
-
-    def how_to_go_on(self, at: Position) -> tuple[str, str]:
-        how = 'call fit with ckpt_path set to the newest checkpoint'
-        length = 'max_epochs' if at.total_unit == 'epoch' else 'max_steps'
-        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
+_SHARDING = ('DeepSpeedStrategy', 'FSDPStrategy', 'XLAFSDPStrategy')
 
 
 class AutoAverage(*_BASES):  # type: ignore[misc]
@@ -108,11 +58,24 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         Trainer(callbacks=[averaging]).fit(module, data)
         Module.load_from_checkpoint(averaging.best.path)
 
+    - It works in `lightning.pytorch` and in `pytorch_lightning`.
+    - The average's pass calls the module's validation hooks. BatchNorm is refreshed by
+      `training_step`, without logging or stepping; for a step that needs gradients, give `refresh`.
+    - Files go through your `on_save_checkpoint` hooks. A checkpoint with `save_weights_only`
+      carries no averages, and `fast_dev_run` writes nothing.
+    - A resume into a new `version_N` keeps the earlier folder, which has the files to beat.
+    - After `ddp_spawn` or `ddp_notebook`, `best` works as ever, and `load_best` needs the module.
+    - It refuses a `ModelCheckpoint` on a `swa_` key, which would save raw weights for that score,
+      Lightning's own averaging callbacks, and a validation loader that is an iterator.
+
     Args:
         monitor, mode: The key that ranks files, and `'min'` or `'max'`. They default to those of a
             `ModelCheckpoint` or of `EarlyStopping`, and else are inferred.
         work_dir: For the record and the files. The default is the folder of the checkpoints.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
+        load_best_at_end: Whether `fit` leaves the best file's weights in the module.
+        callbacks: Those that compute a score, and so must hear of the average's pass. One that the
+            trainer lacks is added to it.
 
     The other arguments are those of `mmavg.Averager`.
     """
@@ -127,6 +90,8 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         interval: int = 1,
         work_dir: str | Path | None = None,
         hold_lr: bool | float = False,
+        load_best_at_end: bool = False,
+        callbacks: Sequence[Any] = (),
         metric: str | None = None,
         rule: str | None = None,
         budget: int = 8,
@@ -139,7 +104,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         check_choice('mode', mode, ('min', 'max', None))
         if (monitor and metric) or (mode and rule):
             raise InputError('monitor and mode mean the same as metric and rule. Give one pair.')
-        rule = _RULES.get(mode or '', rule)
+        rule = RULES.get(mode or '', rule)
         self._settings = Settings(
             method=method,
             begin=begin,
@@ -156,57 +121,57 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if self._is_averaged(self._settings.metric):
             raise InputError(f'monitor={monitor or metric!r} must be given without {prefix}.')
         self._hold_lr, self._constant = hold_lr, constant_lr(hold_lr)
-        self._work_dir = work_dir
+        self._work_dir = work_dir if is_remote(work_dir or '') else absolute(work_dir)
+        self._loads_best = check_bool('load_best_at_end', load_best_at_end)
+        self._callbacks = _checked_callbacks(callbacks)
         self._averager: Averager | None = None  # Only during `fit`, since callbacks are pickled.
+        self._host: LightningHost | None = None
+        self._unsampled: Position | None = None
         self._state: Mapping[str, Any] = {}
         self._module: nn.Module | None = None
         self._outcome: Outcome | None = None
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
+        # No hook runs in a process that spawns its ranks, so they leave word here of their run.
+        self._word = Path(tempfile.gettempdir(), f'mmavg-{uuid.uuid4().hex}.json')
+        weakref.finalize(self, self._word.unlink, missing_ok=True)
 
     @property
     def best(self) -> Best | None:
-        """The best file of the run, once `fit` has ended."""
+        """The best file of the run so far."""
         outcome = self._result()
         return outcome.best if outcome else None
 
     def _result(self) -> Outcome | None:
-        if self._module is None and self._work_dir:  # A spawned process has done the training.
-            return Outcome.of(rank_files(upgraded(read_record(Path(self._work_dir))).on_disk()))
+        if self._averager is not None:
+            return self._averager.outcome_so_far()
+        if self._word.is_file():
+            folder, run = json.loads(self._word.read_bytes())
+            return Outcome.on_disk(Path(folder), run)
         return self._outcome
 
     def load_best(self, module: nn.Module | None = None) -> None:
         """Put that file's weights into the trained module, or into the given one."""
-        load_into(self._module if module is None else module, self._result(), Host.load)
+        if (module := self._module if module is None else module) is None:
+            raise InputError('No module was trained in this process. Call load_best(module).')
+        load_into(module, self._result(), CheckpointWeights)
 
     def _is_averaged(self, key: object) -> bool:
-        return _has_prefix(key, self._settings.prefix)
+        return is_averaged_key(key, self._settings.prefix)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != 'fit':
-            return
-        internals.check_private_parts(trainer)
-        if is_a(trainer.strategy, *_SHARDING):
-            raise InputError(
-                f'{type(trainer.strategy).__name__} shards the weights, which AutoAverage cannot '
-                'score and write. Use DDP, or `mmavg average` on consolidated checkpoints.'
-            )
-        for other in trainer.callbacks:
-            if is_a(other, 'WeightAveraging', 'StochasticWeightAveraging'):
-                raise InputError(
-                    f'{type(other).__name__} replaces the raw weights, so their scores and files '
-                    'would not match. Remove it: AutoAverage does its job.'
-                )
-        for saver in trainer.checkpoint_callbacks:
-            if self._is_averaged(key := getattr(saver, 'monitor', None)):
-                raise InputError(
-                    f'{type(saver).__name__}(monitor={key!r}) would save raw weights for an '
-                    f'averaged score. Use the raw key: AutoAverage writes '
-                    f'{self._settings.prefix}best.ckpt by itself.'
-                )
-        self._has_own_folder = getattr(trainer.checkpoint_callback, 'dirpath', None) is not None
+        added = [c for c in _listeners(trainer, self._callbacks) if c not in trainer.callbacks]
+        for callback in added:
+            callback.setup(trainer, pl_module, stage)
         # First, so that early stopping sees the average's scores.
-        trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]
+        trainer.callbacks = [
+            self,
+            *added,
+            *(each for each in trainer.callbacks if each is not self),
+        ]
+        if stage == 'fit':
+            _check(trainer, self._settings.prefix)
+            self._has_own_folder = getattr(trainer.checkpoint_callback, 'dirpath', None) is not None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._module, self._outcome = pl_module, None
@@ -214,39 +179,53 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
 
     @contextmanager
     def _fitting(self, trainer: Any) -> Iterator[None]:
-        state = self._state if self._state.get('step') == trainer.global_step > 0 else {}
-        self._state, self._constant = state, constant_lr(self._hold_lr, state)
+        if not self._state.get('step') == trainer.global_step > 0:
+            self._state = {}
+        self._constant = constant_lr(self._hold_lr, self._state)
         with ExitStack() as stack:
             stack.callback(self._close)
+            stack.enter_context(
+                internals.before_each_validation(trainer, lambda: self._lead(trainer))
+            )
             if self._constant is not None:
                 stack.enter_context(_stepping_at(self._constant, trainer))
             yield
-            if self._averager is None and state:  # A kill may have cut the run's end short.
+            if self._averager is None and self._state:  # A kill may have cut the run's end short.
                 self.on_train_start(trainer, trainer.lightning_module)
                 self.on_train_end(trainer, trainer.lightning_module)
-            failure = self._averager.write_error if self._averager else None
-        if failure is not None and self._outcome is None:
-            raise failure
+            if self._averager is not None:
+                self._averager.check_written()
+                if self._loads_best and self._averager.has_a_result:
+                    self.load_best()
 
     def _close(self) -> None:
         if self._averager is not None:
-            self._state = self.state_dict()
+            # Gathering shards takes every rank, and an exception may have ended only this one.
+            self._state = {} if has_shards(self._averager.host.model) else self.state_dict()
+            self._outcome = self._averager.outcome_so_far()
             self._averager.close()
-        self._averager = None
+        self._averager = self._host = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.fast_dev_run:  # It writes no file, and its one step must displace none.
             return
+        _check_loaders(trainer)
+        host = LightningHost(trainer, self._settings, _listeners(trainer, self._callbacks))
         averager = Averager(
-            _LightningHost(trainer, self._settings),
+            host,
             work_dir=self._folder(trainer),
             total_steps=_total_steps(trainer) if self._settings.method else None,
             **vars(self._settings),
         )
         if self._state:
             averager.load_state_dict(self._state)
+            host.epoch = self._state.get('epoch', host.epoch)
         averager.open(_position(trainer, trainer.current_epoch))
-        self._averager, self._state = averager, {}
+        self._averager, self._host, self._state = averager, host, {}
+        if not is_a(trainer.strategy.launcher, '_MultiProcessingLauncher'):
+            self._word.unlink(missing_ok=True)
+        elif trainer.is_global_zero:
+            self._word.write_text(json.dumps([str(averager.work_dir), averager.folder.start.run]))
         if averager.has_an_unknown_past and trainer.enable_validation:
             savers = (s for s in trainer.checkpoint_callbacks if getattr(s, 'monitor', None))
             for path in filter(os.path.isfile, dict.fromkeys(s.best_model_path for s in savers)):
@@ -269,6 +248,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
             self._constant.hold(trainer.optimizers)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: object) -> None:
+        self._sample()
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_batch_end(
@@ -276,16 +256,31 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     ) -> None:
         if self._constant is not None:
             self._constant.restore()
-        if self._averager is not None and trainer.global_step > self._averager.at.step:
-            is_last = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
-            self._averager.step(_position(trainer, trainer.current_epoch + is_last))
+        if self._averager is not None and self._host is not None:
+            self._host.epoch = trainer.current_epoch
+            if trainer.global_step > self._averager.at.step:
+                is_last = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
+                self._unsampled = _position(trainer, trainer.current_epoch + is_last)
+
+    def _sample(self) -> None:
+        """As late as can be, since other callbacks and the module may still clip the weights."""
+        at, self._unsampled = self._unsampled, None
+        if self._averager is not None and at is not None:
+            self._averager.step(at)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._sample()
         if self._averager is not None and trainer.global_step == 0:
             self._averager.warn(
                 'AutoAverage has seen no optimizer step, so nothing is averaged. Step the '
                 'optimizers that self.optimizers() returns, without use_pl_optimizer=False.'
             )
+
+    def _lead(self, trainer: Any) -> None:
+        self._sample()
+        if self._averager is not None:
+            _check_loaders(trainer)  # They may have been made only now.
+            self._averager.before_validation()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before_validation = dict(trainer.callback_metrics)
@@ -293,59 +288,87 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking or not (self._averager or trainer.fast_dev_run):
             return
-        before, metrics = self._before_validation, trainer.callback_metrics
-        raw = {key: value for key, value in metrics.items() if value is not before.get(key)}
+        raw = internals.logged_since(self._before_validation, trainer)
+        metrics = trainer.callback_metrics
         named: Metrics = {}
         if (averager := self._averager) is not None:
             named = scalars({k: v for k, v in averager.validate(raw).items() if k not in raw})
             for key in raw:
                 metrics.pop(averager.host.averaged_key(key, self._settings.prefix), None)
         metrics.update({key: torch.tensor(value) for key, value in named.items()})
-        if named:
-            _log(trainer, {**named, 'epoch': trainer.current_epoch})
+        if named and self._host is not None:
+            self._host.log({**named, 'epoch': trainer.current_epoch})
             return
         for owner in (*trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs):
             if self._is_averaged(owner.monitor):
                 owner.strict = False  # It then sits this validation out.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._sample()
         if self._averager is not None:
             self._averager.conclude()
-            self._outcome = self._averager.outcome
 
     def state_dict(self) -> dict[str, Any]:
-        if self._averager is None:
+        if self._averager is None or self._host is None or self._host.is_saving:
             return dict(self._state)
-        return {**self._averager.state_dict(), **saved_state(self._constant)}
+        self._sample()
+        own = {**saved_state(self._constant), 'epoch': self._host.epoch}
+        return {**self._averager.state_dict(), **own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
 
 
-def _has_prefix(key: object, prefix: str) -> bool:
-    return isinstance(key, str) and has_prefix(_LOADER_INDEX.sub('', key), prefix)
+def _listeners(trainer: Any, given: Sequence[Any]) -> list[Any]:
+    """A config cannot name one object twice, so each also stands for the trainer's of its class."""
+    found = []
+    for each in given:
+        alike = [other for other in trainer.callbacks if type(other) is type(each)]
+        found += [each] if each in alike or not alike else alike
+    return found
 
 
-def _configured(trainer: Any, settings: Settings) -> Preference:
-    """What the trainer's own parts follow: the given key's direction, or else the first key."""
+def _check(trainer: Any, prefix: str) -> None:
+    internals.check_private_parts(trainer)
+    if is_a(trainer.strategy, *_SHARDING):
+        raise InputError(
+            f'{type(trainer.strategy).__name__} shards the weights in a way that AutoAverage '
+            'cannot follow. Use ModelParallelStrategy with fully_shard, or DDP.'
+        )
+    for other in trainer.callbacks:
+        if is_a(other, 'WeightAveraging', 'StochasticWeightAveraging'):
+            raise InputError(
+                f'{type(other).__name__} replaces the raw weights, so their scores and files '
+                'would not match. Remove it: AutoAverage does its job.'
+            )
+    for saver in trainer.checkpoint_callbacks:
+        if is_averaged_key(key := getattr(saver, 'monitor', None), prefix):
+            raise InputError(
+                f'{type(saver).__name__}(monitor={key!r}) would save raw weights for an averaged '
+                f'score. Use the raw key: AutoAverage writes {prefix}best.ckpt by itself.'
+            )
 
-    def raw(key: str) -> str:
-        name, is_averaged = _LOADER_INDEX.sub('', key), _has_prefix(key, settings.prefix)
-        return unprefixed(name, settings.prefix) + key[len(name) :] if is_averaged else key
 
-    plateaus = [
-        (each.monitor, each.scheduler.mode)
-        for each in trainer.lr_scheduler_configs
-        if hasattr(each.scheduler, 'mode') and each.reduce_on_plateau
-    ]
-    callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
-    monitors = [(getattr(each, 'monitor', None), getattr(each, 'mode', '')) for each in callbacks]
-    wishes = [
-        Preference(raw(key), _RULES.get(mode))
-        for key, mode in (*monitors, *plateaus)
-        if key and key not in ('step', 'global_step', 'epoch') and not is_of_training(key)
-    ]
-    return reduce(Preference.over, [settings.preference, *wishes], AUTO)
+def _check_loaders(trainer: Any) -> None:
+    if any(isinstance(each, Iterator) for each in internals.validation_loaders(trainer)):
+        raise InputError(
+            'A validation loader is an iterator, so the pass for the average would use up its '
+            'batches. Give a DataLoader, or anything else that starts anew each time.'
+        )
+
+
+def _checked_callbacks(callbacks: object) -> list[Any]:
+    if not isinstance(callbacks, (list, tuple)):
+        raise InputError(f'callbacks must be a list, not {type(callbacks).__name__}.')
+    for each in callbacks:
+        if not isinstance(each, tuple(_BASES)):
+            raise InputError(f'callbacks must hold Lightning callbacks, not {each!r}.')
+        if is_a(each, 'Checkpoint', 'EarlyStopping', 'ProgressBar'):
+            raise InputError(
+                f"{type(each).__name__} would take the average's pass for the run's own. Leave it "
+                "out of AutoAverage's callbacks, which are for those that compute a score."
+            )
+    return list(callbacks)
 
 
 def _position(trainer: Any, epochs_done: int) -> Position:
@@ -362,12 +385,6 @@ def _total_steps(trainer: Any) -> int | None:
         return None
     steps = int(batches) * max(1, len(trainer.optimizers))
     return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
-
-
-def _log(trainer: Any, metrics: Mapping[str, float]) -> None:
-    for logger in trainer.loggers if metrics else ():
-        logger.log_metrics(dict(metrics), step=internals.logger_step(trainer))
-        logger.save()
 
 
 @contextmanager

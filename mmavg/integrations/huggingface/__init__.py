@@ -1,0 +1,1 @@
+"""The Hugging Face Trainer as a host: `auto_average(trainer)`."""

@@ -1,0 +1,225 @@
+"""How a Hugging Face Trainer evaluates, refreshes, saves, loads and logs for an `Averager`."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.averaging.randomness import private_random_streams
+from mmavg.averaging.weights import Saved, Weights
+from mmavg.checkpoint.format import builtin, on_host, save_torch
+from mmavg.checkpoint.model_folders import save_folder_meta
+from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.integrations.huggingface import internals
+from mmavg.integrations.trackers import add_texts
+from mmavg.training.host import REFRESH_BATCHES, Host, Writer
+from mmavg.training.settings import Settings
+from mmavg.utils.errors import InputError
+from mmavg.utils.modules import unwrap
+from mmavg.utils.ranks import failing_together, is_rank_zero
+from mmavg.utils.sharding import has_shards, whole_state_dict
+from mmavg.workdir.folder import Position
+from mmavg.workdir.metrics import Metrics, Preference
+from mmavg.workdir.trainers import eval_key, scores_in
+
+# A prompt's adapter holds what its encoder computes, from which no encoder can be restored.
+_PROMPT_ENCODER = 'mmavg_prompt_encoder.pt'
+
+
+@dataclass(frozen=True)
+class FolderWeights:
+    """The weights that `save_model` wrote, whose keys need not be the model's."""
+
+    trainer: Any  # None without one.
+    path: Path
+
+    def copy_to(self, model: nn.Module) -> None:
+        inner: Any = unwrap(model)
+        with private_random_streams(model):  # Some ways to load build a model first.
+            if load := self.trainer and internals.own_loader(self.trainer):
+                load(str(self.path))
+            elif _is_prompted(inner):
+                self._copy_prompt(inner)
+            elif hasattr(inner, 'peft_config') and any(self.path.rglob('adapter_config.json')):
+                self._copy_adapters(inner)
+            else:
+                self._copy_whole(inner)
+
+    def _copy_prompt(self, model: Any) -> None:
+        if not (self.path / _PROMPT_ENCODER).is_file():
+            raise InputError(
+                f"{self.path} lacks the weights of the prompt's encoder. Open it with "
+                'PeftModel.from_pretrained.'
+            )
+        Saved(read_checkpoint(self.path / _PROMPT_ENCODER), self.path).copy_to(model)
+
+    def _copy_adapters(self, model: Any) -> None:
+        from peft import set_peft_model_state_dict
+
+        if has_shards(model):  # PEFT would copy whole tensors into the shards.
+            for name in model.peft_config:
+                own = rf'(\.modules_to_save)?\.{re.escape(name)}(?=\.|$)'
+                keys = {
+                    re.sub(own, '', key): key for key in model.state_dict() if re.search(own, key)
+                }
+                saved = _read(self.path if name == 'default' else self.path / name)
+                Saved({keys.get(k, k): v for k, v in saved.items()}, self.path).copy_to(model)
+            return
+        if callable(model.active_adapters):  # `add_adapter` made it, and saves the active one.
+            weights = {
+                k.replace('base_model.model.', '', 1): v for k, v in _read(self.path).items()
+            }
+            set_peft_model_state_dict(model, weights, model.active_adapters()[0])
+            return
+        for name in model.peft_config:
+            folder = self.path if name == 'default' else self.path / name
+            set_peft_model_state_dict(model, _read(folder), name)
+
+    def _copy_whole(self, model: Any) -> None:
+        weights = _read(self.path)
+        is_renamed = not weights.keys() <= model.state_dict().keys()
+        if is_renamed and hasattr(model, 'config'):  # Only its class knows the old names.
+            weights = type(model).from_pretrained(self.path, config=model.config).state_dict()
+        Saved(weights, self.path).copy_to(model)
+
+
+def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
+    """The model's name for each key of the folder that it was just saved to, by their values."""
+
+    def mark(tensor: Tensor) -> tuple[object, ...]:
+        flat = tensor.detach().flatten()
+        return tensor.shape, *flat[:: len(flat) // 16 + 1].tolist()
+
+    saved, live = _read(folder), LiveTensors(model).tensors
+    if saved.keys() <= live.keys():
+        return None
+    alike = defaultdict(list)
+    for name in live.keys() - saved.keys():
+        alike[mark(live[name])].append(name)
+    found = {key: [key] if key in live else alike[mark(tensor)] for key, tensor in saved.items()}
+    # Tensors that have not moved yet may be equal, and then the names tell.
+    return {key: get_close_matches(key, names, 1, 0)[0] for key, names in found.items() if names}
+
+
+def _is_prompted(model: nn.Module) -> bool:
+    return hasattr(model, 'prompt_encoder') and hasattr(model, 'peft_config')
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    return read_checkpoint(folder, lazy=True)['state_dict']
+
+
+class TrainerHost(Host):
+    """`evaluate` is the Trainer's own, as its loop calls it."""
+
+    name, ending = 'auto_average', ''
+    key_remedy = 'Compute it in compute_metrics or in evaluate, since no callback hears that pass.'
+    refresh_batches = 1
+
+    def __init__(self, trainer: Any, evaluate: Callable[[], Any], settings: Settings) -> None:
+        super().__init__(trainer.model, refresh=settings.refresh)
+        self._trainer = trainer
+        self._evaluate_again = evaluate
+        has_evaluator = getattr(trainer, 'evaluator', None) is not None
+        self.can_validate = trainer.eval_dataset is not None or has_evaluator
+        self.preference = _configured(trainer, settings.metric)
+
+    def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+        with failing_together(), internals.unheard(self._trainer):
+            metrics = self._evaluate_again()
+        return scores_in(metrics)
+
+    def check(self) -> None:
+        super().check()
+        has_own_form = hasattr(self.model, 'prompt_encoder') or internals.own_loader(self._trainer)
+        if has_own_form and has_shards(self.model):
+            raise InputError(
+                'A prompt, or a Trainer that saves in a layout of its own, cannot be saved from '
+                'shards. Use DDP or ZeRO stage 2.'
+            )
+
+    def generators(self) -> Sequence[object]:
+        trainer, sets = self._trainer, self._trainer.eval_dataset
+        held = sets.values() if isinstance(sets, dict) else [sets]
+        return [trainer.data_collator, trainer.train_dataset, *held]
+
+    def optimizers(self) -> Sequence[object]:
+        optimizer = self._trainer.optimizer  # A Trainer makes it when it begins to train.
+        return [] if optimizer is None else [optimizer]
+
+    def run_training_batches(self) -> None:
+        if self._refresh is not None:
+            return super().run_training_batches()
+        trainer = self._trainer
+        with internals.unheard(trainer), trainer.compute_loss_context_manager():
+            for batch in internals.training_batches(trainer, REFRESH_BATCHES):
+                trainer.compute_loss(self.model, batch, num_items_in_batch=None)
+
+    def writer(self) -> Writer:
+        trainer = self._trainer
+        takes_all_ranks = trainer.is_deepspeed_enabled or has_shards(self.model)
+        gathered = whole_state_dict(self.model) if takes_all_ranks else None
+
+        def write(folder: Path, meta: Mapping[str, Any]) -> None:
+            model: Any = unwrap(self.model)
+            is_prompted = _is_prompted(model)
+            if is_prompted:
+                model.prompt_encoder.eval()  # Saving runs it.
+            internals.save_without_pushing(trainer, folder, gathered)
+            if is_prompted:
+                trained = {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
+                save_torch(on_host(trained), folder / _PROMPT_ENCODER)
+            save_folder_meta(folder, builtin(meta))
+
+        return write
+
+    def load(self, path: Path) -> Weights:
+        return FolderWeights(self._trainer, path)
+
+    def averaged_key(self, key: str, prefix: str) -> str:
+        return eval_key(prefix) + key[len('eval_') :]
+
+    def log(self, metrics: Metrics) -> None:
+        """Not through `Trainer.log`, to which a subclass adds the metrics that it has gathered."""
+        trainer, state = self._trainer, self._trainer.state
+        logs, history = {**metrics, 'epoch': state.epoch}, state.log_history
+        # Programs look for the training's summary in the last row.
+        place = len(history) - has_summary(state)
+        history.insert(place, {**logs, 'step': state.global_step})
+        trainer.callback_handler.on_log(trainer.args, state, copy.copy(trainer.control), logs)
+
+    def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        trainer = self._trainer
+        if numbers:
+            self.log(numbers)
+        for callback in trainer.callback_handler.callbacks if is_rank_zero() else ():
+            add_texts(internals.experiment_of(callback), texts, trainer.state.global_step)
+
+    def how_to_go_on(self, at: Position) -> tuple[str, str]:
+        how = 'call trainer.train(resume_from_checkpoint=True)'
+        length = 'num_train_epochs' if at.total_unit == 'epoch' else 'max_steps'
+        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
+
+
+def has_summary(state: Any) -> bool:
+    """Whether the training's own last row has just been logged."""
+    return any('train_runtime' in row for row in state.log_history[-1:])
+
+
+def _configured(trainer: Any, metric: str | None) -> Preference:
+    """The Trainer's own key, or else its loss. `greater_is_better` alone is about `metric`."""
+    args, sets = trainer.args, trainer.eval_dataset
+    loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
+    rule = {True: 'greater', False: 'less', None: None}[args.greater_is_better]
+    if key := args.metric_for_best_model or metric:
+        return Preference(eval_key(key), rule)
+    return Preference(eval_key(loss))

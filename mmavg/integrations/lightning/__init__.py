@@ -1,0 +1,1 @@
+"""Lightning as a host: `Trainer(callbacks=[AutoAverage()])`."""
