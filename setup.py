@@ -41,7 +41,10 @@ setup(
         'dev': [*TEST, 'ruff', 'mypy', 'import-linter', 'build', 'types-tabulate', 'types-tqdm'],
         # For the tests of other toolboxes. MMSegmentation imports the last two without saying so.
         'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
-        'bench': ['timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'lightning>=2.6', 'peft'],
+        'bench': [
+            *('timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'lightning>=2.6'),
+            *('peft', 'mergekit', 'deepspeed'),
+        ],
     },
     entry_points={'console_scripts': ['mmavg = mmavg.cli:main']},
 )

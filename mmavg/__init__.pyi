@@ -11,6 +11,7 @@ from .commands.average import average as average
 from .commands.compare import compare as compare
 from .commands.export import export as export
 from .commands.report import report as report
+from .commands.scorers import Scorer as Scorer
 from .commands.search import search as search
 from .integrations.mmengine.config import build_runner as build_runner
 from .integrations.mmengine.config import load_config as load_config

@@ -1,8 +1,18 @@
-"""Averaged files, and mmavg's entries in training checkpoints. docs/files.md describes both."""
+"""Averaged files, and mmavg's entries in training checkpoints.
+
+An averaged file is `{'state_dict': ..., 'meta': ...}`, with the model's keys, dtypes and
+`_metadata`. Its meta has `dataset_meta` and `cfg` where they are known, and an `AveragedInfo` under
+`mmavg`. A training checkpoint has a `TrackState` for each prefix under `mmavg`, without the frozen
+parameters. `Averager.state_dict()` adds `format`, `start`, `run` and `step`.
+
+tests/fixtures/format_1 has released files. Those also have `plain_best`, the best raw score so far,
+which is read where a run has neither a record nor a log.
+"""
 
 from __future__ import annotations
 
 import json
+import pickle
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,12 +26,18 @@ from mmavg.averaging.methods import method_in_words
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike
 from mmavg.utils.modules import versions_of, with_versions
+from mmavg.utils.unbuilt import REWRITING_PICKLE, unbuilt_names
 from mmavg.utils.version import FORMAT, check_format
 
 KEY = 'mmavg'
 START_KEY = 'mmavg_start'  # In a training checkpoint's meta: the id of the start that saved it.
 ROWS_KEY = 'mmavg_rows'  # In a file's meta: the rows of the run record that describe it.
 EXPORT_KEY = 'mmavg_export'  # In an export's meta: where its weights came from.
+STATE_NAME = 'mmavg_state.pt'  # In a checkpoint of the Hugging Face Trainer: the running averages.
+SAVED_NAMES = 'saved_names'  # In that file: the model's name for each key of the saved weights.
+SAVED_CONTENT = 'saved_content'  # And their fingerprint.
+LIGHTNING_KEY = 'pytorch-lightning_version'  # Each of its checkpoints has it.
+REFRESHED = ', BatchNorm refreshed'  # Ends the label of such weights.
 FOLDER_META = 'mmavg.json'  # Where a model's folder has its meta.
 Checkpoint = Dict[str, Any]
 StateDict = Dict[str, Any]
@@ -42,19 +58,19 @@ class AveragedInfo:
     method: MethodSettings
     mode: str | None
     n_averaged: int
-    sampled: list[int] | None = None
+    sampled: list[int] | None = None  # The first and the latest sampled step.
     step: int | None = None
-    update_bn: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    by_epoch: bool | None = None
+    update_bn: int = 0  # The batches of its BatchNorm refresh.
+    metrics: dict[str, float] = field(default_factory=dict)  # Of these weights, under the raw keys.
+    by_epoch: bool | None = None  # Whether `sampled` counts epochs.
     prefix: str | None = None
     run_id: str | None = None
-    sources: list[str] | None = None
+    sources: list[str] | None = None  # The checkpoints that a command made it from.
 
     @property
     def label(self) -> str:
         words = method_in_words(self.method, self.n_averaged)
-        return f'{words}, BatchNorm refreshed' if self.update_bn else words
+        return words + REFRESHED * bool(self.update_bn)
 
     def stored(self) -> dict[str, object]:
         entries = {'format': FORMAT, **vars(self)}
@@ -88,13 +104,19 @@ def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
     return None if stored is None else from_stored(AveragedInfo, stored)
 
 
+def stored_tracks(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """By prefix. The state of a sharded model's averages has them inside a tuple."""
+    stored = state.get(KEY, {})
+    return stored[0] if isinstance(stored, tuple) else stored
+
+
 def track_states(checkpoint: Checkpoint) -> dict[str, TrackState]:
     """By prefix."""
-    return {p: from_stored(TrackState, stored) for p, stored in checkpoint.get(KEY, {}).items()}
+    return {p: from_stored(TrackState, stored) for p, stored in stored_tracks(checkpoint).items()}
 
 
 def check_versions(checkpoint: Checkpoint, name: str) -> None:
-    for entry in ((checkpoint.get('meta') or {}).get(KEY), *checkpoint.get(KEY, {}).values()):
+    for entry in ((checkpoint.get('meta') or {}).get(KEY), *stored_tracks(checkpoint).values()):
         if entry is not None:
             check_format(entry.get('format'), name)
 
@@ -131,16 +153,19 @@ def is_safetensors(path: PathLike) -> bool:
 
 def save_torch(checkpoint: Checkpoint, path: Path) -> None:
     with open(path, 'wb') as stream:  # Given a name, torch would store it in the file.
-        torch.save(checkpoint, stream)
+        torch.save(checkpoint, stream, REWRITING_PICKLE if unbuilt_names(checkpoint) else pickle)
 
 
 def save_safetensors(checkpoint: Checkpoint, path: Path) -> None:
-    tensors = {}
+    tensors, storages = {}, set()
     for key, value in checkpoint['state_dict'].items():
         if not isinstance(value, torch.Tensor):
             raise InputError(f'{key} is no tensor, so safetensors cannot hold it. Write a .pth.')
         # The format refuses tensors that share a storage.
-        tensors[key] = value.clone(memory_format=torch.contiguous_format)
+        storage = value.untyped_storage()
+        is_shared = storage.data_ptr() in storages or storage.nbytes() != value.nbytes
+        tensors[key] = (value.clone() if is_shared else value).contiguous()
+        storages.add(storage.data_ptr())
     metadata = {'format': 'pt', 'meta': json.dumps(checkpoint['meta'])}
     path.touch()
     mode = path.stat().st_mode

@@ -14,6 +14,7 @@ from mmavg.checkpoint.format import (
     EXPORT_KEY,
     FOLDER_META,
     KEY,
+    LIGHTNING_KEY,
     ROWS_KEY,
     START_KEY,
     AveragedInfo,
@@ -21,7 +22,7 @@ from mmavg.checkpoint.format import (
     averaged_info,
     track_states,
 )
-from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_checkpoint
+from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_trained
 from mmavg.utils.files import fingerprint
 from mmavg.utils.safe_loading import history_of
 
@@ -48,6 +49,8 @@ class Header:
     start: str | None = None
     run_ids: tuple[str, ...] = ()  # Before there were records, each hook had one of its own.
     prefixes: tuple[str, ...] = ()
+    # Of Lightning and timm, whose names need not tell it: the file's place in its run.
+    stated_step: int | None = None
     validation_history: dict[str, list[float]] = field(default_factory=dict)
 
     @property
@@ -73,7 +76,7 @@ def _read_header(path: Path, content: str | None) -> Header:
     if content is None:
         return Header(damage=f'{path} cannot be opened.')
     try:
-        return header_of(_of_folder(path) if path.is_dir() else read_checkpoint(path, lazy=True))
+        return header_of(_of_folder(path) if path.is_dir() else read_trained(path))
     except DamagedFileError as error:
         return Header(damage=str(error))
     except (AttributeError, KeyError, TypeError):  # Another tool's file, with a key of ours.
@@ -93,7 +96,7 @@ def _of_folder(folder: Path) -> Checkpoint:
             if name == FOLDER_META:
                 return {'meta': content, 'state_dict': {}}
             return {'global_step': content.get('global_step')}
-    return {}
+    return read_trained(folder) if (folder / 'meta.pt').is_file() else {}  # Lightning's shards.
 
 
 def header_of(checkpoint: Checkpoint) -> Header:
@@ -114,12 +117,20 @@ def header_of(checkpoint: Checkpoint) -> Header:
         start=meta.get(START_KEY),
         run_ids=tuple(state.run_id for state in states.values() if state.run_id),
         prefixes=tuple(states),
+        stated_step=_stated_step(checkpoint),
         validation_history={
             key[4:]: list(map(float, values))
             for key, values in histories.items()
             if key.startswith('val/') and not key.endswith('time')
         },
     )
+
+
+def _stated_step(checkpoint: Checkpoint) -> int | None:
+    if LIGHTNING_KEY in checkpoint:
+        return _count(checkpoint.get('global_step'))
+    epoch = _count(checkpoint.get('epoch')) if 'arch' in checkpoint else None
+    return None if epoch is None else epoch + 1  # timm counts from 0.
 
 
 def _count(value: Any) -> int | None:

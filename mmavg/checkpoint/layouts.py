@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+import re
+from typing import Any, Mapping
 
 from torch import Tensor
 
 from mmavg.checkpoint.format import (
     ROWS_KEY,
+    SAVED_NAMES,
     Checkpoint,
     StateDict,
     TrackState,
@@ -20,6 +22,12 @@ from mmavg.utils.modules import versions_of, with_versions, without_wrappers
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
 _MMENGINE_EMA_KEY = 'ema_state_dict'
 _WRAPPER = 'module.'
+_ADAPTER = re.compile(r'(\.modules_to_save)?\.default(?=\.|$)')
+# timm validates and loads its EMA where a file has one.
+_TIMM_EMA_KEY = 'state_dict_ema'
+_HOLDERS = (_TIMM_EMA_KEY, 'state_dict', 'model_state_dict', 'model')
+# Where the raw weights are in a file of Lightning's own WeightAveraging.
+_LIGHTNING_RAW_KEY = 'current_model_state'
 
 
 class UnclearLayoutError(InputError):
@@ -32,15 +40,15 @@ def under(prefix: str, state_dict: StateDict) -> StateDict:
 
 def stored_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
     """The weights that testing the file scores, without a DDP wrapper's prefix."""
-    holders = (checkpoint[key] for key in ('state_dict', 'model_state_dict') if key in checkpoint)
-    stored: StateDict = next(holders, checkpoint)
+    holders = (checkpoint.get(key) for key in _HOLDERS)
+    stored: Any = next(filter(_holds_tensors, holders), checkpoint.get('state_dict', checkpoint))
     nested = any(
         _holds_tensors(v) for k, v in stored.items() if not str(k).endswith('_extra_state')
     )
     if nested or not _holds_tensors(stored):
         raise UnclearLayoutError(
-            f'{name} has no weights at its top, under state_dict or under model_state_dict. Its '
-            f'keys are: {", ".join(map(str, list(stored)[:8]))}. Save them under state_dict.'
+            f'{name} has no weights at its top, or under state_dict, model_state_dict or model. '
+            f'Its keys are: {", ".join(map(str, list(stored)[:8]))}. Save them under state_dict.'
         )
     versions = versions_of(stored)
     if all(str(key).startswith(_WRAPPER) for key in stored):
@@ -55,8 +63,9 @@ def _holds_tensors(value: object) -> bool:
 
 
 def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
-    """The weights that were being trained, also where MMEngine's EMAHook hid them."""
-    weights = stored_weights(checkpoint, name)
+    """The weights that were being trained, also where the trainer's own EMA hid them."""
+    raw = checkpoint.get('state_dict' if _TIMM_EMA_KEY in checkpoint else _LIGHTNING_RAW_KEY)
+    weights = stored_weights({'state_dict': raw} if raw else checkpoint, name)
     if has_mmengine_ema(checkpoint):
         weights.update(under(_WRAPPER, checkpoint[_MMENGINE_EMA_KEY]))
     # MMDetection 2.x swaps too, and keeps every layer's other weights in buffers named after it.
@@ -73,8 +82,14 @@ def has_mmengine_ema(checkpoint: Checkpoint) -> bool:
     return 'state_dict' in checkpoint and 'steps' in (checkpoint.get(_MMENGINE_EMA_KEY) or ())
 
 
+def has_own_ema(checkpoint: Checkpoint) -> bool:
+    """Whether testing the file scores an average that its trainer kept."""
+    others = (checkpoint.get(key) for key in (_TIMM_EMA_KEY, _LIGHTNING_RAW_KEY))
+    return has_mmengine_ema(checkpoint) or any(others)
+
+
 def mmengine_ema_steps(checkpoint: Checkpoint) -> int:
-    return int(checkpoint[_MMENGINE_EMA_KEY]['steps'])
+    return int(checkpoint[_MMENGINE_EMA_KEY]['steps']) if has_mmengine_ema(checkpoint) else 0
 
 
 def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
@@ -90,6 +105,10 @@ def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
     """An average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
     weights = raw_weights(checkpoint)
     names = set(map(without_wrappers, weights))
+    if saved := checkpoint.get(SAVED_NAMES):
+        tensors = {key: tensors[name] for key, name in saved.items() if name in tensors}
+    elif tensors.keys() - names:  # PEFT saves an adapter without its name.
+        tensors = {_ADAPTER.sub('', key): value for key, value in tensors.items()}
     if (unplaced := tensors.keys() - names) and names - tensors.keys():
         raise UnclearLayoutError(
             f'The checkpoint saves {min(unplaced)} under another name than its average does. Use '

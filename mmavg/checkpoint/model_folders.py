@@ -1,13 +1,15 @@
-"""Weights in a folder, as `from_pretrained` opens them: one file, or shards with an index."""
+"""Weights in a folder, as `from_pretrained` opens them: files, shards and subfolders."""
 
 from __future__ import annotations
 
 import json
 import re
 import shutil
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
+from mmavg.checkpoint.distributed import distributed_folder
 from mmavg.checkpoint.format import (
     FOLDER_META,
     Checkpoint,
@@ -18,58 +20,156 @@ from mmavg.checkpoint.format import (
 )
 from mmavg.utils.errors import InputError
 
-_STEMS = (
-    'adapter_model.safetensors',
-    'model.safetensors',
-    'adapter_model.bin',
-    'pytorch_model.bin',
-)
+# The names of a model's own weights. Of the first that a folder has, the keys get no prefix.
+_MAIN = ('adapter_model', 'model', 'diffusion_pytorch_model', 'pytorch_lora_weights')
 _TRAINING_STATE = re.compile(
-    r'(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|mmavg)\w*\.\w+'
+    r'(optimizer|scheduler|scaler|sampler|dl_state_dict)(_\w+)?\.(pt|bin)|trainer_state\.json'
+    r'|(rng_state|random_states|custom_checkpoint|training_args|mmavg)\w*\.\w+|latest|zero_to_fp32.py'
 )
+_OTHER_FOLDERS = re.compile(
+    r'[._].*|(checkpoint|epoch|step)[-_]\d+|checkpoints|set_aside|runs|wandb|onnx|openvino'
+    r'|global_step\d+|(pytorch_model_fsdp|optimizer)(_\d+)?'
+)
+# Weights that mmavg cannot average. Beside a mean they would be another model.
+_OTHER_FORMATS = ('.onnx', '.onnx_data', '.h5', '.msgpack', '.ot', '.gguf', '.tflite', '.ckpt')
+_WEIGHTS = re.compile(r'.*\.(safetensors|pth?)|.*(model|weights).*\.bin', re.IGNORECASE)
+_SHARD = re.compile(r'[-.]\d{5}-of-\d{5}')
+PART_SEPARATOR = ':'  # Between a further part's name and a key, as in `2_Dense/model:linear.bias`.
+SHARD_BYTES = 500_000_000  # Of a result whose inputs suggest no size.
 Read = Callable[[Path], Checkpoint]
 
 
-def shards_in(folder: Path) -> list[Path]:
-    """The files that hold the weights. Empty for any other folder."""
-    for name in _STEMS:
-        index = folder / f'{name}.index.json'
-        if (folder / name).is_file():
-            return [folder / name]
-        if index.is_file():
-            try:
-                names = json.loads(index.read_bytes())['weight_map'].values()
-            except (ValueError, KeyError) as error:
-                raise InputError(f'{index} is damaged ({error!r}). Restore it.') from None
-            return [folder / each for each in sorted({Path(each).name for each in names})]
-    return []
+def _files(folder: Path) -> Iterator[Path]:
+    """Those that belong to the model, in its subfolders too."""
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            yield from () if _OTHER_FOLDERS.fullmatch(path.name) else _files(path)
+        elif not _TRAINING_STATE.fullmatch(path.name):
+            yield path
+
+
+def _part_of(name: str) -> str:
+    """One name for the same weights in any format and precision, and for all their shards."""
+    stem = _SHARD.sub('', name).partition('.')[0]
+    return re.sub(r'^pytorch_model(_fsdp)?', 'model', stem)
+
+
+def is_model_folder(folder: Path) -> bool:
+    """By its own files, or by those of a named adapter or a pipeline's part right below."""
+    below = [each for each in folder.glob('*/') if not _OTHER_FOLDERS.fullmatch(each.name)]
+    is_saved = (folder / FOLDER_META).is_file() or re.fullmatch(r'checkpoint-\d+', folder.name)
+    below = (
+        below
+        if is_saved or (folder / 'model_index.json').is_file()
+        else [each for each in below if (each / 'adapter_config.json').is_file()]
+    )
+    files = (path for each in (folder, *below) for path in each.glob('*'))
+    return any(_is_main(path) for path in files) or distributed_folder(folder) is not None
+
+
+def _is_main(path: Path) -> bool:
+    return path.suffix in ('.safetensors', '.bin') and _part_of(path.name) in _MAIN
+
+
+def parts_in(folder: Path) -> dict[str, list[Path]]:
+    """The files of each set of weights, by the prefix of its keys. The model's own has none."""
+    formats: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for path in (each for each in _files(folder) if _WEIGHTS.fullmatch(each.name)):
+        part = (path.parent.relative_to(folder) / _part_of(path.name)).as_posix()
+        formats[part][_SHARD.sub('', path.name)].append(path)
+    parts = {}
+    for part, by_name in formats.items():
+        # Safetensors first, and of those the one that is no variant such as `.fp16`.
+        name = min(by_name, key=lambda name: (not is_safetensors(name), len(name)))
+        parts[part] = _indexed(by_name[name], name)
+    main = next((name for name in _MAIN if name in parts), None)
+    return {'' if part == main else part + PART_SEPARATOR: each for part, each in parts.items()}
+
+
+def _indexed(files: list[Path], name: str) -> list[Path]:
+    """An index tells which shards are missing, and which are left from an earlier save."""
+    whole, index = files[0].with_name(name), files[0].with_name(f'{name}.index.json')
+    if whole in files or not index.is_file():
+        return [whole] if whole in files else files
+    try:
+        names = json.loads(index.read_bytes())['weight_map'].values()
+    except (ValueError, KeyError) as error:
+        raise InputError(f'{index} is damaged ({error!r}). Restore it.') from None
+    return [index.with_name(each) for each in sorted({Path(each).name for each in names})]
 
 
 def read_folder(folder: Path, read: Read) -> Checkpoint:
-    if not (shards := shards_in(folder)):
+    if not (parts := parts_in(folder)):
         raise InputError(f'{folder} has no weights such as model.safetensors. Check the path.')
-    weights = {key: value for shard in shards for key, value in _weights(read(shard)).items()}
+    weights = {
+        prefix + key: value
+        for prefix, files in parts.items()
+        for file in files
+        for key, value in _weights(read(file)).items()
+    }
     meta = folder / FOLDER_META
     return {'state_dict': weights, 'meta': json.loads(meta.read_bytes()) if meta.is_file() else {}}
+
+
+def split_parts(weights: StateDict) -> dict[str, StateDict]:
+    """A folder's weights by their part, each under the keys that its files have."""
+    parts: dict[str, StateDict] = defaultdict(dict)
+    for key, value in weights.items():
+        part, _, name = key.rpartition(PART_SEPARATOR)
+        parts[part][name] = value
+    return dict(parts)
 
 
 def _weights(shard: Checkpoint) -> StateDict:
     return shard.get('state_dict', shard)
 
 
-def save_folder(weights: StateDict, like: Path, folder: Path, read: Read) -> None:
-    """A folder with the config, the tokenizer and the shards of `like`, and with these weights."""
+def save_folder(
+    weights_of: Callable[[Sequence[str]], StateDict], like: Path, folder: Path, read: Read
+) -> None:
+    """A folder like `like`, with the weights that `weights_of` gives for one file at a time."""
+    parts = parts_in(like)
+    kept = {f'{_SHARD.sub("", file.name)}.index.json' for files in parts.values() for file in files}
+    for path in _files(like):
+        is_weights = _WEIGHTS.fullmatch(path.name) or path.suffix in _OTHER_FORMATS
+        is_stale_index = '.index.' in path.name and path.name not in kept
+        (folder / path.relative_to(like)).parent.mkdir(parents=True, exist_ok=True)
+        if not (is_weights or is_stale_index):
+            shutil.copyfile(path, folder / path.relative_to(like))
+    for prefix, files in parts.items():
+        for file in files:
+            keys = [prefix + key for key in _weights(read(file))]
+            _save_shard(weights_of(keys), prefix, folder / file.relative_to(like))
+
+
+def save_as_shards(
+    weights_of: Callable[[Sequence[str]], StateDict], sizes: Mapping[str, int], folder: Path
+) -> None:
+    """For weights that come from no such folder: safetensors files with an index."""
+    groups: list[list[str]] = []
+    room = 0
+    for key, size in sizes.items():
+        if size > room or not groups:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(key)
+        room -= size
     folder.mkdir()
-    shards = shards_in(like)
-    for path in like.iterdir():
-        if path.is_file() and path not in shards and not _TRAINING_STATE.fullmatch(path.name):
-            shutil.copyfile(path, folder / path.name)
-    for shard in shards:
-        own = {key: weights[key] for key in _weights(read(shard))}
-        if is_safetensors(shard):
-            save_safetensors({'state_dict': own, 'meta': {}}, folder / shard.name)
-        else:
-            save_torch({key: tensor.clone() for key, tensor in own.items()}, folder / shard.name)
+    names = [f'model-{n:05}-of-{len(groups):05}.safetensors' for n in range(1, len(groups) + 1)]
+    for name, keys in zip(names if len(groups) > 1 else ['model.safetensors'], groups):
+        _save_shard(weights_of(keys), '', folder / name)
+    if len(groups) > 1:
+        places = {key: name for name, keys in zip(names, groups) for key in keys}
+        index = {'metadata': {'total_size': sum(sizes.values())}, 'weight_map': places}
+        (folder / 'model.safetensors.index.json').write_text(json.dumps(index, indent=1))
+
+
+def _save_shard(weights: StateDict, prefix: str, path: Path) -> None:
+    own = {key[len(prefix) :]: value for key, value in weights.items()}
+    if is_safetensors(path):
+        save_safetensors({'state_dict': own, 'meta': {}}, path)
+    else:
+        save_torch(own, path)
 
 
 def save_folder_meta(folder: Path, meta: Mapping[str, Any]) -> None:

@@ -6,22 +6,30 @@ import json
 import os
 import re
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Mapping
 
 from safetensors import safe_open
 
+from mmavg.checkpoint.distributed import distributed_folder, read_distributed
 from mmavg.checkpoint.format import (
+    KEY,
+    LIGHTNING_KEY,
+    SAVED_CONTENT,
+    SAVED_NAMES,
+    STATE_NAME,
     Checkpoint,
     StateDict,
     check_versions,
     is_safetensors,
+    stored_tracks,
 )
 from mmavg.checkpoint.layouts import stored_weights
-from mmavg.checkpoint.model_folders import read_folder
+from mmavg.checkpoint.model_folders import parts_in, read_folder
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import PathLike
+from mmavg.utils.files import PathLike, fingerprint
 from mmavg.utils.safe_loading import (
     ForbiddenObjectsError,
     TorchScriptError,
@@ -29,6 +37,7 @@ from mmavg.utils.safe_loading import (
     load_unrestricted,
     load_without_objects,
 )
+from mmavg.utils.unbuilt import is_a_setting, unbuilt_names
 
 _TRUST = 'If you trust its author, pass --trust-checkpoints.'
 
@@ -58,7 +67,10 @@ def read_checkpoint(
         source = os.fspath(source)
     name = name or str(source)
     if isinstance(source, str) and os.path.isdir(source):
-        return read_folder(Path(source), partial(read_checkpoint, trust=trust, lazy=lazy))
+        read = partial(read_checkpoint, trust=trust, lazy=lazy)
+        if (shards := distributed_folder(Path(source))) and not parts_in(Path(source)).get(''):
+            return read_distributed(shards, partial(read, skip_objects=True))
+        return read_folder(Path(source), read)
     if isinstance(source, str) and not os.path.isfile(source):
         raise InputError(f'The checkpoint {name} does not exist. Check the path.')
     try:
@@ -89,6 +101,50 @@ def read_checkpoint(
     return checkpoint
 
 
+def read_trained(path: Path, trust: bool = False) -> Checkpoint:
+    """For a command, lazily: any trainer's checkpoint, with its running averages under `mmavg`.
+
+    Objects that trainers keep beside the weights, such as a Namespace, are left unbuilt.
+    """
+    try:
+        checkpoint = read_checkpoint(path, trust=trust, lazy=True)
+    except UntrustedFileError as refusal:
+        if path.is_dir() or not zipfile.is_zipfile(path):
+            raise
+        checkpoint = read_checkpoint(path, lazy=True, skip_objects=True)
+        is_harmless = all(map(is_a_setting, unbuilt_names(checkpoint)))
+        is_lightning = LIGHTNING_KEY in checkpoint and not unbuilt_names(
+            checkpoint.get('state_dict')
+        )
+        if not (is_harmless or is_lightning):
+            raise refusal from None
+    if KEY not in checkpoint and (state := _averaging_state(checkpoint, path)):
+        checkpoint[KEY] = stored_tracks(state)
+        checkpoint[SAVED_NAMES] = state.get(SAVED_NAMES)
+        check_versions(checkpoint, str(path))
+    return checkpoint
+
+
+def _averaging_state(checkpoint: Checkpoint, path: Path) -> Mapping[str, Any] | None:
+    """What `Averager.state_dict` returned, wherever the trainer or its user has put it."""
+    callbacks = checkpoint.get('callbacks')
+    entries = [*checkpoint.values(), *(callbacks.values() if isinstance(callbacks, dict) else ())]
+    for file in (*path.glob(STATE_NAME), *path.glob('custom_checkpoint_*.pkl')):
+        with suppress(DamagedFileError):
+            entries.append(read_checkpoint(file, lazy=True, skip_objects=True))
+    states = (each for each in entries if isinstance(each, dict) and {KEY, 'start'} <= each.keys())
+    return next((each for each in states if is_state_of(each, path)), None)
+
+
+def saved_content(folder: Path) -> str:
+    return '+'.join(str(fingerprint(each)) for each in sorted(folder.glob('*.safetensors')))
+
+
+def is_state_of(state: Mapping[str, Any], folder: Path) -> bool:
+    """A run without mmavg that saves into an earlier run's folder leaves our file there."""
+    return state.get(SAVED_CONTENT) in (None, saved_content(folder))
+
+
 def read_weights(path: Path) -> StateDict:
     """Of a file that a run has written. Objects among its hyperparameters are skipped."""
     return stored_weights(read_checkpoint(path, lazy=True, skip_objects=True), path)
@@ -113,7 +169,8 @@ def _check_structure(checkpoint: object, name: str) -> None:
         raise DamagedFileError(
             f'{name} holds a {type(checkpoint).__name__}. Give a checkpoint or a state dict.'
         )
-    entries = {key: checkpoint.get(key, {}) for key in ('state_dict', 'model_state_dict', 'mmavg')}
+    entries = {key: checkpoint.get(key, {}) for key in ('state_dict', 'model_state_dict')}
+    entries[KEY] = stored_tracks(checkpoint)
     for key, value in {**entries, 'meta': checkpoint.get('meta') or {}}.items():
         if not isinstance(value, Mapping):
             raise DamagedFileError(

@@ -84,7 +84,10 @@ def _train(parser: argparse.ArgumentParser) -> None:
         help='run only the added epochs (12 without --swa), from these weights',
     )
     phase.add_argument(
-        '--swa-lr', type=float, metavar='LR', help="peak learning rate (default: the optimizer's)"
+        '--swa-lr',
+        type=float,
+        metavar='LR',
+        help="peak learning rate (default: 1/8 of the optimizer's)",
     )
     phase.add_argument('--swa-policy', choices=['cyclic', 'constant'], help='default: cyclic')
 
@@ -107,6 +110,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help=CONFIG_HELP)
     parser.add_argument('a', metavar='A', help='a checkpoint, or a work dir for its best file')
     parser.add_argument('b', metavar='B', help='likewise; the difference is B minus A')
+    parser.add_argument('--config-b', metavar='CONFIG', help="B's own config (default: A's)")
     parser.add_argument('--split', choices=['val', 'test'], default='val', help='default: val')
     parser.add_argument(
         '--draws', type=int, default=1000, metavar='N', help='bootstrap draws (default: 1000)'
@@ -129,7 +133,9 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('folder', type=Path, metavar='DIR', help='work dir of a run')
+    parser.add_argument(
+        'folders', nargs='+', type=Path, metavar='DIR', help='a work dir, or several side by side'
+    )
     parser.add_argument(
         '-o', '--out', type=Path, help='the plot: .png, .svg or .pdf (default: DIR/swa_report.png)'
     )
@@ -156,7 +162,11 @@ def _search(parser: argparse.ArgumentParser) -> None:
 
 def _average(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        'sources', nargs='+', type=Path, metavar='DIR | CKPT', help='a work dir, or checkpoints'
+        'sources',
+        nargs='+',
+        type=Path,
+        metavar='DIR | CKPT',
+        help='checkpoints, a work dir, or several for their best files',
     )
     parser.add_argument('-o', '--out', type=Path, required=True, help=OUT_HELP)
     parser.add_argument('--force', action='store_true', help='replace OUT if it exists')
@@ -171,7 +181,7 @@ def _average(parser: argparse.ArgumentParser) -> None:
         nargs='?',
         const='',
         metavar='PREFIX',
-        help="a training checkpoint's running average; `stock` names MMEngine's",
+        help="a training checkpoint's running average; `stock` names the trainer's own",
     )
     _metric_options(parser)
     how = parser.add_mutually_exclusive_group()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import signal
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -25,7 +26,10 @@ def run(args: Namespace) -> None:
     if args.command not in ('report', 'export', 'average'):
         require('mmengine', f'mmavg {args.command}')
     is_json = getattr(args, 'json', False)
-    with printing(use_stdout=not is_json):
+    with printing(use_stdout=not is_json), ExitStack() as stack:
+        if args.command in ('average', 'export'):  # So that they remove what they have begun.
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
         result = _COMMANDS[args.command](args)
     if result is not None and is_rank_zero():
         print(json.dumps(asdict(result)) if is_json else result)
@@ -54,8 +58,9 @@ def _test(args: Namespace) -> None:
 
 
 def _report(args: Namespace) -> Result:
-    plot = args.out or (None if args.json else args.folder / PLOT_NAME)
-    return report(args.folder, out=plot, metric=args.metric, rule=args.rule)
+    is_plotted = not args.json and len(args.folders) == 1
+    plot = args.out or (args.folders[0] / PLOT_NAME if is_plotted else None)
+    return report(*args.folders, out=plot, metric=args.metric, rule=args.rule)
 
 
 def _search(args: Namespace) -> Result:

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Mapping, Sequence
 from mmavg.averaging.methods import Method, Power, Uniform, Weighted, format_method
 from mmavg.averaging.tensors import check_patterns
 from mmavg.commands import selection
-from mmavg.commands.combining import Average, Source, average_files, average_from_state, read_source
+from mmavg.commands.combining import Average, average_files, average_from_state
 from mmavg.commands.rebuilding import rebuild, stored_averages
 from mmavg.commands.result import Result, check_output, preference, replacing
+from mmavg.commands.scorers import weights_for
 from mmavg.commands.similarity import Similarity
+from mmavg.commands.sources import Source, read_source, tensors_of
+from mmavg.commands.targets import resolve
 from mmavg.utils.errors import InputError, check_int, require
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import progress_bar
@@ -51,8 +54,25 @@ def average(
 ) -> Averaged:
     """Average saved checkpoints into one file, as `average('run', last=5, out='mean.pth')`.
 
+    The mean of a run's epochs equals `SWAHook`'s file. In a work dir it takes the newest run's
+    numbered checkpoints, follows `last_checkpoint`, and passes over best, published and averaged
+    files. Of a checkpoint with its trainer's own EMA it uses the raw weights.
+
+    It reads bare state dicts, `model_state_dict` or `model`, a `module.` or `_orig_mod.` prefix,
+    MMDetection 2.x's files, and folders of `torch.distributed.checkpoint`. Optimizer state stays on
+    disk, except in files from before torch 1.6.
+
+    A model's folder keeps its subfolders, whose weights are averaged too, and gets safetensors
+    shards of 500 MB. Training state and copies of the weights in other formats are left out. So are
+    hyperparameters other than plain values, a Namespace or OmegaConf's, unless the checkpoints are
+    trusted. The result gets its name when it is complete.
+
+    `sigma_rel` weighs the chosen files' raw weights. With no choice of files it is rebuilt from the
+    power EMAs inside up to 64 checkpoints, or without any from all raw weights. That is closest
+    with many checkpoints, and between the stored widths.
+
     Args:
-        sources: Checkpoints, or one work dir.
+        sources: Checkpoints, one work dir, or several work dirs for their best files.
         out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
         force: Replace `out` if it exists.
         last: Take the newest so many checkpoints.
@@ -76,7 +96,14 @@ def average(
     check_output(out, force)
     if check_int('--update-bn', update_bn, 0) and config is None:
         raise InputError('--update-bn needs the model and its training data. Add --config.')
-    folder, paths = _checkpoints(given, out)
+    runs = [each for each in given if len(given) > 1 and _is_a_run(each)]
+    bests = {run: Path(resolve(run, preference(metric, rule)).path) for run in runs}
+    given = [bests.get(each, each) for each in given]
+
+    def read(path: Path) -> Source:
+        return read_source(path, trust_checkpoints, raw=path not in bests.values())
+
+    folder, paths = _checkpoints(given, out, must_tell=last is not None)
     copied, result = check_patterns(copy), None
     if from_state is not None:
         if sigma_rel is not None or weights or not (folder or len(paths) == 1):
@@ -101,12 +128,17 @@ def average(
             raise InputError(
                 f'{paths[0]} is the only checkpoint. Give two or more, or --from-state.'
             )
-    if result is None:
-        method = _method(paths, given, sigma_rel, weights)
-        result = _of_files(paths, method, copied, trust_checkpoints, Similarity(allow_mismatch))
-    if config is not None:
-        result = _fitted(result, config, cfg_options, update_bn, trust_checkpoints)
-    with replacing(out) as partial:
+    with progress_bar() as progress, replacing(out) as partial:
+        if result is None:
+            method = _method(paths, given, sigma_rel, weights)
+            check = Similarity(allow_mismatch).check
+            result = average_files(paths, method, read, copied, check, progress.update)
+            floats = (
+                t for t in tensors_of(result.source.weights).values() if t.is_floating_point()
+            )
+            progress.reset(len(paths) * sum(each.nbytes for each in floats))
+        if config is not None:
+            result = _fitted(result.computed(), config, cfg_options, update_bn, trust_checkpoints)
         result.save(partial, out)
     info = result.info
     names = selection.span(list(map(Path, info.sources or ())))
@@ -120,16 +152,23 @@ def _refuse_together(**arguments: object) -> None:
         raise InputError(f'Give {given[0]} or {given[1]}, not both.')
 
 
-def _checkpoints(given: list[Path], out: Path) -> tuple[Path | None, list[Path]]:
+def _checkpoints(given: list[Path], out: Path, must_tell: bool) -> tuple[Path | None, list[Path]]:
     """The work dir, if one was given, and the checkpoints in the order of their training."""
     if not given:
         raise InputError('Give a work dir, or the checkpoints to average.')
-    is_work_dir = len(given) == 1 and given[0].is_dir() and not is_checkpoint(given[0])
-    folder = run_folder(given[0]) if is_work_dir else None
-    paths = selection.checkpoints_in(folder) if folder else selection.in_training_order(given)
+    folder = run_folder(given[0]) if len(given) == 1 and _is_a_run(given[0]) else None
+    paths = (
+        selection.checkpoints_in(folder)
+        if folder
+        else selection.in_training_order(given, must_tell)
+    )
     if any(out.resolve() == path.resolve() for path in paths):
         raise InputError(f'{out} is one of the checkpoints. Choose another file name.')
     return folder, paths
+
+
+def _is_a_run(path: Path) -> bool:
+    return path.is_dir() and not is_checkpoint(path)
 
 
 def _method(
@@ -146,19 +185,6 @@ def _method(
     return Weighted([weights[as_given.index(path)] for path in paths])
 
 
-def _of_files(
-    paths: list[Path], method: Method, copied: Sequence[str], trust: bool, similarity: Similarity
-) -> Average:
-    def read(path: Path) -> Source:
-        source = read_source(path, trust)
-        similarity.check(path, source)
-        progress.update()
-        return source
-
-    with progress_bar(len(paths), 'file') as progress:
-        return average_files(paths, method, read, copied)
-
-
 def _fitted(
     result: Average,
     config: Config | PathLike,
@@ -172,7 +198,7 @@ def _fitted(
 
     cfg = config_for(config, options)
     with open_host(cfg, trust) as host:
-        result.weights.copy_to(host.runner.model)
+        weights_for(host, result.source, result.name).copy_to(host.model)
         result = result.refreshed(host, batches) if batches else result
     meta = {'cfg': cfg.pretty_text, **result.source.meta}
     return replace(result, source=replace(result.source, meta=meta))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Sequence
 
 from mmavg.averaging.methods import Power, Uniform
-from mmavg.commands.combining import OF_MMENGINE, Average, Reader, average_files, average_from_state
+from mmavg.checkpoint.format import REFRESHED
+from mmavg.commands.combining import OF_MMENGINE, Average, average_files, average_from_state
 from mmavg.commands.rebuilding import Stored, rebuild
 from mmavg.commands.selection import step_of
+from mmavg.commands.sources import Reader
 from mmavg.training.search import Search, greedy_soup, pick_width
 
 _WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
@@ -21,9 +23,12 @@ class Candidate:
     kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup', 'stock' or 'runs'
     paths: tuple[Path, ...]
     sigma_rel: float | None = None
+    refresh: int = 0  # Batches for BatchNorm, beyond what was asked for all.
 
     @property
     def name(self) -> str:
+        if self.refresh:
+            return replace(self, refresh=0).name + REFRESHED
         if self.kind == 'runs':
             return ' + '.join(map(str, self.paths))
         newest, count = self.paths[-1].name, len(self.paths)
@@ -33,7 +38,7 @@ class Candidate:
             'power': f'power EMA, sigma_rel {self.sigma_rel}',
             'rebuilt': f'power EMA, sigma_rel {self.sigma_rel}, from the stored averages',
             'soup': 'soup of ' + ', '.join(str(step_of(path)) for path in self.paths),
-            'stock': f"MMEngine's EMA in {newest}",
+            'stock': f"the trainer's EMA in {newest}",
         }[self.kind]
 
     @property
@@ -79,7 +84,7 @@ def explore(
     paths: tuple[Path, ...],
     by_logged_score: Sequence[Path],
     stored_widths: Sequence[float],
-    has_mmengine_ema: bool,
+    has_own_ema: bool,
     search: Search[Candidate],
 ) -> None:
     """Try candidates until the budget of `search` is spent."""
@@ -91,9 +96,10 @@ def explore(
         return search(next((each for each in means if each.paths == chosen), fresh))
 
     # The baseline comes first: the last checkpoint, and the one with the best logged score.
-    singles = {path: mean_of((path,)) for path in (paths[-1], *by_logged_score[:1])}
-    if has_mmengine_ema:
-        search(Candidate('stock', paths[-1:]))
+    baseline = (paths[-1], *by_logged_score[:1])
+    singles = {path: search.insist_on(Candidate('single', (path,))) for path in baseline}
+    for path in baseline if has_own_ema else ():
+        search.insist_on(Candidate('stock', (path,)))
     third = math.ceil(search.left / 3)
     if stored_widths or len(paths) > 2:
         kind = 'rebuilt' if stored_widths else 'power'

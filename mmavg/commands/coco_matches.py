@@ -72,8 +72,9 @@ def bootstrap_counts(images: int, draws: int) -> Iterator[torch.Tensor]:
     They are the same in every call, which pairs the draws of two models.
     """
     random = np.random.default_rng(0)
-    for done in range(0, draws, _DRAWS_AT_ONCE):
-        rows = min(_DRAWS_AT_ONCE, draws - done)
+    at_once = max(1, min(_DRAWS_AT_ONCE, 10**7 // images))
+    for done in range(0, draws, at_once):
+        rows = min(at_once, draws - done)
         yield torch.from_numpy(random.multinomial(images, np.full(images, 1 / images), rows))
 
 

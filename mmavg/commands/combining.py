@@ -1,88 +1,45 @@
-"""Averaging saved checkpoints, one at a time, with the backend of the hooks."""
+"""Averaging saved checkpoints: one shard of the output at a time."""
 
 from __future__ import annotations
 
 import copy
-import re
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
+from typing import Callable, Dict, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from mmavg.averaging.methods import Method
-from mmavg.averaging.store import Store
-from mmavg.averaging.tensors import first_non_finite, without_a_mean
-from mmavg.averaging.weights import Saved
+from mmavg.averaging.store import is_float
+from mmavg.averaging.tensors import without_a_mean
 from mmavg.checkpoint import layouts
-from mmavg.checkpoint.format import (
-    KEY,
-    AveragedInfo,
-    Checkpoint,
-    StateDict,
-    builtin,
-    is_safetensors,
-    save_safetensors,
-    save_torch,
-    weights_file,
+from mmavg.checkpoint.distributed import OnDisk, in_memory
+from mmavg.checkpoint.format import KEY, AveragedInfo, StateDict
+from mmavg.checkpoint.reading import read_trained
+from mmavg.commands.scorers import weights_for
+from mmavg.commands.sources import (
+    NonFiniteError,
+    Reader,
+    Source,
+    check_finite,
+    read_source,
+    source_of,
+    tensors_of,
+    untrained_names,
 )
-from mmavg.checkpoint.model_folders import save_folder, save_folder_meta
-from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.training.scoring import ScoringHost
 from mmavg.utils.errors import InputError
-from mmavg.utils.modules import renamed, without_wrappers
-from mmavg.utils.sharding import is_a
-from mmavg.workdir.checkpoints import split_name
+from mmavg.utils.modules import without_wrappers
+from mmavg.utils.patching import nothing
+from mmavg.workdir.checkpoints import step_of
 
-if TYPE_CHECKING:
-    from mmavg.integrations.mmengine.scoring import ConfigHost
-
-# The name by which --from-state picks the average of MMEngine's EMAHook from among ours.
+# The name by which --from-state picks the trainer's own EMA from among our averages.
 OF_MMENGINE = 'stock'
-_LIGHTNING = 'pytorch-lightning_version'
-_LIGHTNING_TRAINING = re.compile(
-    r'optimizer_states|lr_schedulers|callbacks|loops|current_model_state|averaging_state'
-    r'|state_dict|meta|\w*Precision\w*'
-)
-
-
-class NonFiniteError(InputError):
-    """A checkpoint holds NaN or infinity."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """A checkpoint's weights, and what its trainer needs around them to open them."""
-
-    weights: StateDict
-    meta: Mapping[str, Any]
-    entries: Mapping[str, Any] = field(default_factory=dict)  # Such as Lightning's hyperparameters.
-    folder: Path | None = None  # For `from_pretrained`.
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        dataset_meta = self.meta.get('dataset_meta') or {}
-        old = dataset_meta.get('CLASSES') or self.meta.get('CLASSES')  # MMDetection 2.x
-        return tuple(dataset_meta.get('classes') or old or ())
-
-    def save(self, path: Path, name: Path, meta: Mapping[str, object]) -> None:
-        """At `path`, in the form that its final `name` asks for."""
-        if self.folder and not names_a_file(name):
-            save_folder(self.weights, self.folder, path, partial(read_checkpoint, lazy=True))
-            save_folder_meta(path, builtin(meta))
-            return
-        dataset_meta = self.meta.get('dataset_meta') or (self.classes and {'classes': self.classes})
-        own = {'dataset_meta': dataset_meta, 'cfg': self.meta.get('cfg'), **meta}
-        checkpoint = {**self.entries, **weights_file(self.weights, own)}
-        (save_safetensors if is_safetensors(name) else save_torch)(checkpoint, path)
-
-
-def names_a_file(path: Path) -> bool:
-    return path.suffix.lower() in ('.pth', '.pt', '.ckpt', '.safetensors')
-
-
-Reader = Callable[[Path], Source]
+Shapes = Dict[str, Tuple[int, ...]]
+_PIECE = 1 << 15  # Elements that are widened at once. They stay in the processor's cache.
+# Mapped pages take no memory of the process's own, but a job scheduler may count them.
+_MOST_FILES, _MOST_MAPPED = 4, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -92,72 +49,135 @@ class Average:
     source: Source
     info: AveragedInfo
 
-    @property
-    def weights(self) -> Saved:
-        return Saved(self.source.weights, (self.info.sources or ['The average'])[-1])
+    def computed(self) -> Average:
+        return replace(self, source=self.source.computed())
 
-    def refreshed(self, host: ConfigHost, batches: int) -> Average:
+    def refreshed(self, host: ScoringHost, batches: int) -> Average:
         """With BatchNorm statistics from the training data."""
-        source, weights = self.source, copy.copy(self.source.weights)
+        source = self.source.computed()
         found = host.statistics(
-            self.weights, batches, self.info.step or 0, source.meta.get('epoch')
+            weights_for(host, source, self.name),
+            batches,
+            self.info.step or 0,
+            source.meta.get('epoch'),
         )
-        weights.update({name: t.to(weights[name]) for name, t in found.items() if name in weights})
+        if unplaced := found.keys() - {without_wrappers(key) for key in source.weights}:
+            raise InputError(f'{self.name} does not store {min(unplaced)} under that name.')
+        weights = copy.copy(source.weights)
+        for key, old in source.weights.items():
+            weights[key] = found[name].to(old) if (name := without_wrappers(key)) in found else old
         return Average(replace(source, weights=weights), replace(self.info, update_bn=batches))
+
+    @property
+    def name(self) -> str:
+        return (self.info.sources or ['The average'])[-1]
 
     def save(self, path: Path, name: Path) -> None:
         self.source.save(path, name, {KEY: self.info.stored()})
 
 
-def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
-    """The raw weights, or else those that testing the file scores. Nothing else is read."""
-    checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    weights = (layouts.raw_weights if raw else layouts.stored_weights)(checkpoint, path)
-    return source_of(checkpoint, weights, path)
+@dataclass
+class _Mean:
+    """It sums in float32 or wider, and gives the inputs' own dtypes."""
+
+    paths: Sequence[Path]
+    method: Method
+    read: Reader
+    advance: Callable[[int], object]  # Hears of each tensor's bytes.
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # Of the tensors with a mean.
+    sizes: dict[str, int] = field(default_factory=dict)  # In bytes.
+
+    @torch.no_grad()
+    def __call__(self, keys: Sequence[str]) -> StateDict:
+        """Of small shards it reads a few at once, and between such groups keeps the sum so far."""
+        size = sum(self.sizes.get(key, 0) for key in keys)
+        is_a_shard = size < sum(self.sizes.values())
+        group = max(1, min(_MOST_FILES, _MOST_MAPPED // max(1, size))) if is_a_shard else 1
+        sums: dict[str, Tensor] = {}
+        for first in range(0, len(self.paths), group):
+            inputs = [self.read(path).weights for path in self.paths[first : first + group]]
+            end = first + len(inputs)
+            shares = [self.method.weight(count) for count in range(max(1, first), end)]
+            for key in filter(self.dtypes.__contains__, keys):
+                terms, dtype = [in_memory(each[key]) for each in inputs], self.dtypes[key]
+                dtype = dtype if end == len(self.paths) else _wide(dtype)
+                is_in_place = first and sums[key].dtype == dtype
+                out = sums[key] if is_in_place else torch.empty(terms[0].shape, dtype=dtype)
+                sums[key] = _running_mean([sums[key], *terms] if first else terms, shares, out)
+                self.advance(len(terms) * self.sizes[key])
+        mean = {key: in_memory(sums.get(key, inputs[-1][key])) for key in keys}
+        self._check(mean)
+        return _tied_as(mean, inputs[-1])
+
+    def _check(self, mean: StateDict) -> None:
+        """A sum shows any term that is not finite. The inputs then tell which file to blame."""
+        try:
+            check_finite(mean, 'the mean')
+        except NonFiniteError:
+            for path in self.paths:
+                check_finite(self.read(path).weights, path)
+            raise
 
 
-def source_of(checkpoint: Checkpoint, weights: StateDict, path: Path) -> Source:
-    others = checkpoint if _LIGHTNING in checkpoint else {}
-    entries = {
-        key: value for key, value in others.items() if not _LIGHTNING_TRAINING.fullmatch(key)
-    }
-    meta, folder = checkpoint.get('meta') or {}, path if path.is_dir() else None
-    return Source(_checked(renamed(weights, without_wrappers), path), meta, entries, folder)
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
-@torch.no_grad()
+def _running_mean(terms: Sequence[Tensor], shares: Sequence[float], mean: Tensor) -> Tensor:
+    """Each term after the first comes in with its share, so a constant stays exact."""
+    wide = _wide(mean.dtype)
+    piece = _PIECE if any(each.dtype != wide for each in (mean, *terms)) else mean.numel() + 1
+    for out, first, *others in zip(*(t.reshape(-1).split(piece) for t in (mean, *terms))):
+        total = out.copy_(first) if mean.dtype == wide else first.to(wide, copy=True)
+        for other, share in zip(others, shares):
+            total.lerp_(other.to(wide), share)
+        out.copy_(total)
+    return mean
+
+
+def _tied_as(mean: StateDict, like: StateDict) -> StateDict:
+    """So that a file stores a tied weight once."""
+    first: dict[object, Tensor] = {}
+    for key, tensor in tensors_of(mean).items():
+        place = key if isinstance(like[key], OnDisk) else like[key].data_ptr()
+        twin = first.setdefault((place, tensor.shape, tensor.dtype), tensor)
+        mean[key] = twin if twin is tensor or torch.equal(twin, tensor) else tensor
+    return mean
+
+
 def average_files(
-    paths: Sequence[Path], method: Method, read: Reader = read_source, copied: Sequence[str] = ()
+    paths: Sequence[Path],
+    method: Method,
+    read: Reader = read_source,
+    copied: Sequence[str] = (),
+    check: Callable[[Path, Source], None] = nothing,
+    advance: Callable[[int], object] = nothing,
 ) -> Average:
-    store = Store()
-    dtypes: dict[str, torch.dtype] = {}
+    """It only checks the files here. Their mean is computed as it is used or saved."""
+    mean = _Mean(paths, method, read, advance)
+    shapes: Shapes = {}
     unaveraged: set[str] = set()
-    for count, path in enumerate(paths):
+    for path in paths:
         source = read(path)
+        check(path, source)
         tensors = tensors_of(source.weights)
-        if count:
-            _check_alike(tensors, path, store.tensors, paths[0])
+        own = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        _check_alike(own, path, shapes := shapes or own, paths[0])
         unaveraged |= without_a_mean(tensors, untrained_names(tensors), copied)
-        dtypes = {
-            n: torch.promote_types(t.dtype, dtypes.get(n, t.dtype)) for n, t in tensors.items()
+        mean.dtypes = {
+            name: torch.promote_types(tensor.dtype, mean.dtypes.get(name, tensor.dtype))
+            for name, tensor in tensors.items()
+            if is_float(tensor) and name not in unaveraged
         }
-        store.bind(tensors, unaveraged)
-        method.update(store, count)
-        store.pull(averaged=False)
-        result = replace(source, weights=copy.copy(source.weights))
-        result.weights.update(store.tensors)
-        # Every reference goes before the next file opens, so that its pages are unmapped.
-        store.release()
-        del source, tensors
-    result.weights.update((name, result.weights[name].to(dtype)) for name, dtype in dtypes.items())
+    mean.sizes = {name: tensors[name].nbytes for name in mean.dtypes}
     info = AveragedInfo(method.describe(), 'state_dict', len(paths))
-    return Average(result, with_sources(info, paths))
+    return Average(replace(source, mean=mean), with_sources(info, paths))
 
 
 def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
-    """The running average of a training checkpoint: of an mmavg hook or of MMEngine's EMAHook."""
-    checkpoint = read_checkpoint(path, trust=trust, lazy=True)
-    states, has_ema = layouts.running_averages(checkpoint), layouts.has_mmengine_ema(checkpoint)
+    """The running average of a training checkpoint: mmavg's, or its trainer's own EMA."""
+    checkpoint = read_trained(path, trust)
+    states, has_ema = layouts.running_averages(checkpoint), layouts.has_own_ema(checkpoint)
     if prefix is None and len(states) == 1:
         (prefix,) = states
     if prefix in states:
@@ -168,57 +188,29 @@ def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> A
         info = with_sources(AveragedInfo(state.method, state.mode, state.n_averaged), [path])
         info = replace(info, by_epoch=state.by_epoch, sampled=state.sampled)
     elif has_ema and (prefix == OF_MMENGINE or not (prefix or states)):
+        name = 'StockEMA' if layouts.has_mmengine_ema(checkpoint) else 'TrainerEMA'
         weights, steps = layouts.stored_weights(checkpoint), layouts.mmengine_ema_steps(checkpoint)
-        info = with_sources(AveragedInfo({'name': 'StockEMA'}, None, steps), [path])
+        info = with_sources(AveragedInfo({'name': name}, None, steps), [path])
     elif present := [*states, OF_MMENGINE] if has_ema else [*states]:
         raise InputError(f'Give --from-state one of the averages in {path}: {", ".join(present)}.')
     else:
         raise InputError(f'{path} has no running average. Use --last K on its folder instead.')
+    check_finite(weights, path)
     return Average(source_of(checkpoint, weights, path), info)
 
 
 def with_sources(info: AveragedInfo, paths: Sequence[Path]) -> AveragedInfo:
-    first, last = split_name(paths[0]), split_name(paths[-1])
+    first, last = step_of(paths[0]), step_of(paths[-1])
     info = replace(info, sources=list(map(str, paths)))
     return (
-        replace(info, sampled=[first.step, last.step], step=last.step) if first and last else info
+        info if first is None or last is None else replace(info, sampled=[first, last], step=last)
     )
 
 
-def tensors_of(weights: StateDict) -> dict[str, Tensor]:
-    return {
-        name: value
-        for name, value in weights.items()
-        if isinstance(value, Tensor) and value.layout == torch.strided
-    }
-
-
-def untrained_names(tensors: Mapping[str, Tensor]) -> set[str]:
-    # A file does not say which tensors are buffers, but parameters mostly have these names.
-    return {name for name in tensors if not name.endswith(('weight', 'bias', 'token'))}
-
-
-def _checked(weights: StateDict, path: Path) -> StateDict:
-    for name, value in weights.items():
-        if is_a(value, 'DTensor', 'ShardedTensor'):
-            raise InputError(
-                f"{name} in {path} is one rank's share. Give a consolidated checkpoint."
-            )
-        if isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 2:
-            raise InputError(f'{name} in {path} is in {value.dtype}. Give unquantised weights.')
-    tensors = tensors_of(weights)
-    if broken := first_non_finite(tensors, untrained_names(tensors)):
-        raise NonFiniteError(f'{broken} in {path} holds NaN or infinity. Leave that file out.')
-    return weights
-
-
-def _check_alike(
-    tensors: Mapping[str, Tensor], path: Path, earlier: Mapping[str, Tensor], first: Path
-) -> None:
-    for name in (*tensors, *earlier):
+def _check_alike(shapes: Shapes, path: Path, earlier: Shapes, first: Path) -> None:
+    for name in (*shapes, *earlier):
         here, there = (
-            f'shape {tuple(each[name].shape)}' if name in each else 'no value'
-            for each in (tensors, earlier)
+            f'shape {each[name]}' if name in each else 'no value' for each in (shapes, earlier)
         )
         if here != there:
             raise InputError(

@@ -1,33 +1,35 @@
-"""Two files on the same images: the difference, and whether it is more than noise."""
+"""Two files on the same examples: the difference, and whether it is more than noise."""
 
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
+from torch import Tensor
 
-from mmavg.averaging.weights import Saved
 from mmavg.commands.coco_matches import (
     Matches,
     bootstrap_counts,
     collected_evaluations,
     matches_behind,
 )
-from mmavg.commands.combining import read_source
 from mmavg.commands.result import Result, preference
+from mmavg.commands.scorers import host_for, weights_for
 from mmavg.commands.similarity import Similarity
+from mmavg.commands.sources import Source, check_finite, read_source
 from mmavg.commands.targets import Target, resolve
+from mmavg.training.scoring import ScoringHost
 from mmavg.utils.errors import InputError, check_choice, check_int
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import format_difference, format_table, notices
-from mmavg.workdir.metrics import Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.rows import Evaluation
-
-if TYPE_CHECKING:
-    from mmavg.integrations.mmengine.scoring import Config, ConfigHost
+from mmavg.workdir.validation_id import ValidationSetup
 
 _MOST_DRAWS = 100_000
 
@@ -45,14 +47,18 @@ class Comparison(Result):
 
 class _Scored(NamedTuple):
     metrics: Metrics
+    criterion: Criterion
+    setup: ValidationSetup
     matches: Matches | None
+    examples: Tensor | None
 
 
 def compare(
-    config: Config | PathLike,
+    config: Any,
     a: PathLike,
     b: PathLike,
     *,
+    config_b: Any = None,
     split: str = 'val',
     draws: int = 1000,
     metric: str = 'auto',
@@ -60,44 +66,68 @@ def compare(
     cfg_options: Mapping[str, object] | None = None,
     trust_checkpoints: bool = False,
     allow_mismatch: bool = False,
+    test_dataset: object = None,
 ) -> Comparison:
-    """Score two checkpoints on the same images, and tell a difference from noise.
+    """Score two checkpoints on the same examples, and tell a difference from noise.
 
-    COCO's box and mask AP get a paired bootstrap interval, and other metrics the difference alone.
+    COCO's box and mask AP get a paired bootstrap interval, as does a score that comes with a value
+    for each example. Other metrics get the difference alone.
+
+    It scores as a training does, so the scores are the log's before rounding, and are kept in the
+    record of each file's run. Files that were trained with other validation pipelines or model
+    settings need `config_b`, which must have the same annotations.
+
+    The result has `key`, `scores`, `difference`, `interval` (or None) and each of the `classes`'
+    difference.
 
     Args:
-        config: An MMEngine config, or its path.
+        config: What to score with: an MMEngine config or its path, a `Scorer` or a Hugging Face
+            Trainer.
         a, b: Checkpoints, or work dirs for their best files. The difference is `b` minus `a`.
+        config_b: Likewise for `b`, if that needs another model or pipeline.
         split: `'val'` or `'test'`.
         draws: Of the bootstrap.
         metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
         cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
         trust_checkpoints: Load files with any objects, which runs any code that they hold.
         allow_mismatch: Go on although the files differ in their classes or settings.
+        test_dataset: For a Trainer: the test split.
     """
-    from mmavg.integrations.mmengine.scoring import config_for, open_host, require_split
-
     if check_int('--draws', draws, 40) > _MOST_DRAWS:
         raise InputError(f'--draws takes up to {_MOST_DRAWS}, not {draws}. 1000 are enough.')
-    cfg, asked = config_for(config, cfg_options), preference(metric, rule)
-    require_split(cfg, check_choice('--split', split, ('val', 'test')))
+    splits, asked = [check_choice('--split', split, ('val', 'test'))], preference(metric, rule)
+    openings = [
+        host_for(each, cfg_options, trust_checkpoints, splits, test_dataset)
+        for each in ([config] if config_b is None else [config, config_b])
+    ]
     targets = [resolve(each, asked) for each in (a, b)]
-    weights, similarity = [], Similarity(allow_mismatch, are_scored=True)
+    sources, similarity = [], Similarity(allow_mismatch, are_scored=config_b is None)
     for path in (Path(each.path) for each in targets):
-        source = read_source(path, trust_checkpoints, raw=False)
+        sources.append(source := read_source(path, trust_checkpoints, raw=False))
+        check_finite(source.weights, path)
         similarity.check(path, source, is_averaged=False)
-        weights.append(Saved(source.weights, path))
-    with open_host(cfg, trust_checkpoints, [split]) as host:
-        if host.only_formats(split):
-            raise InputError(
-                f'The {split} evaluator has format_only=True. Use a split with labels.'
-            )
-        configured = host.preference.over(targets[1].preference.over(targets[0].preference))
-        criterion, both = _score(host, weights, split, asked, configured)
+    of_runs = targets[1].preference.over(targets[0].preference)
+    both: list[_Scored] = []
+    with ExitStack() as stack:
+        for target, source, opening in zip_longest(targets, sources, openings):
+            if opening is not None:
+                stack.close()  # One model at a time.
+                host = stack.enter_context(opening)
+            if both:
+                asked = Preference(both[0].criterion.key, both[0].criterion.rule)
+                _check_same_data(both[0].setup, host.split_setup(split), split, allow_mismatch)
+            both.append(_score(host, source, target.path, split, asked, of_runs))
+    criterion = both[0].criterion
+    if criterion.warning:
+        notices.warning(criterion.warning)
+    is_paired = not _differences(*(each.setup for each in both))
     key, interval, classes = criterion.key, None, {}
     scores = [each.metrics[key] for each in both]
     first, second = (each.matches for each in both)
-    if first is not None and second is not None:
+    ours, theirs = (each.examples for each in both)
+    if ours is not None and theirs is not None:
+        interval = _interval_of_means(ours, theirs, draws)
+    elif first is not None and second is not None and is_paired and first.images == second.images:
         if first.miscounts:
             notices.warning(
                 'An annotation has the id 0, and pycocotools counts a detection of it as false. '
@@ -120,29 +150,60 @@ def compare(
 
 
 def _score(
-    host: ConfigHost,
-    weights: Sequence[Saved],
-    split: str,
-    asked: Preference,
-    configured: Preference,
-) -> tuple[Criterion, list[_Scored]]:
-    criterion, both = None, []
-    for each in weights:
-        with collected_evaluations() as evaluations:
-            metrics = host.score(each, split)
-        criterion = criterion or choose_criterion([metrics], asked, configured)
-        if criterion is None or criterion.score(metrics) is None:
-            files = ', '.join(host.annotation_files(split)) or f'the {split} split'
-            raise InputError(
-                f'The evaluator returned no score for {each.source}. Check that it detects '
-                f'anything with `mmavg test`, and that {files} has annotations.'
-            )
-        both.append(_Scored(metrics, matches_behind(criterion.key, metrics, evaluations)))
-        notices.info(f'Scored {each.source}')
-    assert criterion is not None
-    if criterion.warning:
-        notices.warning(criterion.warning)
-    return criterion, both
+    host: ScoringHost, source: Source, path: str, split: str, asked: Preference, of_runs: Preference
+) -> _Scored:
+    if host.only_formats(split):
+        raise InputError(f'The {split} evaluator has format_only=True. Use a split with labels.')
+    with collected_evaluations() as evaluations:
+        metrics = host.score(weights_for(host, source, path), split)
+    # A function need not have the run's key, and then gives no cause for a warning.
+    setup = host.split_setup(split)
+    is_known = of_runs.key in metrics or setup.data
+    criterion = choose_criterion(
+        [metrics], asked, host.preference.over(of_runs if is_known else AUTO)
+    )
+    if criterion is None or criterion.score(metrics) is None:
+        files = ', '.join(setup.files) or f'the {split} split'
+        raise InputError(
+            f'The evaluator returned no score for {path}. Check that it detects anything with '
+            f'`mmavg test`, and that {files} has annotations.'
+        )
+    notices.info(f'Scored {path}')
+    matches = matches_behind(criterion.key, metrics, evaluations)
+    return _Scored(metrics, criterion, setup, matches, host.examples(criterion.key))
+
+
+def _differences(first: ValidationSetup, second: ValidationSetup) -> list[str]:
+    """Two configs may prepare the inputs in their own ways, but must score the same examples."""
+    return first.differences(ValidationSetup(labels=second.labels, files=second.files))
+
+
+def _check_same_data(
+    first: ValidationSetup, second: ValidationSetup, split: str, is_allowed: bool
+) -> None:
+    if (differences := _differences(first, second)) and not is_allowed:
+        raise InputError(
+            f'--config-b has {differences[0]} in its {split} split, so the scores would not '
+            'compare. To go on all the same, pass --allow-mismatch.'
+        )
+
+
+def _interval_of_means(first: Tensor, second: Tensor, draws: int) -> list[float]:
+    """As `paired_interval`, for a score that is the mean over the examples."""
+    if len(first) != len(second):
+        raise InputError(
+            f'A was scored on {len(first)} examples and B on {len(second)}. Give both the same, in '
+            'the same order.'
+        )
+    means = [
+        each.double() @ (second - first) / len(first)
+        for each in bootstrap_counts(len(first), draws)
+    ]
+    return _middle(torch.cat(means))
+
+
+def _middle(differences: Tensor) -> list[float]:
+    return differences.nanquantile(torch.tensor([0.025, 0.975]).double()).tolist()
 
 
 def paired_interval(first: Matches, second: Matches, draws: int) -> list[float]:
@@ -151,7 +212,7 @@ def paired_interval(first: Matches, second: Matches, draws: int) -> list[float]:
         second.precisions(counts).nanmean(1) - first.precisions(counts).nanmean(1)
         for counts in bootstrap_counts(first.images, draws)
     ]
-    return torch.cat(differences).nanquantile(torch.tensor([0.025, 0.975]).double()).tolist()
+    return _middle(torch.cat(differences))
 
 
 def _note(
@@ -181,10 +242,10 @@ def _text(
     if interval is None:
         lower = ' Lower is better.' if criterion.rule == 'less' else ''
         return (
-            f'{text}.{lower} That is the plain difference: only COCO box and mask AP get an '
-            'interval.'
+            f"{text}.{lower} That is the plain difference: an interval needs COCO's box or mask "
+            'AP, or a value for each example.'
         )
-    low, high = interval
+    low, high = interval if criterion.rule == 'greater' else (-interval[1], -interval[0])
     reading = 'B is better' if low > 0 else 'A is better' if high < 0 else 'it may be noise'
     ends = ' to '.join(map(format_difference, interval))
-    return f'{text}, with the 95% interval {ends} over the images: {reading}.'
+    return f'{text}, with the 95% interval {ends} over the examples: {reading}.'

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mmavg.checkpoint.config_text import without_mmavg, without_settings, without_trackers
 from mmavg.checkpoint.format import EXPORT_KEY, averaged_info
-from mmavg.commands.combining import Source, names_a_file, read_source
 from mmavg.commands.result import Result, check_output, preference, replacing
+from mmavg.commands.sources import Source, check_finite, names_a_file, read_source
 from mmavg.commands.targets import Target, resolve
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike
@@ -40,6 +40,11 @@ def export(
 ) -> Export:
     """Write weights without training state, for a program that has no mmavg.
 
+    The config in it loses mmavg's hooks and schedulers, `resume`, `load_from`, `work_dir`,
+    `launcher`, the settings of experiment trackers and passwords in URLs. `meta['mmavg_export']`
+    has the `source`, the `method`, the `key` and its `score`. Safetensors has the meta as JSON in
+    its header.
+
     Args:
         source: A checkpoint, or a work dir for its best file.
         out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
@@ -56,6 +61,7 @@ def export(
     if out.resolve() == path.resolve():
         raise InputError(f'{out} is the file to export. Choose another file name.')
     found = read_source(path, trust_checkpoints, raw=False)
+    check_finite(found.weights, path)
     if isinstance(text := found.meta.get('cfg'), str):
         found = replace(found, meta={**found.meta, 'cfg': _deployable(text)})
     method, key, score = _origin(target, found, asked)

@@ -14,8 +14,9 @@ from mmavg.averaging.tensors import STATISTICS, without_a_mean
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import AveragedInfo, Checkpoint, StateDict, TrackState
 from mmavg.checkpoint.headers import read_header
-from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.commands.combining import Average, source_of, tensors_of, untrained_names, with_sources
+from mmavg.checkpoint.reading import read_trained
+from mmavg.commands.combining import Average, with_sources
+from mmavg.commands.sources import check_finite, source_of, tensors_of, untrained_names
 
 _NEGLIGIBLE = 1e-6
 _MAX_FILES = 64  # Bounds the linear system. More snapshots do not make the fit better.
@@ -31,9 +32,9 @@ def stored_averages(paths: Sequence[Path], trust: bool = False) -> list[Stored]:
     """The power EMAs that share one axis of time, and reach the last of `paths`."""
     axes: dict[tuple[bool, int, str], list[Stored]] = defaultdict(list)
     for path in paths[:: -((len(paths) - 1) // _MAX_FILES + 1)]:
-        if not (trust or read_header(path).prefixes):
+        if not (trust or path.is_dir() or read_header(path).prefixes):
             continue
-        checkpoint = read_checkpoint(path, trust=trust, lazy=True)
+        checkpoint = read_trained(path, trust)
         for prefix, state in layouts.running_averages(checkpoint).items():
             for width in _widths(state):
                 stored = Stored(path, prefix, Profile(_time(state), width))
@@ -61,7 +62,7 @@ def rebuild(
     wanted = Profile(max(each.profile.time for each in newest), sigma_rel)
     shares = dict(zip(stored, mixing_shares([each.profile for each in stored], wanted)))
     nearest = min(newest, key=lambda each: abs(each.profile.sigma_rel - sigma_rel))
-    checkpoint = read_checkpoint(nearest.path, trust=trust, lazy=True)
+    checkpoint = read_trained(nearest.path, trust)
     state, base = (
         layouts.running_averages(checkpoint)[nearest.prefix],
         _tensors(checkpoint, nearest),
@@ -71,6 +72,7 @@ def rebuild(
         unaveraged |= {name for name in base if name.endswith(STATISTICS)}
     tensors = mixed(base, _terms(shares, trust), unaveraged)
     source = source_of(checkpoint, layouts.weights_of_average(checkpoint, tensors), nearest.path)
+    check_finite(source.weights, nearest.path)
     info = AveragedInfo(method.describe(), state.mode, state.n_averaged, by_epoch=state.by_epoch)
     return Average(source, with_sources(info, list(dict.fromkeys(s.path for s in stored))[::-1]))
 
@@ -87,5 +89,5 @@ def _terms(shares: dict[Stored, float], trust: bool) -> Iterator[tuple[dict[str,
         if abs(share) > _NEGLIGIBLE:
             by_file[stored.path].append(stored)
     for path, of_file in by_file.items():
-        checkpoint = read_checkpoint(path, trust=trust, lazy=True)
+        checkpoint = read_trained(path, trust)
         yield from ((_tensors(checkpoint, stored), shares[stored]) for stored in of_file)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mmavg.commands.result import Result, for_json, preference
+from mmavg.commands.side_by_side import side_by_side
 from mmavg.commands.targets import NO_SCORES, record_of
 from mmavg.utils.errors import InputError, WriteError, check_choice, one_line
 from mmavg.utils.files import PathLike
@@ -42,18 +44,47 @@ class Report(Result):
 
 def report(
     work_dir: PathLike,
-    *,
+    *others: PathLike,
     out: PathLike | None = None,
     metric: str = 'auto',
     rule: str | None = None,
-) -> Report:
+) -> Any:
     """Tell how far a run is, what it scored, and which file is its best.
+
+    Scores come from mmavg's record, or else from MMEngine's `vis_data/scalars.json`, Lightning's
+    `metrics.csv` and checkpoints, the Trainer's `trainer_state.json` or timm's `summary.csv`.
+    Accelerate and diffusers keep none, so their runs need `search`. A resume replaces the scores
+    beyond its start.
+
+    The `Report` of one run has:
+
+    - `status`: `running`, `stopped`, `finished`, or `unknown` if nothing tells the run's length.
+      Without POSIX file locks, a running one reads as stopped.
+    - `progress`: `[done, total]` in epochs, or in steps for a loop without epochs.
+    - `key` and `rule`: what the files are ranked by.
+    - `deploy`: the best file's `path`, `score`, `step` and `weights`, which is `raw`, `stock EMA`
+      or a prefix.
+    - `validations`: each with `step`, `epoch`, `iteration`, `weights`, `method`, `score`,
+      `metrics`, and `closing` for a final evaluation.
+    - `tests`: each result of `test` and `compare`, with `path`, `split`, `key`, `score`, `metrics`,
+      `against`, `difference` and `interval`. They never enter the ranking.
+    - `problems`: the failures that the run survived.
+    - `advice`: whether the score still rises, or what a decay left to average.
+
+    Several runs give `key`, `rule` and `runs`, each with `path`, `key`, `score`, `deploy`,
+    `status`, `progress`, the `settings` that differ, and `measures_otherwise`: why its score
+    cannot be compared, if it cannot. Only MMEngine's configs tell of other validation data.
 
     Args:
         work_dir: Of a run with or without mmavg.
+        others: Further runs.
         out: A .png, .svg or .pdf file for a plot of the scores.
         metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
     """
+    if others and out is not None:
+        raise InputError('A plot is of one run. Leave --out out, or give one work dir.')
+    if others:
+        return side_by_side([work_dir, *others], preference(metric, rule))
     if out is not None:
         check_choice('The ending of --out', Path(out).suffix, ('.png', '.svg', '.pdf'))
     folder = record_folder(work_dir)
@@ -62,9 +93,10 @@ def report(
     if criterion is None and not (folder / RECORD_NAME).is_file():
         raise InputError(f'{folder} {NO_SCORES}')
     words, evaluations = advice(result, state), _evaluations(result)
+    curve = _of_the_training(result)
     parts = [
         f'Status: {state}.',
-        *_tables(result, evaluations),
+        *_tables(curve, evaluations),
         format_ranking(result, words),
     ]
     text = '\n\n'.join(parts)
@@ -76,13 +108,25 @@ def report(
         criterion.key if criterion else None,
         criterion.rule if criterion else None,
         result.best if result.winner else None,
-        [_validation(row, criterion) for row in result.history],
+        [_validation(row, curve.criterion) for row in curve.history],
         state.status,
         state.progress,
         result.problems,
         [_test(result, row) for row in evaluations],
         words,
     )
+
+
+def _of_the_training(result: Ranking) -> Ranking:
+    """A search with a validation of its own names the best file, but has no curve."""
+    record = result.record
+    if result.history or record.latest is None:
+        return result
+    starts = {each.id: each for each in record.trainings}
+    files = [file for file in record.files if file.start in starts]
+    with suppress(InputError):
+        return rank_files(replace(record, starts=starts, files=files))
+    return result
 
 
 def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 from contextlib import contextmanager
 from dataclasses import InitVar, dataclass
@@ -10,7 +11,7 @@ from typing import Iterator
 
 from mmavg.checkpoint.headers import read_header
 from mmavg.utils.errors import InputError, check_choice
-from mmavg.utils.files import remove, staged
+from mmavg.utils.files import remove, remove_partial_files, staged
 from mmavg.workdir.metrics import Metrics, Preference
 
 
@@ -46,6 +47,7 @@ def check_output(out: Path, force: bool) -> None:
 
 @contextmanager
 def replacing(out: Path) -> Iterator[Path]:
+    remove_partial_files(out.parent, f'{glob.escape(out.name)}.????????')  # A kill left them.
     with staged(out) as partial:
         yield partial
         if out.is_dir():  # No rename replaces a folder.

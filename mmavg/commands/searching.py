@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import json
 import math
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Iterator, Protocol
 
-from mmavg.averaging.weights import Saved
 from mmavg.commands.candidates import Candidate
-from mmavg.commands.combining import Average, read_source
+from mmavg.commands.combining import Average
 from mmavg.commands.result import Result, for_json
+from mmavg.commands.scorers import weights_for
+from mmavg.commands.sources import read_source
 from mmavg.training.averager import Averager
+from mmavg.training.scoring import ScoringHost
 from mmavg.training.search import Search
-from mmavg.utils.errors import InputError
+from mmavg.utils.errors import InputError, WriteError, one_line
 from mmavg.utils.files import atomic_write, fingerprint, is_remote
 from mmavg.utils.ranks import on_rank_zero
 from mmavg.utils.text import format_difference, format_score, format_table, notices
 from mmavg.utils.version import FORMAT, check_format
 from mmavg.workdir.folder import Position, validation_id_for
 from mmavg.workdir.keeping import Changes
-from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion, infer_rule
 from mmavg.workdir.ranking import Best, Ranking, newest_run, rank_files
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import ASIDE, RAW, RAW_TAGS, SEARCH, SEARCH_PREFIX, File, Start, best_stem
 from mmavg.workdir.validation_id import ValidationSetup, digest
 from mmavg.workdir.wording import format_ranking
 
-if TYPE_CHECKING:
-    from mmavg.integrations.mmengine.scoring import ConfigHost
-
-BEST_NAME, JSON_NAME, PLOT_NAME = 'swa_search_best.pth', 'swa_search.json', 'swa_search.png'
+JSON_NAME, PLOT_NAME = 'swa_search.json', 'swa_search.png'
+_FEWEST_TO_REFRESH = 4  # A smaller budget goes to the baseline and the first average.
 
 
 class Candidates(Protocol):
@@ -66,16 +67,20 @@ class SearchResult(Result):
     winner: dict[str, Any]
     candidates: list[dict[str, Any]]
     deploy: Best | None  # The best file of the run, or of a soup's folder, with the winner in it.
+    baseline: dict[str, Any]  # The best candidate that the user had anyway.
+    difference: dict[str, float | None]  # The winner's score minus its, on `val` and on `test`.
 
 
-def run_search(host: ConfigHost, sources: Candidates, settings: SearchSettings) -> SearchResult:
+def run_search(host: ScoringHost, sources: Candidates, settings: SearchSettings) -> SearchResult:
+    first = sources.paths[0]  # The result has the form of its inputs.
+    host.ending = '' if first.is_dir() else '.ckpt' if first.suffix == '.ckpt' else '.pth'
     with closing(Averager(host, work_dir=sources.run_folder or settings.out_dir)) as averager:
         return _SearchCommand(host, averager, sources, settings).run()
 
 
 class _SearchCommand:
     def __init__(
-        self, host: ConfigHost, averager: Averager, sources: Candidates, settings: SearchSettings
+        self, host: ScoringHost, averager: Averager, sources: Candidates, settings: SearchSettings
     ) -> None:
         self._host = host
         self._averager = averager
@@ -85,12 +90,18 @@ class _SearchCommand:
         self._built: dict[Candidate, Average] = {}
         self._written: Candidate | None = None
         self._mismatch = ''
+        self._aliases: dict[str, str] = {}  # The host's name for the run's key.
+        self._run_s_best: tuple[File, Path, Metrics] | None = None  # If it must compete anew.
         self._search: Search[Candidate] = Search(settings.budget, self._try, self._choose)
-        on_rank_zero(lambda: settings.out_dir.mkdir(parents=True, exist_ok=True))
+        for folder in (settings.out_dir, averager.work_dir):
+            on_rank_zero(partial(folder.mkdir, parents=True, exist_ok=True))
         record, _ = on_rank_zero(lambda: host.read_record(averager.work_dir))
         own = record.latest.preference if record.latest and sources.run_folder else AUTO
         self._configured = host.preference.over(own)
         self._start = self._start_in(record)
+        if self._run_s_best is not None:  # The run's key is none of this host's.
+            self._configured = host.preference
+            self._start = replace(self._start, **vars(settings.asked.over(host.preference)))
         averager.open(Position(), [], self._start)
         averager.folder.out_dir = settings.out_dir
 
@@ -109,7 +120,7 @@ class _SearchCommand:
         try:
             ruling = rank_files(on_disk, self._settings.asked)
         except InputError:  # The run has no score of that key.
-            ruling = Ranking(record)
+            ruling = Ranking(record) if start.setup and start.setup.data else rank_files(on_disk)
         if not ruling.files or ruling.start is None or ruling.validation_id == start.validation_id:
             return start
         ours, theirs = (each.setup or ValidationSetup() for each in (start, ruling.start))
@@ -117,66 +128,120 @@ class _SearchCommand:
             return start  # They were corrected in place, so the old scores are outdated.
         if differences := ours.differences(theirs):
             cause = f'This config has {" and ".join(differences)}'
-        elif not (cause := self._changed_score(ruling)):
-            return replace(start, validation_id=ruling.validation_id)
+        elif isinstance(placed := self._on_the_run_s_validation(start, ruling), Start):
+            return placed
+        else:
+            cause = placed
         self._mismatch = (
-            f'{cause}, so this config scores differently. The winner does not compete with the '
+            f'{cause}, so this search scores differently. The winner does not compete with the '
             "run's files:\n"
         )
         return replace(start, kind=ASIDE)
 
-    def _changed_score(self, ruling: Ranking) -> str:
-        """Where the run did not note what it measured, its files must score here as they did."""
+    def _on_the_run_s_validation(self, start: Start, ruling: Ranking) -> Start | str:
+        """Where nothing tells what the run measured, its files must score here as they did.
+
+        Returns the start with the validation that it competes on, or why it cannot compete.
+        """
         files = [f for f in ruling.files if f.tag != SEARCH_PREFIX and not is_remote(f.path)]
         criterion, cause = ruling.criterion, ''
         assert criterion is not None
         # An average gets a say too: on several ranks, a raw score is not quite that of its file.
         averages = [file for file in files[1:] if file.tag not in RAW_TAGS]
         for file in (*files[:1], *averages[:1]):
-            path = Path(ruling.record.locate(file))
-            weights = Saved(read_source(path, self._settings.trust, raw=False).weights, path)
-            here, there = criterion.score(self._host.score(weights)), criterion.score(file.metrics)
+            path, there = Path(ruling.record.locate(file)), criterion.score(file.metrics) or 0
+            source = read_source(path, self._settings.trust, raw=False)
+            scores = self._host.score(weights_for(self._host, source, path))
+            # A function may have its own name for the run's key. If it has no such score, it was
+            # written to rank by another, and the run's best file competes on that.
+            if criterion.key not in scores and not (start.setup and start.setup.data):
+                same = (k for k, v in scores.items() if math.isclose(v, there, rel_tol=1e-3))
+                alias = next((k for k in same if infer_rule(k) in (criterion.rule, None)), None)
+                if alias is None or self._settings.asked.key not in ('auto', alias):
+                    self._run_s_best = file, path, scores
+                    return start
+                self._aliases = {criterion.key: alias}
+            here = scores.get(self._aliases.get(criterion.key, criterion.key))
             # Another device moves a score a little. More room would pass other data as a gain.
-            if math.isclose(here or 0, there or 0, rel_tol=0.002, abs_tol=0.002):
-                return ''
+            if math.isclose(here or 0, there, rel_tol=0.002, abs_tol=0.002):
+                return replace(start, validation_id=ruling.validation_id)
             cause = (
                 f'{path.name} has {format_score(here)} here and {format_score(there)} in the run'
             )
-        return cause
+        return cause or replace(start, validation_id=ruling.validation_id)
+
+    def _score(self, candidate: Candidate, split: str = 'val') -> Metrics:
+        average = self._build(candidate)
+        scores = self._host.score(weights_for(self._host, average.source, average.name), split)
+        return {
+            **scores,
+            **{key: scores[own] for key, own in self._aliases.items() if own in scores},
+        }
+
+    def _explore(self) -> None:
+        """The last of the budget goes to the best average with new BatchNorm statistics."""
+        search, settings = self._search, self._settings
+        if self._run_s_best is not None:
+            file, path, scores = self._run_s_best
+            row = self._row(file.tag, file.step, scores, file.label)
+            on_rank_zero(lambda: self._averager.folder.note_baseline(row, path))
+        batches = 0
+        if not settings.update_bn and settings.budget >= _FEWEST_TO_REFRESH:
+            with _as_an_extra():
+                batches = self._host.batches_to_refresh()
+        search.budget -= bool(batches)
+        self._sources.explore(search)
+        if batches and (leader := next((c for c in search.ranking() if not c.is_one_file), None)):
+            with _as_an_extra():
+                search.insist_on(replace(leader, refresh=batches))
 
     def run(self) -> SearchResult:
         search, out_dir = self._search, self._settings.out_dir
-        self._sources.explore(search)
+        self._explore()
         if (criterion := search.criterion) is None:
             raise InputError('The evaluator returned no metrics for any candidate.')
         ranked = search.ranking()
-        best, metrics = ranked[0], search.scores[ranked[0]]
+        best, baseline = ranked[0], next(each for each in ranked if each.is_one_file)
         if self._written != best:  # An earlier search's winner is as good, and is set aside.
-            self._write(best, metrics)
+            self._write(best, search.scores[best])
         if best.kind == 'runs' and not best.is_one_file:  # Or else the folder has the best run's.
-            alone = next(each for each in ranked if each.is_one_file)
-            self._note_baseline(alone, search.scores[alone])
+            self._note_baseline(baseline, search.scores[baseline])
         no_test = self._host.why_not_test()
-        test = None if no_test else self._host.score(self._build(best).weights, 'test')
-        winner = {'name': best.name, 'file': BEST_NAME, 'val': for_json(metrics)}
-        outcome = {**winner, 'selected_on': 'val', 'test': test and for_json(test)}
-        self._save_scores(outcome)
+        tests = (
+            {} if no_test else {c: self._score(c, 'test') for c in dict.fromkeys((best, baseline))}
+        )
+        winner, rival = (
+            {
+                'name': c.name,
+                'val': for_json(search.scores[c]),
+                'test': for_json(tests[c]) if tests else None,
+            }
+            for c in (best, baseline)
+        )
+        winner.update(file=self._winner.name, selected_on='val')
+        self._save_scores(winner)
         scores = {each: criterion.score(search.scores[each]) for each in ranked}
+        gains = {
+            split: _difference(criterion, found.get(best), found.get(baseline))
+            for split, found in (('val', search.scores), ('test', tests))
+        }
         others = [JSON_NAME, *on_rank_zero(lambda: self._plot(scores, criterion))]
         result = self._ranking(criterion)
         independent = f'There is no independent score, since {no_test}.'
-        if test is not None:
-            independent = f'On the test split it has {format_score(criterion.score(test))}.'
+        if tests:
+            independent = f'On the test split it has {format_score(criterion.score(tests[best]))}.'
         rows = [(each.name, len(each.paths), score) for each, score in scores.items()]
         text = (
             f'{format_table(["Candidate", "Files", f"Validation {criterion.key}"], rows)}\n'
-            f'Winner: {self._in_words(scores)}. That score was selected on the validation data, '
-            f'so it is optimistic. {independent}\n'
-            f'Wrote {out_dir / BEST_NAME}, with {" and ".join(others)}.\n\n'
-            f'{self._mismatch}{format_ranking(result)}'
+            f'Winner: {best.name}, with {format_score(scores[best])}. That score was selected on '
+            f'the validation data, so it is optimistic. {independent}\n'
+            f'Wrote {out_dir / self._winner.name}, with {" and ".join(others)}.\n\n'
+            f'{self._mismatch}{format_ranking(result)}\n{_against(baseline, best, gains)}'
         )
         tried = self._candidates()
-        return SearchResult(text, criterion.key, criterion.rule, outcome, tried, result.best)
+        return SearchResult(
+            text, criterion.key, criterion.rule, winner, tried, result.best, rival, gains
+        )
 
     def _ranking(self, criterion: Criterion) -> Ranking:
         """As `export` will find it, which needs a key only where none can be inferred."""
@@ -185,16 +250,6 @@ class _SearchCommand:
             return on_rank_zero(lambda: folder.ranking(self._settings.asked))
         except InputError:
             return on_rank_zero(lambda: folder.ranking(Preference(criterion.key, criterion.rule)))
-
-    def _in_words(self, scores: dict[Candidate, float | None]) -> str:
-        best = next(iter(scores))
-        won = f'{best.name}, with {format_score(scores[best])}'
-        rival, alone = next((each, score) for each, score in scores.items() if each.is_one_file)
-        if best.is_one_file:
-            return f'{won}, which no average beat'
-        if alone is None:
-            return won
-        return f'{won}, {format_difference((scores[best] or 0) - alone)} against {rival.name}'
 
     def _plot(self, scores: dict[Candidate, float | None], criterion: Criterion) -> list[str]:
         if self._sources.run_folder is None or find_spec('matplotlib') is None:
@@ -207,7 +262,8 @@ class _SearchCommand:
     def _build(self, candidate: Candidate) -> Average:
         if candidate not in self._built:
             self._built.clear()
-            average, batches = self._sources.build(candidate), self._settings.update_bn
+            average = self._sources.build(candidate).computed()
+            batches = candidate.refresh or self._settings.update_bn
             is_mixed = not candidate.is_one_file
             self._built[candidate] = (
                 average.refreshed(self._host, batches) if batches and is_mixed else average
@@ -222,7 +278,7 @@ class _SearchCommand:
         key = on_rank_zero(lambda: self._cache_key(candidate))
         remark = ' (scored earlier)' if key in self._cache else ''
         if key not in self._cache:
-            self._cache[key] = self._host.score(self._build(candidate).weights)
+            self._cache[key] = self._score(candidate)
             self._save_scores(winner=None)
         metrics, folder = self._cache[key], self._averager.folder
         criterion = self._search.criterion or self._choose(metrics)
@@ -251,7 +307,7 @@ class _SearchCommand:
 
     @property
     def _winner(self) -> Path:
-        return self._settings.out_dir / BEST_NAME
+        return self._settings.out_dir / f'{best_stem(SEARCH_PREFIX)}{self._host.ending}'
 
     def _row(self, tag: str, step: int | None, metrics: Metrics, label: str) -> File:
         return replace(self._averager.folder.file_row(tag, metrics, label), step=step or None)
@@ -264,7 +320,8 @@ class _SearchCommand:
 
     def _cache_key(self, candidate: Candidate) -> str:
         """Changes with anything that could change the candidate's score."""
-        batches, measure = self._settings.update_bn, self._start.setup or ValidationSetup()
+        batches = candidate.refresh or self._settings.update_bn
+        measure = self._start.setup or ValidationSetup()
         files = list(map(fingerprint, candidate.paths))
         conditions = self._host.conditions(batches > 0)
         return digest([measure.validation_id, conditions, batches, candidate.name, files])
@@ -282,7 +339,7 @@ class _SearchCommand:
             Changes([best_stem(SEARCH_PREFIX)]),
             self._row(tag, info.step, metrics, label),
             info,
-            lambda path, meta: average.source.save(path, Path(BEST_NAME), meta),
+            lambda path, meta: average.source.save(path, self._winner, meta),
         )
         self._written = candidate
 
@@ -314,6 +371,30 @@ class _SearchCommand:
                 stream.write(json.dumps(content, indent=1).encode())
 
         on_rank_zero(write)
+
+
+@contextmanager
+def _as_an_extra() -> Iterator[None]:
+    """Nobody asked for the refresh, so the search goes on where the training data is missing."""
+    try:
+        yield
+    except (WriteError, MemoryError):
+        raise
+    except Exception as error:
+        notices.warning(f'No BatchNorm refresh was tried. {one_line(error)}')
+
+
+def _difference(criterion: Criterion, one: Metrics | None, other: Metrics | None) -> float | None:
+    first, second = criterion.score(one), criterion.score(other)
+    return None if first is None or second is None else first - second
+
+
+def _against(baseline: Candidate, best: Candidate, gains: dict[str, float | None]) -> str:
+    if best == baseline:
+        return f'No average beat the baseline, {baseline.name}.'
+    splits = {'validation': gains['val'], 'test': gains['test']}
+    found = [f'{format_difference(g)} on {split}' for split, g in splits.items() if g is not None]
+    return f'The winner against the baseline, {baseline.name}: {", ".join(found) or "no score"}.'
 
 
 def _earlier_scores(out_dir: Path) -> dict[str, Metrics]:

@@ -17,10 +17,15 @@ from mmavg.workdir.importer import load_record, of_newest_run
 from mmavg.workdir.metrics import Preference
 from mmavg.workdir.ranking import rank_files
 from mmavg.workdir.rows import RAW_TAGS
+from mmavg.workdir.trainers import trainer_run
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The training checkpoints of a work dir's newest run, oldest first."""
+    if run := trainer_run(folder):
+        if run.others:
+            notices.warning(f'Left out {span(run.others)}: from another run in that folder.')
+        return [each.path for each in run.saved]
     series = checkpoints.training_series(checkpoints.weight_files(folder))
     if not any(read_header(paths[-1]).has_position for paths in series.values()):
         elsewhere = {(folder / file.path).parent for file in load_record(folder).files}
@@ -50,8 +55,8 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return newest
 
 
-def in_training_order(paths: Sequence[Path]) -> list[Path]:
-    """Files of one numbered series by number, since a shell puts epoch_10 before epoch_9."""
+def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Path]:
+    """By their steps if they tell them, since a shell puts epoch_10 before epoch_9."""
     seen = set()
     for path in paths:
         if not checkpoints.is_checkpoint(path):
@@ -60,7 +65,12 @@ def in_training_order(paths: Sequence[Path]) -> list[Path]:
             raise InputError(f'{path} is given twice. Use --weights to give it more weight.')
         seen.add(path.resolve())
     series = {name and name.series for name in map(split_name, paths)}
-    if len(series) > 1 or None in series:
+    steps = {read_header(path).stated_step for path in paths} - {None}
+    if len(steps) < len(paths) and (len(series) > 1 or None in series):
+        if must_tell and len(paths) > 1:
+            raise InputError(
+                f'Nothing in {span(paths)} tells which is the newest. Name just those to average.'
+            )
         return list(paths)
     ordered = sorted(paths, key=step_of)
     is_one_series = len({p.parent for p in paths}) == 1 and not read_header(paths[0]).is_result
@@ -71,10 +81,9 @@ def in_training_order(paths: Sequence[Path]) -> list[Path]:
 
 
 def step_of(path: Path) -> int:
-    parts = split_name(path)
-    if parts is None:
+    if (step := checkpoints.step_of(path)) is None:
         raise InputError(f'{path} has no number in its name. Name the files to average instead.')
-    return parts.step
+    return step
 
 
 def last(paths: Sequence[Path], k: int) -> list[Path]:
@@ -88,7 +97,9 @@ def last(paths: Sequence[Path], k: int) -> list[Path]:
 def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
     if first > final:
         raise InputError(f'--range {first} {final} is empty. Give the lower end first.')
-    steps = {step_of(path): path for path in paths}
+    names = {path: split_name(path) for path in paths}
+    steps = {name.step: path for path, name in names.items() if name}
+    steps = steps if len(steps) == len(paths) else {step_of(path): path for path in paths}
     # A run saves at multiples of an interval, and once more at its end.
     interval = reduce(math.gcd, sorted(steps)[:-1], 0) or 1
     inner = range(first - first % interval + interval, final, interval)
@@ -105,13 +116,18 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
 
 def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Path]:
     """Those of `paths` that the run scored, the best first."""
-    record = load_record(folder)
+    record = load_record(checkpoints.record_folder(folder))
     result = rank_files(record, asked)
-    if result.criterion is None:
+    if (criterion := result.criterion) is None:
         raise InputError(f'{folder} {NO_SCORES}')
     given = {path.resolve(): path for path in paths}
-    ranked = ((folder / file.path).resolve() for file in result.files if file.tag in RAW_TAGS)
-    return [given[path] for path in ranked if path in given]
+    files = [Path(record.locate(file)) for file in result.files if file.tag in RAW_TAGS]
+    if run := trainer_run(folder):  # Its checkpoints are in no record of a run with mmavg.
+        logged = {**run.scores, **{v.step: v.metrics for v in result.history if v.tag in RAW_TAGS}}
+        scored = [each for each in run.saved if criterion.score(logged.get(each.step)) is not None]
+        scored.sort(key=lambda each: criterion.signed_score(logged[each.step]), reverse=True)
+        files = [each.path for each in scored] or files
+    return [given[path.resolve()] for path in files if path.resolve() in given]
 
 
 def best(paths: Sequence[Path], k: int, folder: Path, asked: Preference) -> list[Path]:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from mmavg.checkpoint.config_text import parse_settings
+from mmavg.checkpoint.distributed import in_memory
 from mmavg.checkpoint.headers import read_header
-from mmavg.commands.combining import Source, tensors_of
+from mmavg.commands.sources import Source, tensors_of
 from mmavg.utils.errors import InputError
 from mmavg.utils.text import notices
+from mmavg.workdir.trainers import trainer_run
 from mmavg.workdir.validation_id import input_settings, test_settings
 
 _SAMPLE = 4096  # Elements of each weight matrix.
@@ -59,7 +61,7 @@ class Similarity:
 
     def check(self, path: Path, source: Source, is_averaged: bool = True) -> None:
         matrices = {
-            name: tensor.flatten()[:_SAMPLE].to(torch.float32, copy=True)
+            name: in_memory(tensor).flatten()[:_SAMPLE].to(torch.float32, copy=True)
             for name, tensor in tensors_of(source.weights).items()
             if is_averaged and tensor.dim() > 1 and tensor.is_floating_point()
         }
@@ -75,7 +77,7 @@ class Similarity:
             self._refuse(
                 name,
                 f'{pair} were trained with different {name}, so one config cannot score both '
-                'fairly. Give `mmavg test` each file with its own config.',
+                'fairly. Give each its own, with `mmavg compare --config-b` or `mmavg test`.',
             )
         correlation = _correlation(before.matrices, matrices)
         if correlation < _RELATED and not _are_of_one_run(before.path, path):
@@ -117,6 +119,8 @@ def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]
 def _are_of_one_run(first: Path, second: Path) -> bool:
     """A high learning rate moves a run's weights far from where they were."""
     one, other = read_header(first), read_header(second)
+    if first.parent == second.parent and (run := trainer_run(first.parent)):
+        return {first, second} <= {each.path for each in run.saved}
     return bool({one.log, *one.run_ids} & {other.log, *other.run_ids} - {''})
 
 

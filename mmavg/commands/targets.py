@@ -11,7 +11,7 @@ from pathlib import Path
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike, fingerprint, is_remote
 from mmavg.utils.text import notices
-from mmavg.workdir.checkpoints import RECORD_NAME, is_checkpoint, record_folder
+from mmavg.workdir.checkpoints import RECORD_NAME, UNPUSHED, is_checkpoint, record_folder
 from mmavg.workdir.importer import load_record
 from mmavg.workdir.importer.logs import log_folders
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
@@ -22,7 +22,8 @@ from mmavg.workdir.wording import recommendation
 
 NO_SCORES = (
     f'has no validation scores: no {RECORD_NAME}, which `mmavg train` and the hooks keep, and none '
-    'in */vis_data/scalars.json, which LocalVisBackend writes. `mmavg search` can score its files.'
+    "in a trainer's log, such as */vis_data/scalars.json, trainer_state.json or metrics.csv. "
+    '`mmavg search` can score its files.'
 )
 
 
@@ -65,8 +66,12 @@ class Target:
         if self.record is None or self.row is None:
             return
         row = replace(evaluation, path=self.row.path, fingerprint=fingerprint(self.path) or '')
+        folder = self.record.folder
+        if Path(self.path).is_dir() and not (folder / RECORD_NAME).exists():  # As a search does.
+            folder, row = folder / UNPUSHED, replace(row, path=f'../{row.path}')
         try:
-            append_rows(self.record.folder, [row])
+            folder.mkdir(exist_ok=True)
+            append_rows(folder, [row])
         except OSError as error:
             notices.info(f'Note: the result is not kept in {self.record.folder}: {error.strerror}.')
 
@@ -93,11 +98,12 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
 
 
 def _in_its_run(path: Path, asked: Preference) -> Target:
-    folder = path.parent
-    if path.exists() and ((folder / RECORD_NAME).is_file() or log_folders(folder)):
+    folder = record_folder(path.parent) if path.is_dir() else path.parent
+    is_foreign = path.is_dir() or path.suffix in ('.ckpt', '.tar')
+    if path.exists() and (is_foreign or (folder / RECORD_NAME).is_file() or log_folders(folder)):
         with suppress(InputError, OSError):  # The file is of use whatever lies around it.
             result = rank_files(record_of(folder), asked)
             for file in (*result.files, *result.record.files):
-                if os.path.normpath(file.path) == path.name:
+                if os.path.abspath(result.record.locate(file)) == os.path.abspath(path):
                     return Target(str(path), result.record, file, result.criterion)
     return Target(str(path))

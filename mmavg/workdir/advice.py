@@ -99,7 +99,7 @@ def _after_a_decay(result: Ranking, criterion: Criterion, rate_left: float) -> s
     if result.winner is not None and not is_baseline(result.winner):
         return f'{decayed}, and averaging still gained. A longer run needs a new schedule.'
     if gain >= -ALIKE * abs(raw.metrics[criterion.key]):
-        return f'{decayed}, which left nothing to average. {_hold_it(result.start)}'
+        return f'{decayed}, which left nothing to average.{_hold_it(result.start)}'
     return (
         f'{decayed}, and the best average is worse than the raw model by {format_score(-gain)}. '
         'Next time, average later samples or refresh BatchNorm.'
@@ -107,8 +107,10 @@ def _after_a_decay(result: Ranking, criterion: Criterion, rate_left: float) -> s
 
 
 def _hold_it(start: Start | None) -> str:
+    if start and ' --swa ' in start.longer:  # The cycles of an SWA phase end low on purpose.
+        return ''
     flag = '--hold-lr' if start and start.log else 'hold_lr'
-    return f'A new run at a constant learning rate ({flag}) leaves more to average.'
+    return f' A new run at a constant learning rate ({flag}) leaves more to average.'
 
 
 def closing_text(result: Ranking) -> str:

@@ -10,7 +10,7 @@ from typing import Iterable, NamedTuple
 
 from mmavg.checkpoint.format import FOLDER_META
 from mmavg.checkpoint.headers import read_header
-from mmavg.checkpoint.model_folders import shards_in
+from mmavg.checkpoint.model_folders import is_model_folder
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike, is_remote
 
@@ -20,7 +20,8 @@ UNPUSHED = '_mmavg'  # The Trainer pushes all of its output folder but names lik
 DEFAULT_SERIES = {'epoch_N', 'iter_N'}
 MAX_CHECKPOINTS = 10_000
 _POINTER = 'last_checkpoint'
-_ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors')
+_ENDINGS = ('.pth', '.pt', '.ckpt', '.safetensors', '.tar')
+_NUMBERED_FOLDER = re.compile(r'(checkpoint|epoch|step)[-_]\d+')
 _PUBLISHED = re.compile(r'-[0-9a-f]{8}\.pth$')  # CheckpointHook's copy without training state.
 
 
@@ -40,7 +41,8 @@ class Numbered(NamedTuple):
 
 def split_name(path: Path) -> Numbered | None:
     """Of several numbers, the step is the one that the file's meta has too, or else the last."""
-    numbers = list(re.finditer(r'\d+', path.stem))
+    # Not the digits of a score such as 0.53.
+    numbers = list(re.finditer(r'(?<!\d)(?<!\d\.)\d+(?!\.?\d)', path.stem))
     if len(numbers) > 1:
         header = read_header(path)
         stated = [n for n in numbers if int(n[0]) in (header.epoch, header.iteration)]
@@ -51,6 +53,12 @@ def split_name(path: Path) -> Numbered | None:
         return None
     found = numbers[-1]
     return Numbered(path.name[: found.start()], int(found[0]), path.name[found.end() :])
+
+
+def step_of(path: Path) -> int | None:
+    """A checkpoint's place in its run: as the file states it, or else as its name does."""
+    stated, name = read_header(path).stated_step, split_name(path)
+    return name.step if stated is None and name else stated
 
 
 def last_checkpoint(work_dir: Path) -> str | None:
@@ -102,15 +110,24 @@ def is_checkpoint(path: Path) -> bool:
     if not path.is_dir():
         return path.is_file()
     has_a_record = (record_folder(path) / RECORD_NAME).is_file()
-    is_work_dir = has_a_record or any(path.glob('checkpoint-[0-9]*'))
-    return not is_work_dir and (bool(shards_in(path)) or any(path.glob('rank0.pth')))
+    is_work_dir = has_a_record or any(map(_is_numbered_folder, path.iterdir()))
+    return not is_work_dir and (is_model_folder(path) or any(path.glob('rank0.pth')))
 
 
 def run_folder(folder: PathLike) -> Path:
     """A trainer may keep a run's files one level below the folder that users know it by."""
     folder = Path(folder).expanduser()
-    is_below = not (folder / RECORD_NAME).exists() and any(folder.glob('checkpoints/*.ckpt'))
-    return folder / 'checkpoints' if is_below else folder
+    if (folder / RECORD_NAME).exists() or any(folder.glob('*.ckpt')):
+        return folder
+    # Lightning's versions are runs, of which the newest counts. The last is Accelerate's.
+    patterns = (
+        'checkpoints/*.ckpt',
+        'version_*/checkpoints/*.ckpt',
+        'lightning_logs/version_*/checkpoints/*.ckpt',
+        'checkpoints/checkpoint_*',
+    )
+    below = {each.parent for pattern in patterns for each in folder.glob(pattern)}
+    return max(below, key=lambda each: (len(each.parent.name), each), default=folder)
 
 
 def record_folder(folder: PathLike) -> Path:
@@ -118,9 +135,24 @@ def record_folder(folder: PathLike) -> Path:
     return folder / UNPUSHED if (folder / UNPUSHED / RECORD_NAME).is_file() else folder
 
 
+def trainer_folder(folder: Path) -> Path:
+    """Where the checkpoints are, of the folder that has the record."""
+    return folder.parent if folder.name == UNPUSHED else folder
+
+
+def _is_numbered_folder(path: Path) -> bool:
+    if not (_NUMBERED_FOLDER.fullmatch(path.name) and path.is_dir()):
+        return False
+    # A user's `epoch_3` may hold pictures.
+    is_a_state = path.name.startswith('checkpoint-') or any(path.glob('random_states_*.pkl'))
+    return is_a_state or is_model_folder(path)
+
+
 def _looks_like_weights(path: Path, own_ending: str) -> bool:
     if path.is_dir():
-        return bool(re.fullmatch(r'checkpoint-\d+', path.name)) or (path / FOLDER_META).is_file()
+        return _is_numbered_folder(path) or any(
+            (path / n).is_file() for n in (FOLDER_META, '.metadata')
+        )
     return path.suffix.lower() in (*_ENDINGS, own_ending or None) and path.is_file()
 
 

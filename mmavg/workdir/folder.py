@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
@@ -98,9 +98,10 @@ class RunFolder:
         self._record, self._unwritten = record, list(unwritten)
         record.files = list(filter(record.exists, record.files))
         self.add(self.start)
-        for tag in tags:
+        folders = [record.folder, *record.folder.glob(f'{SET_ASIDE}/*')]
+        for folder, tag in product(folders, tags):
             for pattern in (best_stem(tag), f'{tag}model_[0-9]'):
-                remove_partial_files(record.folder, pattern)
+                remove_partial_files(folder, pattern)
 
     def add(self, *rows: Row) -> None:
         """Rows that cannot be written stay in memory, and go out with the next."""

@@ -126,6 +126,11 @@ def choose_criterion(
 
     What is `asked` must fit. What is only `configured` gives way, with a warning. `names` are the
     caller's names for the key and the rule, which messages quote.
+
+    Without either, it is a toolbox's headline key, or else the first in which a whole word is a
+    known metric. A key of the training split is never chosen. One over all classes beats one
+    class's, `map` beats `map_50`, and of a teacher and its student the one that predicts counts.
+    COCO's -1 is no score, so the next usable key then takes over.
     """
     keys = tuple((key, _is_score(key, value)) for key, value in merged(scores).items())
     return _choose(keys, asked, configured, names) if keys else None
@@ -209,6 +214,10 @@ def _words(text: str) -> list[str]:
         is_known = _LESS.fullmatch(part.lower()) or _GREATER.fullmatch(part.lower())
         words += [part] if is_known else re.findall(r'[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+', part)
     return [word.lower() for word in words]
+
+
+def is_of_validation(key: str) -> bool:
+    return not _VALIDATION.isdisjoint(_words(key))
 
 
 def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:

@@ -9,6 +9,8 @@ from typing import Sequence
 _STEADY_OVER = 4  # Validations. By chance, an average is ahead at so many in one run of 16.
 # Of the baseline's score. On small validation sets, leads up to about this share did not hold.
 _UNMEASURED_NOISE = 0.03
+# Also of that score. Larger leads nearly always held, however much the run's scores had moved.
+_LARGEST_NOISE = 0.08
 _DIGITS = 7  # Of float32, in which most scores are computed.
 
 
@@ -36,6 +38,8 @@ def is_clear_lead(
     gains = [averaged - raw for raw, averaged in pairs[-_STEADY_OVER:]]
     if len(gains) >= 3 and min(gains) > 0:
         noise = min(noise, statistics.stdev(gains))
+    # Steep progress and an unstable run's swings are changes of the weights, and no chance.
+    noise = min(noise, _LARGEST_NOISE * abs(baseline))
     # A few round scores, such as 0.2 and 0.3, suggest a coarser step than they have.
     step = min(_rounding_step([baseline, *scores]), max(unmeasured, _UNMEASURED_NOISE * scores[0]))
     return scores[0] - baseline > (noise + step) * (1 + 1e-3)

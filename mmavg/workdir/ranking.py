@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Iterable
 
+from mmavg.checkpoint.format import REFRESHED
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.noise import is_clear_lead
 from mmavg.workdir.record import RunRecord
@@ -94,7 +96,7 @@ def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
     def standing(file: File) -> tuple[float, bool, int, int]:
         # A tie goes to a file of the training, to an average's best file, to a checkpoint before
         # its copy, and last to the later step.
-        is_copy = file.is_best_file or file.path.endswith(f'{best_stem(SEARCH_PREFIX)}.pth')
+        is_copy = file.is_best_file or Path(file.path).stem == best_stem(SEARCH_PREFIX)
         lasting = (-1 if file.tag in RAW_TAGS else 1) if is_copy else 0
         score = criterion.signed_score(file.metrics)
         return score, file.tag != SEARCH_PREFIX, lasting, file.step or 0
@@ -108,6 +110,10 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
 
     It is a file of one run: `run`, or else the newest that has a file. Within that run, only scores
     of one validation compete: the newest one that has a scored file.
+
+    A file counts only on evidence: its row, or its own meta. A number in a name counts only for a
+    file without meta in the run's own series, and an export never does. If every score is 0, none
+    is named, and if none has a score, the latest is.
     """
     run = run or newest_run(record)
     own = [file for file in record.files if file.run == run]
@@ -157,14 +163,18 @@ def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) ->
         if criterion.score(row.metrics) is not None
     ]
     raw = {row.step: score for row, score in scores if row.tag in RAW_TAGS}
-    pairs, others = [], []
+    pairs = []
+    others: list[float] = []
+    refreshed: list[float] = []
     for row, score in scores:
         if row.tag != file.tag or score > own:  # A better one's file is gone.
             continue
         if row.step in raw and not row.is_final:
             pairs.append((raw[row.step], score))
         elif not is_searched or score >= to_beat:  # A search also tries what is plainly bad.
-            others.append(score)
+            (refreshed if is_searched and row.label.endswith(REFRESHED) else others).append(score)
+    if own in refreshed:  # It stands apart, and is no chance variation of the others.
+        return is_clear_lead(to_beat, [], refreshed) or is_clear_lead(to_beat, [], others)
     if own not in [*others, *(score for _, score in pairs)]:  # A resume went back before it.
         others.append(own)
     return is_clear_lead(to_beat, pairs, others)

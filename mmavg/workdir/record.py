@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,7 +12,7 @@ from typing import Any, Callable
 
 from mmavg.checkpoint.headers import read_header
 from mmavg.utils.files import PathLike, fingerprint, is_remote
-from mmavg.workdir.checkpoints import RECORD_NAME
+from mmavg.workdir.checkpoints import RECORD_NAME, trainer_folder
 from mmavg.workdir.rows import (
     RAW_TAGS,
     TRAINING,
@@ -96,7 +97,7 @@ class RunRecord:
             if row.step <= limits.get(row.start, -1)
             if validation_id in (None, row.validation_id)
         }
-        return sorted(unique.values(), key=lambda row: row.step)
+        return sorted(unique.values(), key=lambda row: (row.step, row.tag not in RAW_TAGS))
 
     def milestones_of(self, start: Start | None) -> list[Milestone]:
         """The milestones of a start's lineage, oldest first."""
@@ -107,16 +108,19 @@ class RunRecord:
         if is_remote(path):
             return str(path)
         place, folder = Path(path).parent.resolve() / Path(path).name, self.folder.resolve()
-        return (place.relative_to(folder) if folder in place.parents else place).as_posix()
+        is_inside = trainer_folder(folder) in place.parents
+        return (Path(os.path.relpath(place, folder)) if is_inside else place).as_posix()
 
     def locate(self, file: File | Evaluation) -> str:
         """A path that opens from the current folder."""
+        if file.path.startswith('../'):
+            return str(self.folder.parent / file.path[3:])
         return file.path if is_remote(file.path) else str(self.folder / file.path)
 
     def exists(self, file: File | Evaluation) -> bool:
         """Whether the file is still as it was written."""
         if not is_remote(file.path):
-            return fingerprint(self.folder / file.path) == file.fingerprint
+            return fingerprint(self.locate(file)) == file.fingerprint
         return self.exists_remotely is not None and self.exists_remotely(file.path)
 
     def scored_files(self) -> list[File]:

@@ -1,4 +1,9 @@
-"""The rows of a work dir's record, which is a JSON Lines file. docs/files.md lists their fields."""
+"""The rows of a work dir's record, which is a JSON Lines file.
+
+Each has `format`, its class's name in lower case as `row`, and that class's fields, of which
+`_STORED_AS` renames some. A broken row is skipped. It is made up for from the logs, and from the
+copy of its rows that each of mmavg's files has in its meta.
+"""
 
 # No postponed annotations here: msgspec checks each row against them, on Python 3.8 too.
 import io
@@ -83,7 +88,7 @@ class File:
     tag: str
     step: Optional[int]
     path: str  # Relative, if it is inside the work dir.
-    fingerprint: str
+    fingerprint: str  # Its size and a checksum of its end. A file counts only while they match.
     iteration: Optional[int] = None
     label: str = ''
     # None for a training checkpoint, which is saved before the validation that scores it.

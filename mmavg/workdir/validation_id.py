@@ -1,4 +1,8 @@
-"""What a score measures, in a form that does not depend on how or where it was written down."""
+"""What a score measures, in a form that does not depend on how or where it was written down.
+
+It is a hash of the validation data, the evaluator and the model's test settings. Annotation files
+enter it by their content, and images by their folder's name.
+"""
 
 from __future__ import annotations
 
@@ -83,6 +87,13 @@ def setup_of(loader: object, evaluator: object, model: object) -> ValidationSetu
         digest(test_settings(model)) if isinstance(model, Mapping) else None,
         files=list(map(str, paths)),
     )
+
+
+def files_in(settings: object) -> list[Path]:
+    """The annotation files, or else the folders, that a data set's or an evaluator's name."""
+    paths: list[Path] = []
+    _without_paths(settings, '', '', paths)
+    return list(dict.fromkeys(paths))
 
 
 def input_settings(loader: object) -> object:

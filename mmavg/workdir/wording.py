@@ -42,7 +42,7 @@ def format_ranking(result: Ranking, advice: str | None = None) -> str:
     ]
     header = ['Weights', f'Best {criterion.key}', start.unit.title(), 'File']
     lines = [format_table(header, rows), *problems, *_left_out(result, start)]
-    lines += _better_earlier_run(result, start, criterion)
+    lines += _uncertain_lead(result, criterion) + _better_earlier_run(result, start, criterion)
     if criterion.warning:
         lines.append(f'Warning: {criterion.warning}')
     to_beat = criterion.signed_score(result.files[0].metrics if result.files else None)
@@ -102,6 +102,21 @@ def _left_out(result: Ranking, start: Start) -> list[str]:
     names = ', '.join(paths if len(paths) < 4 else [*paths[:2], f'and {len(paths) - 2} more'])
     cause = ' or '.join(causes) or 'other data or settings'
     return [f'Left out, since they were scored with {cause}: {names}.']
+
+
+def _uncertain_lead(result: Ranking, criterion: Criterion) -> list[str]:
+    """Why the table's highest score is not that of the file to use."""
+    baseline = result.baseline
+    if baseline is None or result.winner is not baseline:
+        return []
+    leader = result.files[0]
+    lead = criterion.signed_score(leader.metrics) - criterion.signed_score(baseline.metrics)
+    if lead <= 0:
+        return []
+    return [
+        f'{result.record.locate(leader)} leads by {format_score(lead)}, which is within the noise '
+        "of this run's scores. A test split can tell whether the lead holds."
+    ]
 
 
 def _better_earlier_run(result: Ranking, start: Start, criterion: Criterion) -> list[str]:

@@ -17,6 +17,7 @@ from mmavg.utils.files import fingerprint
 from mmavg.workdir import checkpoints
 from mmavg.workdir.importer import starts
 from mmavg.workdir.importer.logs import Log, log_folders, logged_setup, read_log
+from mmavg.workdir.importer.other_trainers import complete_from_trainer
 from mmavg.workdir.importer.progress import logged_milestone
 from mmavg.workdir.record import RunRecord, read_record, upgraded
 from mmavg.workdir.rows import (
@@ -39,7 +40,8 @@ def load_record(folder: Path, exists_remotely: Callable[[str], bool] | None = No
     if not folder.is_dir():
         raise InputError(f'The folder {folder} does not exist. Check the path.')
     record = read_record(folder)
-    complete(record)
+    if not complete_from_trainer(record):
+        complete(record)
     record = replace(upgraded(record), exists_remotely=exists_remotely).on_disk()
     start = record.latest
     if start and all(row.start != start.id for row in record.milestones):

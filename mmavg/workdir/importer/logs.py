@@ -125,9 +125,17 @@ def _settings(path: Path) -> Settings:
     return parse_settings(path.read_text('utf-8-sig', 'replace')) if path.is_file() else {}
 
 
+def _logged_config(work_dir: Path, stamp: str) -> Path:
+    return log_folders(work_dir).get(stamp, work_dir) / 'vis_data' / 'config.py'
+
+
+def logged_settings(work_dir: Path, stamp: str) -> Settings:
+    return _settings(_logged_config(work_dir, stamp))
+
+
 def logged_setup(work_dir: Path, stamp: str) -> ValidationSetup:
     """What a start without a measure of its own validated on, as far as its config tells."""
-    path = log_folders(work_dir).get(stamp, work_dir) / 'vis_data' / 'config.py'
+    path = _logged_config(work_dir, stamp)
     settings = _settings(path)
     if not settings.get('val_dataloader'):
         return ValidationSetup()
