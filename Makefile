@@ -4,8 +4,13 @@ CLASSIC ?= .venv-classic
 HOSTS ?= .venv-hosts
 BENCH ?= .venv-bench
 BIN = $(VENV)/bin
+OLDEST = PYTHONPATH=$(abspath $(HOSTS))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(HOSTS)/bin/python
+# What the tests of the other trainers use them with.
+GUESTS = peft trl sentence-transformers optuna schedulefree datasets rich timm diffusers omegaconf deepspeed
+# The tests start many processes, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-hosts test-onedl test-classic test-gpu benchmark
+.PHONY: demo test lint test-hosts test-oldest-hosts test-onedl test-classic test-gpu benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/mmavg demo
@@ -32,8 +37,17 @@ benchmark:
 
 # The core, the commands, Lightning and the Trainer, where MMEngine is not installed.
 test-hosts: $(HOSTS)/.installed
-	$(HOSTS)/bin/python -c 'import mmavg.huggingface, mmavg.lightning, peft'  # Or tests would skip.
+	$(HOSTS)/bin/python -c 'import importlib.metadata as m; list(map(m.version, "$(GUESTS)".split()))'  # Or tests would skip.
 	$(HOSTS)/bin/pytest -n 2
+
+# The oldest releases that setup.py allows, in front of the newest, on the contract suite.
+test-oldest-hosts: $(HOSTS)/.installed
+	rm -rf $(HOSTS)/oldest
+	$(HOSTS)/bin/pip install --quiet --no-compile --target $(HOSTS)/oldest transformers==4.57.0 'setuptools<81'
+	$(HOSTS)/bin/pip install --quiet --no-compile --target $(HOSTS)/oldest --no-deps \
+		lightning==2.2.0 datasets==4.1.0 peft==0.17.1  # The newest two would not import.
+	$(OLDEST) -m pytest -p xdist -n 2 -m 'not slow' -k 'lightning or transformers' \
+		tests/hosts/test_contract.py tests/hosts/test_guest.py
 
 # OneDL's fork in front of the current stack's mmengine, on the tests of what the two do differently.
 test-onedl: $(VENV)/.installed
@@ -51,7 +65,7 @@ $(VENV)/.installed: setup.py
 
 $(HOSTS)/.installed: setup.py
 	$(PYTHON) -m venv $(HOSTS)
-	$(HOSTS)/bin/pip install --no-compile --editable '.[lightning,huggingface,test]' peft 'jsonargparse[signatures]'
+	$(HOSTS)/bin/pip install --no-compile --editable '.[lightning,huggingface,test]' $(GUESTS) 'jsonargparse[signatures]'
 	! $(HOSTS)/bin/pip show --quiet mmengine
 	touch $@
 

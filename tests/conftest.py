@@ -1,3 +1,4 @@
+import gc
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
@@ -9,6 +10,7 @@ import mmavg
 
 # Tensors here are tiny, and parallel test workers would fight over threads.
 torch.set_num_threads(1)
+gc.set_threshold(50_000)
 _HAS_MMENGINE = find_spec('mmengine') is not None
 pytest_plugins = ['support.fixtures'] if _HAS_MMENGINE else []
 _TORCH_ONLY = ('training', 'hosts')
@@ -17,6 +19,15 @@ _TORCH_ONLY = ('training', 'hosts')
 def pytest_ignore_collect(collection_path):
     is_a_part = collection_path.parent == ROOT / 'tests'
     return (is_a_part and not _HAS_MMENGINE and collection_path.name not in _TORCH_ONLY) or None
+
+
+def pytest_collection_modifyitems(items):
+    # The long ones first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.get_closest_marker('slow') is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Trainers collect garbage often, and would search all libraries each time.
 
 
 def pytest_runtest_setup(item):

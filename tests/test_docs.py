@@ -1,21 +1,19 @@
-"""What the pages tell a user to type."""
+"""The names and links in the docs. test_manual.py runs their examples."""
 
 import re
 import shutil
 import sys
 import zipfile
+from collections import defaultdict
 
 import pytest
 from support import ROOT
 from support.commands import run
 
 from mmavg import load_config
+from mmavg.cli.arguments import build_parser
 
 PAGES = [*ROOT.glob('*.md'), *ROOT.glob('docs/*.md'), ROOT / 'configs/README.md']
-
-
-def blocks(page, language):
-    return re.findall(rf'```{language}\n(.*?)```', (ROOT / page).read_text(encoding='utf-8'), re.S)
 
 
 def anchors(page):
@@ -39,14 +37,22 @@ def test_every_command_has_its_script():
     assert [name for name in commands if not (ROOT / f'tools/{name}.py').is_file()] == []
 
 
-@pytest.mark.det
-def test_the_migration_keeps_rtmdet_s_other_hook_and_its_ema_settings(tmp_path):
-    (tmp_path / 'config.py').write_text(blocks('docs/migration.md', 'python')[0])
-    ours = load_config(tmp_path / 'config.py')
-    stock, _ = load_config('mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py').custom_hooks
-    assert [hook.type for hook in ours.custom_hooks] == ['PipelineSwitchHook']
-    for name in ('ema_type', 'momentum', 'update_buffers'):
-        assert ours.default_hooks.swa[name] == stock[name]
+@pytest.mark.parametrize('page', sorted(ROOT.glob('docs/*.md')), ids=lambda page: page.name)
+def test_each_page_starts_with_an_example(page):
+    before_it = page.read_text(encoding='utf-8').partition('```')[0]
+    assert len(before_it.split()) < 40
+
+
+def test_the_reference_has_one_row_for_each_flag_with_its_commands():
+    (commands,) = (each.choices for each in build_parser()._actions if each.dest == 'command')
+    expected = defaultdict(list)
+    for name, parser in commands.items():
+        for flag in (each.option_strings[-1] for each in parser._actions if each.option_strings):
+            expected[flag].append(name)
+    del expected['--help'], expected['--local-rank']  # Torch's launcher gives the second.
+    page = (ROOT / 'docs/reference.md').read_text(encoding='utf-8')
+    rows = re.findall(r'^\| `(--[\w-]+)[^|]*\| (.*?) \|', page, re.M)
+    assert sorted((flag, names.split(', ')) for flag, names in rows) == sorted(expected.items())
 
 
 @pytest.mark.det
@@ -54,19 +60,6 @@ def test_a_clone_has_the_example_configs_under_the_same_names():
     assert (
         load_config('mmavg::bccd/rtmdet_micro_lawa.py').default_hooks.swa.type == 'mmavg.LAWAHook'
     )
-
-
-@pytest.mark.det
-@pytest.mark.slow
-def test_the_readme_s_first_commands(tmp_path):
-    script = blocks('README.md', 'sh')[0].partition('\n')[2]  # All but the installation.
-    script = script.replace('mmavg demo', 'python -m mmavg demo --epochs 4')
-    (tmp_path / 'tools').symlink_to(ROOT / 'tools')
-    output = run('bash', '-ec', f'cd "$0"\n{script}', tmp_path)
-    assert re.search(r'epoch 4  bbox_mAP  raw \S+  SWA \S+ \([+-]\S+\)\n', output)
-    assert 'Testing averaged weights' in output and 'copypaste' not in output
-    warnings = re.findall(r'(?:WARNING - |Warning: )(.*)', output)
-    assert max(map(warnings.count, warnings), default=0) <= 3  # Once for each command.
 
 
 @pytest.mark.det

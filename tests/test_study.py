@@ -1,64 +1,67 @@
-"""The rules for stopping and for noise, on the accuracy study's recorded runs."""
+"""The figures and the defaults, against the accuracy study's recorded runs."""
 
-from itertools import product
+import inspect
 from statistics import mean
 
 import pytest
 from support import ROOT
 
-pytest.importorskip('matplotlib', '3.7')
+import mmavg
+from mmavg.integrations.mmengine.schedulers import DEFAULT_SHARE
 
 
 @pytest.fixture
-def recorded(monkeypatch):
+def tables(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / 'tools')
-    from study.results import load
+    from study.design import load
+    from study.tables import Tables
 
-    return load(ROOT / 'docs/accuracy.jsonl')
-
-
-def test_the_page_has_the_figures_that_today_s_rules_give(recorded):
-    from study.presenting import with_tables
-
-    page = (ROOT / 'docs/accuracy.md').read_text(encoding='utf-8')
-    assert with_tables(page, recorded, ROOT / 'docs') == page
+    return Tables(load(ROOT / 'docs/accuracy.jsonl'))
 
 
-def test_each_tuned_rate_has_three_fresh_seeds_and_a_worse_rate_on_both_sides(recorded):
-    from study.results import TUNING_SEED, Run, tuned_rate
-
-    for arm in {run[:3] for run in recorded}:
-        rate = tuned_rate(recorded, *arm)
-        tried = {
-            run.rate: recorded[run].best
-            for run in recorded
-            if run[:3] == arm and run.seed == TUNING_SEED
-        }
-        worse = [each for each in tried if tried[each] < tried[rate]]
-        assert min(worse) < rate < max(worse), arm
-        assert all(Run(*arm, rate, seed) in recorded for seed in (1, 2, 3)), arm
+@pytest.mark.parametrize('name', ['README.md', 'docs/accuracy.md'])
+def test_the_page_has_the_figures_that_today_s_rules_give(tables, name):
+    page = (ROOT / name).read_text(encoding='utf-8')
+    assert '<!-- ' in page and tables.filled_in(page) == page
 
 
-def test_no_schedule_was_denied_a_rate_that_another_chose(recorded):
-    from study.results import TUNING_SEED, Run, tuned_rate
+def test_each_control_has_tried_half_and_twice_its_rate(tables):
+    from study.design import TASKS, Run, tuned_rate
 
-    for ours, theirs in product({run[:3] for run in recorded}, repeat=2):
-        if ours[:2] == theirs[:2]:
-            assert Run(*ours, tuned_rate(recorded, *theirs), TUNING_SEED) in recorded
-
-
-def test_the_shorter_search_costs_less_than_a_tenth_of_a_point(recorded):
-    from study.replaying import shortened_search
-
-    runs = {run: result for run, result in recorded.items() if result.closing}
-    found = {run: shortened_search(each, run.schedule == 'decay') for run, each in runs.items()}
-    assert mean(cost for _, cost in found.values()) < 0.1
-    assert max(passes for run, (passes, _) in found.items() if run.schedule == 'decay') <= 3
+    for name, task in TASKS.items():
+        rate = tuned_rate(tables.results, name)
+        for seed in task.tuning_seeds:
+            assert {Run(name, task.control, rate * f, seed) for f in (0.5, 2)} <= {*tables.results}
 
 
-def test_the_rule_for_noise_loses_seldom_and_keeps_the_mean_gain(recorded):
-    from study.replaying import gains_on_test
+def test_the_phase_s_default_peak_is_the_best_on_val(tables):
+    from study.design import PHASE_PEAKS
 
-    highest, named = zip(*(gains_on_test(each) for each in recorded.values() if each.files))
-    assert len(named) == 69 and sum(gain < 0 for gain in named) <= 3
-    assert mean(named) >= mean(highest)
+    assert max(PHASE_PEAKS, key=tables.phase_on_val) == DEFAULT_SHARE > min(PHASE_PEAKS)
+
+
+@pytest.mark.det
+def test_the_example_of_the_phase_is_the_study_s_and_beats_its_raw_models(tables):
+    from study.design import PHASE_EPOCHS, TASKS, tuned_rate
+
+    cfg, task = mmavg.load_config('mmavg::bccd/rtmdet_micro_swa.py'), 'rtmdet-phase'
+    base = {'train_cfg.max_epochs': TASKS[task].epochs}
+    base['optim_wrapper.optimizer.lr'] = tuned_rate(tables.results, task)
+    studied = mmavg.load_config('mmavg::bccd/rtmdet_micro.py', base)
+    studied = mmavg.add_swa_phase(studied, PHASE_EPOCHS)
+    for part in ('model', 'optim_wrapper', 'param_scheduler', 'train_cfg'):
+        assert cfg[part] == studied[part]
+    for raw in (tables.raw(task, 'decay'), tables.raw(task, 'phase', DEFAULT_SHARE)):
+        assert min(tables.phase_gains(DEFAULT_SHARE, raw)) > 0
+
+
+def test_the_default_search_is_the_cheapest_within_a_tenth_of_a_point(tables):
+    from study.design import WHOLE_SEARCH
+    from study.replaying import SEARCHES
+
+    gains = {name: mean(tables.search_gains(name)) for name in SEARCHES}
+    assert (
+        next(n for n, gain in gains.items() if gain >= max(gains.values()) - 0.1) == 'Whole search'
+    )
+    for engine in (mmavg.Averager, mmavg.AutoAverageHook):
+        assert inspect.signature(engine).parameters['budget'].default == WHOLE_SEARCH

@@ -7,7 +7,8 @@ from threading import Thread
 import pytest
 import torch
 from support import ROOT, detectors
-from support.commands import as_json, error_of, mmavg, printed, run, saved
+from support.commands import as_json, error_of, mmavg, printed, saved
+from support.forking import forked
 from support.reference import assert_same
 from support.runs import NOISY, averaged, load
 from support.toy import Toy, scripted
@@ -28,9 +29,9 @@ def logged(folder):
 def test_the_one_line_and_the_two_scripts(swa, config, tmp_path):
     child = tmp_path / 'child.py'
     child.write_text("_base_ = 'config.py'\ndefault_hooks = dict(swa=dict(type='mmavg.SWAHook'))\n")
-    assert 'toy/swa_mAP' in run('python', ROOT / 'tools/train.py', child)
+    assert 'toy/swa_mAP' in forked(ROOT / 'tools/train.py', child)[0]
     best = max(row.get('toy/swa_mAP', 0) for row in logged(swa.folder))
-    output = run('python', ROOT / 'tools/test.py', child, swa.best)
+    (output,) = forked(ROOT / 'tools/test.py', child, swa.best)
     assert f'toy/mAP: {best:.4f}' in output and 'Testing averaged weights' in output
 
 
@@ -91,7 +92,7 @@ def test_a_bad_request_gives_one_line_before_training(swa, config, capsys, optio
 
 @pytest.mark.slow
 def test_amp_without_a_gpu_is_refused(config):
-    output = run('python', ROOT / 'tools/train.py', config, '--amp', succeeds=False)
+    (output,) = forked(ROOT / 'tools/train.py', config, '--amp', succeeds=False)
     assert '--amp needs a GPU' in output and 'Traceback' not in output
 
 
@@ -159,13 +160,13 @@ def test_average_goes_with_a_phase_and_with_a_config_s_own_hook(swa, config, tmp
 @pytest.mark.slow
 def test_the_terminal_is_quiet_and_the_log_is_whole(swa, tmp_path):
     config = saved(swa.config(hook=None, epochs=3, **NOISY), tmp_path / 'config.py')
-    trained = run('python', ROOT / 'tools/train.py', config, '--average')
+    (trained,) = forked(ROOT / 'tools/train.py', config, '--average')
     assert len(trained.splitlines()) <= 70 and 'cost 3 copies' in ''.join(trained.splitlines()[:10])
     assert all(words in trained for words in ('Epoch(train)', 'toy/swa_mAP: ', '\nUse '))
     (log,) = swa.folder.glob('*/*.log')
     for words in ('System environment', 'train_dataloader = ', 'Hooks will be executed'):
         assert words in log.read_text() and words not in trained
-    tested = run('python', ROOT / 'tools/test.py', config, swa.folder)
+    (tested,) = forked(ROOT / 'tools/test.py', config, swa.folder)
     assert len(tested.splitlines()) <= 15 and 'toy/mAP: ' in tested
 
 

@@ -148,7 +148,7 @@ def with_tensor(name, value):
     [
         (truncate, ['epoch_10.pth', 'truncated']),
         (lambda path: path.write_bytes(b''), ['epoch_10.pth', 'truncated']),
-        (lambda path: torch.save({'model': weights(1)}, path), ['epoch_10.pth', 'model']),
+        (lambda path: torch.save({'module': weights(1)}, path), ['epoch_10.pth', 'module']),
         (lambda path: torch.save({'net': weights(1), 'loss': torch.ones(())}, path), ['net, loss']),
         (lambda path: torch.save({'state_dict': None}, path), ['state_dict', 'NoneType']),
         (lambda path: torch.save({'state_dict': weights(1), 'meta': 'x'}, path), ['meta', 'str']),
@@ -211,7 +211,7 @@ def test_a_run_s_checkpoints_give_the_swa_hook_s_file(loop, tmp_path, out, updat
 
 @pytest.mark.parametrize('rule, epochs', [([], [2, 5]), (['--rule', 'less'], [1, 4])])
 def test_best_goes_by_the_logged_raw_scores(case, out, rule, epochs):
-    script = [score for raw in (1, 9, 4, 2, 8, 3) for score in (raw, -raw)]
+    script = [score for raw in (1, 9, 4, 2, 8, 3) for score in (-raw, raw)]
     states = case.train(val_evaluator__script=script).recorder.states
     mmavg('average', case.folder, '--best', 2, '-o', out, *rule)
     expected = reference.combine([states[4 * epoch] for epoch in epochs], [0.5, 0.5])
@@ -304,9 +304,7 @@ def test_from_state_sees_through_a_compiled_submodule(swa, out):
     model.head = torch.compile(model.head, backend='eager')
     swa.train(model=model, epochs=2)
     mmavg('average', swa.checkpoint(2), '--from-state', '-o', out)
-    written = averaged(swa.file(2))['state_dict']
-    expected = {key.replace('_orig_mod.', ''): value for key, value in written.items()}
-    assert_same(averaged(out)['state_dict'], expected)
+    assert_same(averaged(out)['state_dict'], averaged(swa.file(2))['state_dict'])
 
 
 @pytest.mark.parametrize(
@@ -331,3 +329,10 @@ def test_files_that_do_not_belong_together_need_a_flag(
 def test_too_many_checkpoints_are_refused(folder, out, capsys, monkeypatch):
     monkeypatch.setattr('mmavg.workdir.checkpoints.MAX_CHECKPOINTS', 10)
     assert 'reads up to 10' in error_of(capsys, 'average', folder, '--last', 2, '-o', out)
+
+
+def test_a_numbered_folder_of_predictions_is_no_checkpoint(folder, out):
+    (folder / 'epoch_99').mkdir()
+    (folder / 'epoch_99/predictions.json').write_text('[]')
+    mmavg('average', folder, '--last', 2, '-o', out)
+    assert averaged(out)['meta']['mmavg']['sampled'] == [10, 11]

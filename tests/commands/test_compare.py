@@ -9,7 +9,7 @@ import pytest
 import torch
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, MODELS
-from support.commands import error_of, saved
+from support.commands import as_json, error_of, mmavg, saved
 from support.runs import Case, build, load, toy_config
 from support.toy import Toy
 
@@ -258,8 +258,8 @@ def test_another_metric_is_compared_on_the_asked_split_and_noted_in_both_runs(
         '|          | A      | B      | B - A   |',
         '|----------|--------|--------|---------|',
         '| toy/size | 3.0000 | 5.0000 | +2.0000 |',
-        f'B - A is +2.0000.{lower} That is the plain difference: only COCO box and mask AP get an '
-        'interval.',
+        f"B - A is +2.0000.{lower} That is the plain difference: an interval needs COCO's box or "
+        'mask AP, or a value for each example.',
     ]
     for run, expected in zip(runs, ([3, b, -2], [5, a, 2])):
         (row,) = report(run.folder).tests
@@ -351,3 +351,37 @@ def test_labels_that_cannot_be_read_are_named(setup, tmp_path, capsys, old, new,
     for command in (('compare', config, setup.file(1, 2), setup.file(3, 4)), ('train', config)):
         line = error_of(capsys, *command)
         assert words in line and f'Cannot read the annotation file {setup.labels}' in line
+
+
+@pytest.mark.det
+def test_labels_of_another_layout_are_not_blamed_for_broken_coco_labels(setup, tmp_path, capsys):
+    (other := tmp_path / 'list.json').write_text('[1, 2]')
+    setup.labels.write_text(setup.labels.read_text().replace('"image_id"', '"img"'))
+    cfg = setup.config()
+    cfg.train_dataloader = dict(cfg.train_dataloader, collate_fn=dict(ann_file=str(other)))
+    line = error_of(capsys, 'compare', saved(cfg, tmp_path / 'c.py'), setup.file(1), setup.file(3))
+    assert str(setup.labels) in line
+
+
+def test_each_side_can_be_scored_under_its_own_config(tmp_path, capsys):
+    configs, scores = [], []
+    for name, outputs in (('a', 1), ('b', 2)):
+        cfg = toy_config(tmp_path / name, epochs=1, model__outputs=outputs)
+        mmavg('train', path := saved(cfg, tmp_path / f'{name}.py'))
+        configs.append(path)
+        scores.append(as_json(capsys, 'report', tmp_path / name)['deploy']['score'])
+    command = 'compare', configs[0], tmp_path / 'a', tmp_path / 'b'
+    assert '--config-b' in error_of(capsys, *command)
+    assert as_json(capsys, *command, '--config-b', configs[1])['scores'] == scores
+
+
+@pytest.mark.det
+def test_another_config_keeps_the_interval_only_on_the_same_labels(setup, tmp_path, capsys):
+    (tmp_path / 'other').mkdir()
+    other, config = Setup(tmp_path / 'other'), saved(setup.config(), tmp_path / 'a.py')
+    command = 'compare', config, setup.file(1, 2), setup.file(3, 4)
+    own = '--config-b', saved(other.config(), tmp_path / 'b.py')
+    assert as_json(capsys, *command, *own) == as_json(capsys, *command)
+    other.write_labels(first_id=5)
+    assert 'other annotations' in error_of(capsys, *command, *own)
+    assert as_json(capsys, *command, *own, '--allow-mismatch')['interval'] is None

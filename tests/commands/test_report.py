@@ -1,8 +1,8 @@
 import re
 
 import pytest
-from support.commands import error_of, mmavg, printed, saved
-from support.runs import NOISY, interrupt, loader
+from support.commands import as_json, error_of, mmavg, printed, saved
+from support.runs import NOISY, interrupt, loader, toy_config
 from support.toy import At, Stop, scripted, stop
 
 from mmavg import report
@@ -167,7 +167,27 @@ def test_each_file_of_a_folder_without_a_record_is_opened_once(swa, monkeypatch)
     swa.train()
     forget_record(swa)
     headers._read_header.cache_clear()
-    opened, read = [], headers.read_checkpoint
-    monkeypatch.setattr(headers, 'read_checkpoint', lambda p, **k: opened.append(p) or read(p, **k))
+    opened, read = [], headers.read_trained
+    monkeypatch.setattr(headers, 'read_trained', lambda p, **k: opened.append(p) or read(p, **k))
     report(swa.folder)
     assert sorted(opened) == sorted(swa.folder.glob('*.pth'))
+
+
+def test_runs_stand_side_by_side_and_other_data_is_marked(tmp_path, capsys):
+    runs = {
+        'slow': dict(optim_wrapper__optimizer__lr=0.001),
+        'fast': {},
+        'other': dict(val_dataloader=loader(seed=7)),
+    }
+    for name, settings in runs.items():
+        cfg = toy_config(tmp_path / name, epochs=2, **settings)
+        mmavg('train', saved(cfg, tmp_path / 'config.py'))
+    folders = [tmp_path / name for name in ('other', 'slow', 'fast')]
+    found = as_json(capsys, 'report', *folders)['runs']
+    assert [each['path'] for each in found] == list(map(str, folders[::-1]))
+    assert [each['deploy'] for each in found] == [
+        as_json(capsys, 'report', f)['deploy'] for f in folders[::-1]
+    ]
+    assert [each['settings']['optim_wrapper.optimizer.lr'] for each in found] == [0.1, 0.001, 0.1]
+    assert 'work_dir' not in found[0]['settings'] and 'model.type' not in found[0]['settings']
+    assert f'* {folders[0]} was scored with other' in printed(capsys, 'report', *folders)

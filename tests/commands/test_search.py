@@ -85,7 +85,7 @@ def test_an_interrupted_search_goes_on_until_something_changes(search, tmp_path,
 
 def test_a_truncated_checkpoint_is_left_out(search, capsys):
     search.case.checkpoint(6).write_bytes(b'PK')
-    assert search('--budget', 1)['winner']['name'] == search.case.checkpoint(5).name
+    assert search('--budget', 1)['candidates'][0]['name'] == search.case.checkpoint(5).name
     assert f'Left out: {search.case.checkpoint(6)}' in capsys.readouterr().out
 
 

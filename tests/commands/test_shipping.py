@@ -46,8 +46,9 @@ def test_a_soup_takes_runs_while_the_score_rises(tmp_path, config, capsys):
     assert f'Winner: {runs[1].checkpoint(1)} + ' in output and 'Warning' not in output
     states = [load(run.checkpoint(1))['state_dict'] for run in runs[1:]]
     deploy = as_json(capsys, 'report', tmp_path / 'soup')['deploy']
-    assert_close(averaged(deploy['path'])['state_dict'], reference.combine(states, [0.5, 0.5]))
-    assert deploy['score'] > max(
+    soup, mean = averaged(deploy['path'])['state_dict'], reference.combine(states, [0.5, 0.5])
+    assert_close(soup, {**mean, **{key: soup[key] for key in soup if 'running' in key}})
+    assert ', BatchNorm refreshed, with' in output and deploy['score'] > max(
         as_json(capsys, 'report', r.folder)['deploy']['score'] for r in runs
     )
 

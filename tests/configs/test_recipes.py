@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT, detectors
+from support.commands import mmavg
 from support.reference import assert_close, combine, differs, uniform
 from support.runs import averaged
 from support.toy import At, Recorder, snapshot
@@ -26,7 +27,8 @@ def test_there_is_a_recipe_for_each_model_of_the_paper():
 def test_a_recipe_adds_12_cycles_at_the_paper_s_rate(path):
     cfg = load_config(str(path))
     base = 273 if 'yolov3' in path.name else 24 if '_2x_' in path.name else 12
-    assert cfg.optim_wrapper.optimizer.lr == PEAKS[path.name.replace('-', '_').split('_')[0]]
+    peak = PEAKS[path.name.replace('-', '_').split('_')[0]]
+    assert cfg.optim_wrapper.optimizer.lr == cfg.param_scheduler[-1].lr == peak
     assert cfg.model.backbone.depth == int(path.name.split('_')[1][1:])
     assert cfg.train_cfg.max_epochs == base + 12
     assert cfg.default_hooks.swa == dict(type='mmavg.SWAHook')
@@ -42,14 +44,23 @@ def train(cfg, *hooks):
     return recorder
 
 
-@pytest.mark.parametrize(
-    'path', [p for p in RECIPES if 'r50' in p.name or '320' in p.name], ids=lambda path: path.stem
-)
+# Mask R-CNN has all of Faster R-CNN in it.
+FAMILIES = [p for p in RECIPES if ('r50' in p.name or '320' in p.name) and 'faster' not in p.name]
+
+
+@pytest.mark.parametrize('path', FAMILIES, ids=lambda path: path.stem)
 @pytest.mark.slow
-def test_each_family_trains_averages_and_scores(path, shapes, tmp_path):
+def test_each_family_trains_averages_and_scores(path, shapes, tmp_path, monkeypatch):
+    from mmdet.models import Darknet
+
     cfg = detectors.shrunk(path, shapes, tmp_path)
+    if cfg.model.backbone.type == 'Darknet':  # It has no setting for its size.
+        monkeypatch.setitem(Darknet.arch_settings, 53, ((1,) * 5, ((32, 32),) * 5))
+        cfg.model.neck.update(in_channels=[32] * 3, out_channels=[32] * 3)
+        cfg.model.bbox_head.update(in_channels=[32] * 3, out_channels=[32] * 3)
     cfg.train_cfg.update(max_epochs=3, val_interval=3)
     cfg.default_hooks.swa.begin = cfg.param_scheduler[-1].begin = 1
+    cfg.param_scheduler[-1].lr = cfg.optim_wrapper.optimizer.lr
     recorder = train(cfg)
     assert {'coco/bbox_mAP', 'coco/swa_bbox_mAP'} <= set(recorder.metrics[-1])
     assert ('coco/swa_segm_mAP' in recorder.metrics[-1]) == ('mask' in path.name)
@@ -136,3 +147,21 @@ def test_the_bccd_configs_train_and_test(name, tmp_path, monkeypatch):
     with reading_safely():
         assert 'coco/bbox_mAP' in build_runner(cfg).test()
     assert cfg.test_dataloader.dataset.ann_file == 'test.json'
+
+
+@pytest.mark.slow
+def test_the_config_for_own_data_trains_and_scores(shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path('data').mkdir()
+    Path('data/mine').symlink_to(shapes)
+    text = (ROOT / 'configs/own_data/rtmdet_tiny.py').read_text()
+    cards = "('nine', 'ten', 'jack', 'queen', 'king', 'ace')"
+    Path('mine.py').write_text(text.replace(cards, "('circle', 'square', 'triangle')"))
+    shorter = [f'{split}_dataloader.dataset.indices=16' for split in ('train', 'val')]
+    shorter += [
+        'train_cfg.max_epochs=2',
+        'model.test_cfg.score_thr=0',
+        'default_hooks.swa.budget=0',
+    ]
+    mmavg('train', 'mine.py', '--average', '--work-dir', 'run', '--cfg-options', *shorter)
+    assert 'coco/bbox_mAP' in averaged('run/swa_best.pth')['meta']['mmavg']['metrics']

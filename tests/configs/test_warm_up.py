@@ -69,6 +69,6 @@ def test_a_plateau_follows_the_averaged_metric(tmp_path):
     cfg = config(tmp_path, 'plateau', edit="_base_.param_scheduler[1].monitor = 'toy/swa_mAP'")
     cfg.default_hooks.swa = dict(type='mmavg.SWAHook')
     # The raw score rises to the end, and the average's stalls after epoch 8.
-    cfg.val_evaluator.script = [score for e in range(1, 13) for score in (e, min(e, 8))]
+    cfg.val_evaluator.script = [score for e in range(1, 13) for score in (min(e, 8), e)]
     expected = [0.02 * warm_up(t) * (0.1 if t >= 40 else 1) for t in range(48)]
     assert [groups[0] for groups in rates(cfg)] == pytest.approx(expected)

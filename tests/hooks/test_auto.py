@@ -178,12 +178,12 @@ def test_a_search_rebuilds_widths_even_from_one_checkpoint(tmp_path):
     [
         ([0.5, 0.499, 0.501, 0.502], 1, 3),
         ([0.5, 0.4, 0.3, 0.2], 0.1, 3),
-        ([0.5, 0.4, 0.3, 0.2], 1, 8),
+        ([0.5, 0.4, 0.3, 0.2], 1, 7),
     ],
     ids=['alike', 'decayed', 'neither'],
 )
 def test_the_closing_search_stops_where_it_can_gain_nothing(tmp_path, scores, gamma, passes):
-    script = [0.1] * 5 + scores + [0.1] * 5
+    script = [0.1] * 4 + [scores[0], 0.1, *scores[1:]] + [0.1] * 5
     decay = dict(type='ExponentialLR', gamma=gamma)
     case = Case('auto', 'epoch', tmp_path)
     case.train(epochs=3, val_evaluator__script=script, param_scheduler=decay)

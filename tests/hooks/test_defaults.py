@@ -14,9 +14,12 @@ from mmavg.training import room
 RELEASED = FIXTURES / 'format_1/first_defaults'
 
 
-def train(folder, hook, *others, loop='epoch', epochs=12, **settings):
-    cfg = toy_config(folder, loop, epochs, custom_hooks=[hook], **settings)
-    runner = build(cfg, *others)
+def train(folder, *hooks, loop='epoch', epochs=12, **settings):
+    cfg = toy_config(folder, loop, epochs, custom_hooks=list(hooks), **settings)
+    if epochs > 12:  # Validations and checkpoints take most of a long run's time.
+        cfg.train_cfg.val_interval *= epochs // 2
+        cfg.default_hooks.checkpoint.interval *= 14
+    runner = build(cfg)
     runner.train()
     return runner
 
@@ -57,8 +60,7 @@ def test_swa_is_the_mean_of_the_last_quarter(tmp_path, loop, epochs, iterations)
 )
 def test_swa_is_the_mean_of_the_last_eighth_under_a_decay(tmp_path, scheduler, is_held, first):
     hooks = [dict(type='mmavg.SWAHook'), *[dict(type='mmavg.ConstantLRHook')] * is_held]
-    runner = build(toy_config(tmp_path, epochs=24, custom_hooks=hooks, param_scheduler=scheduler))
-    runner.train()
+    runner = train(tmp_path, *hooks, epochs=24, param_scheduler=scheduler)
     assert_close(last_file(tmp_path), mean_of(runner.recorder.states, range(4 * first, 97, 4)))
 
 

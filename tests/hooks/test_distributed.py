@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 from support import ROOT, detectors
-from support.commands import finish, free_port, mmavg, run, saved, start
+from support.commands import free_port, mmavg, run, saved
+from support.forking import forked, on_two_ranks
 from support.reference import assert_same, differs
 from support.runs import Case, averaged, toy_config
 
@@ -40,29 +41,31 @@ def scores_in(folder):
 @pytest.mark.det
 def test_a_detector_trains_on_two_ranks_and_goes_on_with_one(shapes, tmp_path):
     folder = tmp_path / 'run'
-    cfg = detectors.learning_config(shapes, folder, epochs=4)
+    cfg = detectors.learning_config(shapes, folder, epochs=2)
     cfg.train_dataloader.batch_size = 4
+    cfg.val_dataloader.dataset.indices = cfg.test_dataloader.dataset.indices = 16
     cfg.default_hooks.update(
-        swa=dict(type='mmavg.SWAHook', begin=2, update_bn=4),
+        swa=dict(type='mmavg.SWAHook', begin=0, update_bn=4),
         lawa=dict(type='mmavg.LAWAHook', prefix='lawa_', k=4),
         ema=dict(type='mmavg.EMAHook', prefix='ema_', sigma_rel=0.05, mode='state_dict'),
     )
     config = saved(cfg, tmp_path / 'config.py')
     cfg.custom_hooks = [dict(type='RankProbe')]
     run(ROOT / 'tools/dist_train.sh', saved(cfg, tmp_path / 'probed.py'), 2)
-    assert_ranks_agree(folder, 4)
+    assert_ranks_agree(folder, 2)
 
     last_line = max(folder.glob('*/vis_data/scalars.json')).read_text().splitlines()[-1]
     logged = json.loads(last_line)
     for kind in ('swa', 'ema'):
-        mmavg('test', config, folder / f'{kind}_model_4.pth', '--work-dir', tmp_path / kind)
+        mmavg('test', config, folder / f'{kind}_model_2.pth', '--work-dir', tmp_path / kind)
         margin = 0.003 * torch.cuda.is_available()  # The ranks scored on the CPU.
         tested = scores_in(tmp_path / kind)['coco/bbox_mAP']
         assert tested > 0 and abs(tested - logged[f'coco/{kind}_bbox_mAP']) <= margin
 
-    mmavg('train', config, '--resume', '--cfg-options', 'train_cfg.max_epochs=5')
-    counts = [averaged(folder / f'{k}_model_5.pth')['meta']['mmavg']['n_averaged'] for k in KINDS]
-    assert counts == [3, 5, 4 * 32 + 64]
+    longer = 'train_cfg.max_epochs=3', 'train_dataloader.dataset.indices=32'
+    mmavg('train', config, '--resume', '--cfg-options', *longer)
+    counts = [averaged(folder / f'{k}_model_3.pth')['meta']['mmavg']['n_averaged'] for k in KINDS]
+    assert counts == [3, 3, 2 * 32 + 8]
 
 
 def test_the_slurm_launcher_resumes_a_one_process_run(tmp_path):
@@ -72,10 +75,8 @@ def test_the_slurm_launcher_resumes_a_one_process_run(tmp_path):
     mmavg('train', saved(first, tmp_path / 'first.py'))
     config = saved(three_hooks(tmp_path, 'epoch', **settings), tmp_path / 'config.py')
     job = dict(SLURM_NTASKS='2', SLURM_NODELIST='localhost', MASTER_PORT=free_port())
-    command = ('python', ROOT / 'tools/train.py', config, '--resume', '--launcher', 'slurm')
-    ranks = [start(*command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job) for rank in '01']
-    for process in ranks:
-        finish(process)
+    ranks = [dict(job, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in '01']
+    forked(ROOT / 'tools/train.py', config, '--resume', '--launcher', 'slurm', each=ranks)
     assert_ranks_agree(tmp_path, 6)
     infos = [averaged(tmp_path / f'{kind}_model_6.pth')['meta']['mmavg'] for kind in KINDS]
     assert [info['n_averaged'] for info in infos] == [6, 6, 32]
@@ -85,11 +86,8 @@ def test_a_write_error_on_rank_zero_ends_every_rank(tmp_path):
     for blocked in ('swa_model_2.pth', 'swa_model_6.pth'):
         (tmp_path / blocked).mkdir()
     config = saved(three_hooks(tmp_path, 'epoch'), tmp_path / 'config.py')
-    job = dict(WORLD_SIZE='2', MASTER_PORT=free_port())
-    command = ('python', ROOT / 'tools/train.py', config, '--launcher', 'pytorch')
-    # Without torchrun, which would kill a rank that hangs.
-    for process in [start(*command, RANK=rank, LOCAL_RANK=rank, **job) for rank in '01']:
-        assert f'error: Could not write {tmp_path}/swa_model_6.pth' in finish(process, False)
+    for output in on_two_ranks(ROOT / 'tools/train.py', config, succeeds=False):
+        assert f'error: Could not write {tmp_path}/swa_model_6.pth' in output
     assert (tmp_path / 'swa_model_5.pth').is_file() and (tmp_path / 'ema_model_6.pth').is_file()
 
 
@@ -97,16 +95,14 @@ def test_search_and_test_on_two_ranks_agree_with_one(swa, tmp_path):
     swa.train()
     config = saved(swa.config(), tmp_path / 'config.py')
     mmavg('search', config, swa.folder, '--out-dir', tmp_path / 'one')
-    torchrun = ('python', '-m', 'torch.distributed.run', '--nproc_per_node=2')
-    torchrun += ('--master_addr=127.0.0.1', f'--master_port={free_port()}')
-    output = run(
-        *torchrun, ROOT / 'tools/search.py', config, swa.folder, '--out-dir', tmp_path / 'two'
-    )
-    assert output.count('Winner:') == 1
+    search = ROOT / 'tools/search.py', config, swa.folder, '--out-dir', tmp_path / 'two'
+    assert [output.count('Winner:') for output in on_two_ranks(*search)] == [1, 0]
     one, two = (averaged(tmp_path / name / 'swa_search_best.pth') for name in ('one', 'two'))
-    assert_same(one['state_dict'], two['state_dict'])
+    # Their refreshes see other batches.
+    weights = ({k: v for k, v in f['state_dict'].items() if 'running' not in k} for f in (one, two))
+    assert_same(*weights)
 
     best = tmp_path / 'two/swa_search_best.pth'
     run(ROOT / 'tools/dist_test.sh', config, best, 2, '--work-dir', tmp_path / 'test')
-    score = one['meta']['mmavg']['metrics']['toy/mAP']
+    score = two['meta']['mmavg']['metrics']['toy/mAP']
     assert scores_in(tmp_path / 'test')['toy/mAP'] == pytest.approx(score)

@@ -220,22 +220,6 @@ def test_persistent_validation_workers_keep_their_random_streams(swa, tmp_path):
     assert plain == watched
 
 
-def test_the_docs_own_method_runs(swa):
-    page = (Path(mmavg.__file__).parents[1] / 'docs/architecture.md').read_text()
-    example = {}
-    exec(
-        page.partition('## Adding a method')[2].partition('```python\n')[2].partition('```')[0],
-        example,
-    )
-    states = swa.train(
-        hook=None, default_hooks__swa=example['default_hooks']['swa']
-    ).recorder.states
-    expected = reference.combine(
-        [states[4 * e] for e in range(1, 7)], [e / 21 for e in range(1, 7)]
-    )
-    assert_close(averaged(swa.file(6))['state_dict'], expected)
-
-
 @pytest.mark.parametrize(
     'method', [dict(type='Window', k=3), mmavg.Window(3)], ids=['config', 'object']
 )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support import ROOT, reference
-from support.commands import as_json, error_of, free_port, mmavg, printed, run, saved
+from support.commands import as_json, error_of, mmavg, printed, saved
+from support.forking import on_two_ranks
 from support.reference import assert_close
 from support.runs import NOISY, Case, averaged
 
@@ -49,7 +50,7 @@ def test_ddp_goes_on_from_a_checkpoint(swa, tmp_path, capsys):
     settings = dict(train_dataloader__dataset__size=32, hook=dict(max_keep_ckpts=1), **NOISY)
     mmavg('train', flexible(swa, tmp_path, epochs=2, train_dataloader__batch_size=8, **settings))
     config = flexible(swa, tmp_path, **settings)
-    run(ROOT / 'tools/dist_train.sh', config, 2, '--resume')
+    on_two_ranks(ROOT / 'tools/train.py', config, '--resume')
     assert_close(averaged(swa.file(6))['state_dict'], swa.expected(states_in(swa.folder)))
     assert_commands_work(swa, config, capsys)
     assert_checkpoints_average(swa, config, capsys)
@@ -66,7 +67,7 @@ def test_fsdp_writes_whole_files(swa, tmp_path, capsys, state_dict_cfg):
     hooks = [lawa.hook(prefix='lawa_'), dict(type='mmavg.AutoAverageHook', prefix='auto_')]
     settings = dict(strategy=strategy, custom_hooks=hooks, train_dataloader__dataset__size=32)
     config = flexible(swa, tmp_path, **settings)
-    output = run(ROOT / 'tools/dist_train.sh', config, 2)
+    output = ''.join(on_two_ranks(ROOT / 'tools/train.py', config))
     assert 'ERROR' not in output and 'BatchNorm refreshed' in output
     states = states_in(swa.folder)
     assert_close(averaged(swa.file(6))['state_dict'], swa.expected(states))
@@ -83,8 +84,5 @@ def test_fsdp_writes_whole_files(swa, tmp_path, capsys, state_dict_cfg):
 @NEEDS_CPU_SHARDING
 @pytest.mark.slow
 def test_shards_are_averaged_and_failures_shared_on_two_ranks(tmp_path):
-    launcher = ('-m', 'torch.distributed.run', '--nproc_per_node=2', '--master_addr=127.0.0.1')
-    output = run(
-        'python', *launcher, f'--master_port={free_port()}', '-m', 'support.two_ranks', tmp_path
-    )
+    output = ''.join(on_two_ranks(ROOT / 'tests/support/two_ranks.py', tmp_path))
     assert output.count('passed: ') == 2 * 6

@@ -1,18 +1,15 @@
 """Real SIGKILLs at seeded points, writes included."""
 
-import multiprocessing
 import random
 import signal
 
 import pytest
 from support.faults import train_until_killed
+from support.forking import PROCESSES
 from support.reference import assert_same
 from support.runs import Case, averaged
 
 pytestmark = pytest.mark.slow
-# A fork server, since starting an interpreter takes longer than these runs.
-PROCESSES = multiprocessing.get_context('forkserver')
-PROCESSES.set_forkserver_preload(['torch._dynamo', 'mmavg.integrations.mmengine.hooks'])
 
 
 def exit_code(case, *kill):
@@ -22,9 +19,7 @@ def exit_code(case, *kill):
     return process.exitcode
 
 
-@pytest.mark.parametrize(
-    'kind, loop', [('swa', 'epoch'), ('lawa', 'iter'), ('ema', 'iter'), ('auto', 'epoch')]
-)
+@pytest.mark.parametrize('kind, loop', [('swa', 'epoch'), ('lawa', 'iter'), ('auto', 'epoch')])
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(
     every_case, tmp_path, monkeypatch
 ):

@@ -10,7 +10,8 @@ from support.reference import assert_close
 from support.runs import Case, averaged, averaging_hook, interrupt, log_text
 from support.toy import At, Toy
 
-from mmavg import report
+from mmavg import Averager, report
+from mmavg.utils import ranks
 
 
 class Drifting(Toy):
@@ -97,3 +98,26 @@ def test_averages_go_to_the_cpu_where_the_gpu_is_full(gpu, tmp_path, free, where
     assert hook.n_averaged == 8 and not report(tmp_path).problems
     assert hook.averaged_model.state_dict()['module.large'].device.type == where
     assert ('the GPU has no room' in log_text(runner)) == (where == 'cpu')
+
+
+def test_ranks_talk_through_the_model_s_gpu_and_not_the_current_one(tmp_path, monkeypatch):
+    current, used = [None], set()
+
+    @contextmanager
+    def on(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def gather(values, *own):
+        used.add(current[-1])
+
+    monkeypatch.setattr(torch.cuda, 'device', on)
+    monkeypatch.setattr(ranks, '_gpus', [])
+    two = dict(is_initialized=lambda: True, get_world_size=lambda: 2, get_rank=lambda: 0)
+    collectives = dict(broadcast_object_list=gather, all_gather_object=gather)
+    with pretended_gpu(), mock.patch.multiple(torch.distributed, **two, **collectives):
+        averager = Averager(torch.nn.Linear(2, 1).to('cuda:0'), lambda _: {'loss': 1}, tmp_path)
+        averager.step()
+        averager.finish()
+    assert used == {torch.device('cuda:0')}

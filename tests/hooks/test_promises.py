@@ -36,7 +36,7 @@ def random_run(case, folder, hook, workers=0):
     return runner.recorder, (random.random(), np.random.rand(), torch.rand(()).item())
 
 
-@pytest.mark.parametrize('update_bn, workers', [(0, 0), (3, 0), (3, 1)])
+@pytest.mark.parametrize('update_bn, workers', [(3, 0), (3, 1)])
 def test_the_raw_run_is_bit_identical_to_one_without_the_hook(case, tmp_path, update_bn, workers):
     plain, plain_draws = random_run(case, tmp_path / 'plain', None, workers)
     watched, draws = random_run(case, case.folder, dict(update_bn=update_bn), workers)
@@ -47,9 +47,8 @@ def test_the_raw_run_is_bit_identical_to_one_without_the_hook(case, tmp_path, up
     assert all('toy/swa_mAP' in seen for seen in watched.metrics)
 
 
-@pytest.mark.parametrize('update_bn', [0, 2])
-def test_each_file_reproduces_its_logged_score(case, update_bn):
-    logged = logged_validations(case.train(hook=dict(update_bn=update_bn), epochs=3))
+def test_each_file_reproduces_its_logged_score_after_a_refresh(case):
+    logged = logged_validations(case.train(hook=dict(update_bn=2), epochs=3))
     last = logged[case.step(3)]
     assert last['toy/mAP'] != last['toy/swa_mAP']
     for path, score in (

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.reference import assert_close, assert_same
@@ -110,3 +112,14 @@ def test_the_refresh_sees_a_switched_pipeline_and_leaves_its_cache(case, built):
         saved = averaged(case.file(epoch))['state_dict']
         mean = (dataset.x.mean(0) + shift) @ saved['stem.weight'].T + saved['stem.bias']
         torch.testing.assert_close(saved[STATISTICS[0]], mean)
+
+
+def test_an_assigner_that_the_loss_tunes_is_untouched(swa):
+    class Tuning(Toy):
+        def predict(self, x):
+            self.bbox_assigner.threshold += self.training
+            return super().predict(x)
+
+    (model := Tuning()).bbox_assigner = SimpleNamespace(assign=None, threshold=0)
+    swa.train(model=model, hook=dict(update_bn=2))
+    assert model.bbox_assigner.threshold == 24

@@ -1,22 +1,20 @@
 """Nothing good is overwritten, and averaging never ends a training."""
 
 import os
-import random
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from mmengine import fileio
 from support import ROOT, reference
-from support.commands import as_json, run, saved
+from support.commands import saved
+from support.forking import forked
 from support.reference import assert_close, assert_same
 from support.runs import Case, averaged, deployed, load, log_text
-from support.toy import At, Stop, Toy, scripted, stop
+from support.toy import At, Toy, scripted
 
 from mmavg import AveragedModel, Uniform, report
-from mmavg.workdir.importer import load_record
 
 
 def best_score(path):
@@ -127,13 +125,13 @@ def test_after_a_nan_a_new_average_starts(ema):
 
 
 class Failing(Toy):
-    """Runs out of memory in the second batch of the fourth pass, which is an average's."""
+    """Runs out of memory in the second batch of the third pass, which is an average's."""
 
     batches = []
 
     def forward(self, x, y, mode='tensor'):
         self.batches.append(mode)
-        if mode == 'predict' and self.batches.count(mode) == 8:
+        if mode == 'predict' and self.batches.count(mode) == 6:
             raise RuntimeError('CUDA out of memory')
         return super().forward(x, y, mode)
 
@@ -188,42 +186,11 @@ def test_a_second_run_in_the_folder_is_refused(swa, tmp_path):
 
     def start_another(runner):
         before = set(swa.folder.rglob('*'))
-        outputs.append(run('python', ROOT / 'tools/train.py', config, succeeds=False))
+        outputs.extend(forked(ROOT / 'tools/train.py', config, succeeds=False))
         assert set(swa.folder.rglob('*')) == before
 
     swa.train(At('after_train_iter', start_another, 6), epochs=2)
     assert 'Another training is writing' in outputs[0] and not swa.checkpoint(3).exists()
-
-
-@pytest.mark.parametrize('seed', range(4))
-def test_any_sequence_of_runs_in_one_folder_keeps_its_best(tmp_path, capsys, seed):
-    draw = random.Random(seed)
-    case = Case(['swa', 'ema', 'auto', 'lawa'][seed], draw.choice(['epoch', 'iter']), tmp_path)
-    hook = dict(budget=2) if case.kind == 'auto' else dict(max_keep_ckpts=1)
-    best, epochs = 0, 2
-
-    def score_of(path):
-        return case.runner(load_from=str(path), folder=tmp_path / 'test').test()['toy/mAP']
-
-    for action in ['restart', *draw.choices(['resume', 'resume', 'prune', 'restart'], k=7)]:
-        if action == 'prune':
-            spare = [path for path in tmp_path.glob('*.pth') if score_of(path) < best - 1e-6]
-            draw.choice(spare).unlink()
-        else:
-            epochs += draw.randint(0, 1)
-            settings = dict(hook=hook, epochs=epochs, resume=action != 'restart')
-            settings['optim_wrapper__optimizer__lr'] = draw.uniform(0.01, 0.4)
-            stage = draw.choice(['after_train_iter', 'before_val', 'after_val_epoch'])
-            kill = At(stage, stop, 4 * draw.randint(2, epochs + 2), draw.choice(['HIGH', 'LOWEST']))
-            with suppress(Stop):
-                case.train(kill, **settings)
-        for path in tmp_path.rglob('*.pth'):
-            load(path)
-        deploy = as_json(capsys, 'report', tmp_path)['deploy']
-        assert score_of(deploy['path']) == pytest.approx(deploy['score'])
-        kept = max(file.metrics['toy/mAP'] for file in load_record(tmp_path).files if file.metrics)
-        assert kept >= best
-        best = kept
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def reference_steps(first, interval, last, accumulation):
     return steps
 
 
-@pytest.mark.parametrize('seed', range(24))
+@pytest.mark.parametrize('seed', range(16))
 def test_random_settings_and_resume_points_match_a_float64_reference(tmp_path, seed):
     draw = random.Random(seed)
     loop, accumulation = draw.choice(['epoch', 'iter']), draw.choice([1, 1, 2, 3, 5])

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FIXTURES, commands, reference
-from support.hosts import every_host, host_named
-from support.plain import STEPS, Killed, Net, loss_of, snapshot
+from support import FIXTURES, ROOT, reference
+from support.forking import on_two_ranks
+from support.hosts import every_host
+from support.plain import STEPS, Killed, loss_of, snapshot
 from support.reference import assert_close, assert_same
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -20,16 +21,6 @@ import mmavg
 from mmavg.checkpoint.reading import read_checkpoint
 
 pytestmark = every_host
-
-
-@pytest.fixture
-def host(request):
-    return host_named(request.param)
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    return lambda action: monkeypatch.setattr(Net, 'watch', action)
 
 
 def outline(best):
@@ -87,8 +78,8 @@ def test_files_give_their_logged_scores_and_every_command_names_the_best(
 def test_the_best_raw_weights_outlive_their_checkpoint(host, tmp_path, watch):
     passes = count()
 
-    def spoil(net):  # Every pass but the first.
-        if not net.training and next(passes):
+    def spoil(net):  # Every pass but the first raw one, which follows the average's.
+        if not net.training and next(passes) != 1:
             net.head.bias.data.fill_(30)
 
     watch(spoil)
@@ -102,7 +93,7 @@ def test_a_kill_anywhere_and_a_resume_end_with_the_same_best_file(host, tmp_path
     calls = []
     watch(calls.append)
     whole = host.train(tmp_path / 'whole')
-    # In the first average's pass, in the training, in a raw pass, and in the closing passes.
+    # In the first raw pass, in the training, in an average's pass, and in the very last one.
     for last_call in (STEPS + 1, 2 * STEPS + 6, 3 * STEPS + 4, len(calls) - 1):
         folder, seen = tmp_path / str(last_call), count()
 
@@ -156,7 +147,7 @@ def test_a_failure_in_the_extra_pass_ends_no_training(host, tmp_path, watch):
     whole, passes = host.train(tmp_path / 'whole', noisy=True), count(1)
 
     def fail(net):
-        if not net.training and next(passes) == 4:
+        if not net.training and next(passes) == 3:
             raise RuntimeError('CUDA out of memory')
 
     watch(fail)
@@ -219,9 +210,8 @@ def test_a_run_that_a_release_began_goes_on_as_it_would_have(host, tmp_path, req
 
 @pytest.fixture(scope='module')
 def launched(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp('ranks'), commands.free_port()
-    launch = f'python -m torch.distributed.run --nproc-per-node 2 --master-port {port}'.split()
-    commands.run(*launch, '--master-addr', '127.0.0.1', '-m', 'support.hosts_on_two_ranks', folder)
+    folder = tmp_path_factory.mktemp('ranks')
+    on_two_ranks(ROOT / 'tests/support/hosts_on_two_ranks.py', folder)
     return folder
 
 

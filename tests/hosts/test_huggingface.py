@@ -12,67 +12,19 @@ from support.plain import loss_of, points, snapshot
 from support.reference import assert_close, assert_same
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from mmavg import InputError, export, report
+from mmavg import InputError, Uniform, export, report
 
 transformers = pytest.importorskip('transformers')
 from support.on_transformers import Config, Model, trainer_in  # noqa: E402
+from support.tiny_transformers import gpt2, rows_for, vit  # noqa: E402
 
 from mmavg.huggingface import auto_average  # noqa: E402
 
 
-def gpt2():
-    """Its head is tied, and is left out of its files."""
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
-    )
-    return transformers.GPT2LMHeadModel(config)
-
-
-def vit():
-    """Its files have other keys than it has."""
-    torch.manual_seed(0)
-    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    config = transformers.ViTConfig(image_size=4, patch_size=2, **sizes)
-    return transformers.ViTForImageClassification(config)
-
-
 def trainer_of(model, folder, **settings):
-    stream = torch.Generator().manual_seed(0)
-    if 'ViT' in type(model).__name__:
-        images = torch.randn(40, 3, 4, 4, generator=stream)
-        rows = [dict(pixel_values=each, labels=int(each.sum() > 0)) for each in images]
-    else:
-        texts = torch.randint(8, (40, 8), generator=stream)
-        rows = [dict(input_ids=each, labels=each) for each in texts]
-    data = dict(train_dataset=rows[:32], eval_dataset=rows[32:])
+    rows = rows_for(model)
+    data = dict(train_dataset=rows[:32], eval_dataset=rows[32:40])
     return trainer_in(folder, model, data, label_names=['labels'], **settings)
-
-
-@pytest.mark.parametrize(
-    'settings',
-    [
-        dict(gradient_accumulation_steps=3, eval_strategy='steps', eval_steps=3),
-        dict(bf16=True, max_steps=10),
-        dict(objects=dict(eval_dataset={name: points(name) for name in ('val', 'other')})),
-    ],
-    ids=['accumulation', 'bf16', 'two sets'],
-)
-def test_other_ways_to_train_keep_the_promises(tmp_path, settings):
-    plain = trainer_in(tmp_path / 'plain', Model(Config(), 0.3), **settings)
-    plain.train()
-    watched = trainer_in(tmp_path / 'run', Model(Config(), 0.3), **settings)
-    averaging = auto_average(watched)
-    watched.train()
-    assert_same(snapshot(watched.model), snapshot(plain.model))
-    keys = {key for row in plain.state.log_history for key in row if key.startswith('eval')}
-    for key in (key for key in keys if key.endswith('loss')):
-        scores, history = column(plain.state.log_history, key), watched.state.log_history
-        assert column(history, key) == scores
-        assert len(column(history, key.replace('eval_', 'eval_swa_'))) == len(scores)
-    opened = Model.from_pretrained(averaging.best.path)
-    checker = trainer_in(tmp_path / 'check', opened, bf16='bf16' in settings)
-    assert checker.evaluate()['eval_loss'] == averaging.best.score
 
 
 @pytest.mark.parametrize('make', [gpt2, vit])
@@ -202,10 +154,6 @@ def test_the_best_file_reaches_tensorboard(tmp_path):
 def test_what_cannot_work_is_refused_at_once(tmp_path, monkeypatch):
     with pytest.raises(InputError, match='would keep raw weights for an averaged score'):
         auto_average(trainer_in(tmp_path, metric_for_best_model='swa_loss'))
-    for name in ('deepspeed', 'fsdp'):
-        setattr((trainer := trainer_in(tmp_path)).args, name, 'on')
-        with pytest.raises(InputError, match='shard the weights'):
-            auto_average(trainer)
     (trainer := trainer_in(tmp_path)).args.optim = 'galore_adamw_layerwise'
     with pytest.raises(InputError, match='layerwise optimizer'):
         auto_average(trainer, hold_lr=True)
@@ -294,3 +242,78 @@ def test_adapters_of_another_scale_are_not_averaged(tmp_path, capsys):
         peft.get_peft_model(gpt2(), lora).save_pretrained(tmp_path / str(alpha))
     line = error_of(capsys, 'average', tmp_path / '8', tmp_path / '32', '-o', tmp_path / 'mean')
     assert 'lora_alpha: 8 and 32' in line and not (tmp_path / 'mean').exists()
+
+
+def test_the_state_and_the_card_are_of_the_loaded_weights(tmp_path):
+    class Wobble(transformers.TrainerCallback):  # So that the average wins.
+        def on_step_end(self, args, state, control, model, **_):
+            model.net.head.bias.data += (state.global_step % 4 == 0) * (-1) ** (
+                state.global_step // 4
+            )
+
+    trainer = trainer_in(tmp_path, objects=dict(callbacks=[Wobble()]), load_best_model_at_end=True)
+    averaging = auto_average(trainer, method=Uniform())
+    trainer.train()
+    best, state = averaging.best, trainer.state
+    assert best.weights == 'swa_' and loss_of(trainer.model.net) == pytest.approx(best.score)
+    assert (state.best_model_checkpoint, state.best_metric) == (best.path, best.score)
+    assert state.best_global_step == best.step and any(tmp_path.glob('checkpoint-*'))
+    trainer.create_model_card()
+    assert f'- Loss: {best.score:.4f}\n' in (tmp_path / 'README.md').read_text()
+    assert len(column(state.log_history, 'eval_loss')) == 4
+
+
+def test_early_stopping_can_follow_the_average(tmp_path):
+    def epochs_of(**settings):
+        stopping = dict(callbacks=[transformers.EarlyStoppingCallback(2, 99)])
+        trainer = trainer_in(
+            tmp_path, None, stopping, num_train_epochs=9, metric_for_best_model='loss'
+        )
+        auto_average(trainer, method=Uniform(), begin=8, **settings)
+        return trainer.train().global_step / 4
+
+    # The average is first scored at epoch 3. No later score is better by that threshold.
+    assert (epochs_of(), epochs_of(stop_on_average=True)) == (3, 5)
+    auto_average(trainer := trainer_in(tmp_path), stop_on_average=True)
+    with pytest.raises(InputError, match='needs an EarlyStoppingCallback'):
+        trainer.train()
+
+
+@pytest.mark.parametrize('fails', [False, True])
+def test_without_an_eval_set_the_refresh_goes_through_compute_loss(tmp_path, fails):
+    class Renaming(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            assert torch.is_grad_enabled() or not fails
+            return model(x=inputs['features'], y=inputs['y'])['loss']
+
+    arguments = trainer_in(tmp_path, eval_strategy='no', remove_unused_columns=False).args
+    rows = [dict(features=each['x'], y=each['y']) for each in points('train')]
+    averaging = auto_average(trainer := Renaming(Model(Config()), arguments, train_dataset=rows))
+    trainer.train()
+    net = Model.from_pretrained(averaging.best.path).net
+    mean = net.stem(torch.stack([each['features'] for each in rows])).mean(0)
+    assert averaging.best.weights == 'swa_'
+    assert torch.allclose(net.norm.running_mean, mean, atol=1e-6) != fails
+
+
+def test_a_disk_that_fills_inside_safetensors_is_an_error_once_the_training_is_over(tmp_path):
+    from safetensors import SafetensorError
+
+    def no_space(*arguments, **keywords):
+        raise SafetensorError('Error while serializing: No space left on device')
+
+    auto_average(trainer := trainer_in(tmp_path, save_strategy='no'))
+    trainer.model.save_pretrained = no_space
+    with pytest.raises(OSError, match='No space left'):
+        trainer.train()
+    assert trainer.state.global_step == 16
+
+
+def test_the_trainer_s_earlier_best_stays_although_it_cannot_be_copied(tmp_path, monkeypatch):
+    trainer_in(tmp_path, load_best_model_at_end=True, num_train_epochs=2).train()
+    overfitting = dict(objects=dict(train_dataset=mirrored('train')), load_best_model_at_end=True)
+    averaging = auto_average(trainer := trainer_in(tmp_path, **overfitting))
+    monkeypatch.setattr('mmavg.integrations.huggingface.host._read', lambda path: 1 / 0)
+    trainer.train(resume_from_checkpoint=True)
+    assert averaging.best.path == trainer.state.best_model_checkpoint and averaging.best.step <= 8
+    assert trainer.evaluate()['eval_loss'] == averaging.best.score

@@ -1,22 +1,23 @@
 """What is particular to Lightning. test_contract.py has the promises."""
 
 import argparse
+import signal
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
-from support import commands, reference
-from support.commands import error_of, mmavg
+from support import commands
+from support.commands import printed
 from support.hosts import column
 from support.plain import STEPS, Killed, Net, batches, loss_of, snapshot
-from support.reference import assert_close, assert_same
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mmavg import InputError, report
 
 pl = pytest.importorskip('lightning.pytorch')
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint  # noqa: E402
-from support.on_lightning import Module, Steps, logged, trainer_in  # noqa: E402
+from support.on_lightning import Module, Scoring, Steps, logged, trainer_in  # noqa: E402
 
 from mmavg.lightning import AutoAverage  # noqa: E402
 
@@ -29,31 +30,6 @@ def fit(folder, *callbacks, module=None, splits=('val',), ckpt_path=None, **sett
     return trainer
 
 
-@pytest.mark.parametrize(
-    'settings',
-    [
-        dict(accumulate_grad_batches=3, val_check_interval=3),
-        dict(precision='bf16-mixed', num_sanity_val_steps=2, enable_progress_bar=True),
-        dict(max_steps=10, max_epochs=-1, reload_dataloaders_every_n_epochs=1),
-        dict(splits=('val', 'other')),
-    ],
-    ids=lambda settings: next(iter(settings)),
-)
-def test_other_ways_to_train_keep_the_promises(tmp_path, settings):
-    averaging = AutoAverage(refresh=lambda module: module.net(**next(iter(batches('train')))))
-    plain, watched = fit(tmp_path / 'plain', **settings), fit(tmp_path, averaging, **settings)
-    assert_same(snapshot(watched.model), snapshot(plain.model))
-    for key, value in plain.callback_metrics.items():
-        assert watched.callback_metrics[key] == value
-        assert column(logged(watched), key) == column(logged(plain), key)
-        assert len(column(logged(watched), f'swa_{key}')) == len(column(logged(plain), key))
-    opened = Module.load_from_checkpoint(averaging.best.path)
-    checker = trainer_in(tmp_path / 'check', precision=settings.get('precision', 32))
-    (scores,) = checker.validate(opened, batches('val'), verbose=False)
-    assert scores['val_loss'] == averaging.best.score and opened.hparams.dropout == 0.3
-    assert column(logged(watched), 'verdict/score') == [averaging.best.score]
-
-
 def test_the_other_package_takes_the_same_callback(tmp_path):
     package = pytest.importorskip('pytorch_lightning')
 
@@ -64,26 +40,6 @@ def test_the_other_package_takes_the_same_callback(tmp_path):
     averaging.load_best()
     assert loss_of(trainer.model.net) == pytest.approx(averaging.best.score)
     assert report(trainer.log_dir).deploy == averaging.best
-
-
-def test_torchmetrics_score_each_pass_alone(tmp_path):
-    from torchmetrics import MeanMetric
-
-    class Measured(Module):
-        def __init__(self):
-            super().__init__()
-            self.mean = MeanMetric()
-
-        def validation_step(self, batch, batch_idx):
-            self.mean.update(self.net(**batch))
-            self.log('val_error', self.mean, batch_size=8)
-            super().validation_step(batch, batch_idx)
-
-    rows = logged(fit(tmp_path, AutoAverage('val_error'), module=Measured()))
-    for prefix in ('', 'swa_'):
-        assert column(rows, f'{prefix}val_error') == pytest.approx(
-            column(rows, f'{prefix}val_loss')
-        )
 
 
 def test_the_key_is_that_of_the_checkpoints(tmp_path):
@@ -183,26 +139,13 @@ def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, monkeypatch
         fit(tmp_path, AutoAverage(), *others, **settings)
 
 
-@pytest.mark.parametrize('given', ['the folder', 'the files'])
-def test_a_run_without_mmavg_is_averaged_in_the_order_of_its_steps(tmp_path, given):
-    trainer = fit(tmp_path, ModelCheckpoint(save_top_k=-1, save_last=True), max_epochs=12)
-    folder = tmp_path / trainer.log_dir / 'checkpoints'
-    sources = [trainer.log_dir] if given == 'the folder' else sorted(folder.glob('epoch=*'))
-    mmavg('average', *sources, '--last', 2, '-o', tmp_path / 'mean.ckpt')
-    last = (folder / f'epoch={epoch}-step={STEPS * (epoch + 1)}.ckpt' for epoch in (10, 11))
-    states = [snapshot(Module.load_from_checkpoint(path)) for path in last]
-    opened = Module.load_from_checkpoint(tmp_path / 'mean.ckpt')
-    assert_close(snapshot(opened), reference.combine(states, [0.5, 0.5]))
-    assert opened.hparams.dropout == 0.3 and 'loops' not in torch.load(tmp_path / 'mean.ckpt')
-
-
 def test_hyperparameters_of_any_class_stop_no_run(tmp_path, capsys):
     module = Module()
     module.hparams['options'] = argparse.ArgumentError(None, 'of no allowed class').args, Net
     fit(tmp_path, averaging := AutoAverage(work_dir=tmp_path), module=module)
     averaging.load_best()
     assert report(tmp_path).deploy == averaging.best
-    assert '--trust-checkpoints' in error_of(capsys, 'export', tmp_path, '-o', tmp_path / 'a.ckpt')
+    assert '--trust-checkpoints' in printed(capsys, 'export', tmp_path, '-o', tmp_path / 'a.ckpt')
 
 
 def test_importing_mmavg_loads_no_trainer_and_a_missing_one_gets_one_line():
@@ -251,11 +194,11 @@ def test_the_best_checkpoint_from_before_mmavg_competes(tmp_path):
     def saver():
         return ModelCheckpoint(tmp_path, monitor='val_loss', save_last=True)
 
-    def spoil(trainer, module):
+    def spoil(trainer, module, *_):  # Before each step, so that the averages are spoilt too.
         module.net.head.bias.data += 9
 
     fit(tmp_path, first := saver(), max_epochs=2)
-    spoiler, averaging = pl.callbacks.LambdaCallback(on_validation_start=spoil), AutoAverage()
+    spoiler, averaging = pl.callbacks.LambdaCallback(on_train_batch_start=spoil), AutoAverage()
     fit(tmp_path, saver(), spoiler, averaging, ckpt_path=tmp_path / 'last.ckpt')
     assert averaging.best.score == pytest.approx(float(first.best_model_score))
     averaging.load_best(module := Module())
@@ -306,6 +249,11 @@ trainer:
         work_dir: {tmp_path}
         begin: 2
         interval: 3
+        load_best_at_end: true
+        callbacks:
+          - class_path: support.on_lightning.Scoring
+        monitor: val_heard
+        mode: min
         method:
           class_path: mmavg.Exponential
           init_args:
@@ -316,3 +264,111 @@ trainer:
     cli.trainer.fit(cli.model, batches('train'), batches('val'))
     info = torch.load(tmp_path / 'swa_model_8.ckpt')['meta']['mmavg']
     assert (info['method'], info['sampled']) == (dict(name='Exponential', momentum=0.1), [5, 8])
+    assert cli.trainer.validate(cli.model, batches('val'))[0]['val_heard'] == pytest.approx(
+        report(tmp_path).deploy.score
+    )
+    assert info['metrics'].keys() == {'val_heard', 'val_loss'}
+
+
+def test_a_sigterm_late_in_the_extra_pass_stops_the_fit(tmp_path, monkeypatch):
+    def send(net):
+        monkeypatch.setattr(Net, 'watch', send if net.training else None)
+        net.training or signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Net, 'watch', send)
+    trainer = trainer_in(tmp_path, averaging := AutoAverage())
+    with pytest.raises(SystemExit):
+        trainer.fit(Module(), batches('train'), batches('val'))
+    assert trainer.global_step == STEPS == averaging.best.step
+
+
+def test_ctrl_c_leaves_the_best_file_so_far(tmp_path, monkeypatch):
+    def press(trainer, *_):
+        if trainer.current_epoch == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(signal, 'signal', lambda *_: None)  # Lightning would ignore it for good.
+    with suppress(SystemExit):
+        fit(
+            tmp_path,
+            averaging := AutoAverage(),
+            pl.callbacks.LambdaCallback(on_train_batch_start=press),
+        )
+    averaging.load_best(module := Module())
+    assert loss_of(module.net) == pytest.approx(averaging.best.score)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('strategy', ['ddp_spawn', 'ddp_notebook'])
+def test_spawned_ranks_hand_the_best_file_back(tmp_path, strategy):
+    command = 'python', '-m', 'support.spawning', tmp_path, strategy
+    output, _ = commands.start(*command, MASTER_PORT=commands.free_port()).communicate(timeout=420)
+    score, loaded = map(float, output.split()[-2:])
+    assert (
+        score == pytest.approx(loaded) == report(tmp_path / 'lightning_logs/version_0').deploy.score
+    )
+
+
+def test_a_module_that_swaps_its_own_ema_in_gets_no_false_score(tmp_path):
+    class Swapping(Module):
+        def on_validation_start(self):
+            self.kept = snapshot(self.net)
+            self.net.load_state_dict(Net().state_dict())
+
+        def on_validation_end(self):
+            self.net.load_state_dict(self.kept)
+
+    trainer = fit(tmp_path, averaging := AutoAverage(), module=Swapping())
+    assert 'swa_val_loss' not in trainer.callback_metrics
+    opened = Module.load_from_checkpoint(averaging.best.path)
+    assert loss_of(opened.net) == pytest.approx(averaging.best.score)
+
+
+def test_a_hook_cannot_put_other_weights_into_the_file(tmp_path):
+    def edit(trainer, module, checkpoint):
+        checkpoint['state_dict'] = Module().state_dict()
+        checkpoint['optimizers'] = len(checkpoint['optimizer_states'])
+
+    fit(tmp_path, averaging := AutoAverage(), pl.callbacks.LambdaCallback(on_save_checkpoint=edit))
+    saved = torch.load(averaging.best.path)
+    assert saved['optimizers'] == 1 and not saved.keys() & {'optimizer_states', 'callbacks'}
+    opened = Module.load_from_checkpoint(averaging.best.path)
+    assert loss_of(opened.net) == pytest.approx(averaging.best.score)
+
+
+def test_logged_metrics_are_sent_to_the_cpu_no_more_often_than_without_mmavg(tmp_path, monkeypatch):
+    results, moves = type(trainer_in(tmp_path).validate_loop._results), []
+    monkeypatch.setattr(results, 'cpu', lambda self: moves.append(self))
+    fit(tmp_path)
+    without = len(moves)
+    fit(tmp_path, AutoAverage())
+    assert len(moves) == 2 * without > 0
+
+
+@pytest.mark.parametrize('is_manual', [False, True])
+def test_batchnorm_is_refreshed_from_the_training_loader(tmp_path, is_manual):
+    class Stepping(Module):
+        def training_step(self, batch):
+            self.log('train_loss', loss := self.net(**batch).mean(), on_epoch=True)
+            if is_manual:
+                self.optimizers().step(lambda: self.manual_backward(loss))
+            return loss
+
+    (module := Stepping()).automatic_optimization = not is_manual
+    trainer = fit(tmp_path, averaging := AutoAverage(), module=module, splits=())
+    net = Module.load_from_checkpoint(averaging.best.path).net
+    mean = net.stem(next(iter(batches('train', 32)))['x']).mean(0)
+    torch.testing.assert_close(net.norm.running_mean, mean)
+    assert trainer.global_step == 4 * STEPS == len(column(logged(trainer), 'train_loss_step'))
+
+
+def test_a_score_that_an_unlisted_callback_logs_gets_the_remedy(tmp_path, capsys):
+    fit(tmp_path, Scoring(), averaging := AutoAverage('val_heard', 'min'))
+    assert averaging.best.weights == 'raw' and 'callbacks=[...]' in capsys.readouterr().err
+
+
+def test_a_loader_that_cannot_start_anew_and_a_saver_that_would_listen_are_refused(tmp_path):
+    with pytest.raises(InputError, match='would use up its batches'):
+        trainer_in(tmp_path, AutoAverage()).fit(Module(), batches('train'), iter(batches('val')))
+    with pytest.raises(InputError, match='Leave it out'):
+        AutoAverage(callbacks=[ModelCheckpoint()])

@@ -2,12 +2,13 @@ import math
 
 import pytest
 from mmengine.config import Config
-from support import reference
+from support import FIXTURES, reference
 from support.reference import assert_close
 from support.runs import averaged, build, toy_config
 from support.toy import At, Stop, stop
 
 from mmavg import add_swa_phase, load_config
+from mmavg.integrations.mmengine.loading import reading_safely
 
 BASES = {
     'none': None,
@@ -64,7 +65,7 @@ def test_the_base_schedule_is_kept_and_cycles_follow(tmp_path, name):
     rates = extended.rates[12:]
     if name == 'one cycle':  # It gives every group the same rate.
         rates = [[groups[0] / 4, groups[-1]] for groups in rates]
-    assert_rates(rates, cyclic(0.1, 2))
+    assert_rates(rates, cyclic(0.1 / 8, 2))
     assert ['toy/swa_mAP' in seen for seen in extended.metrics] == [False, True, True]
     assert_averages_ends(tmp_path, extended.states, [4, 5])
 
@@ -97,7 +98,16 @@ def test_a_resume_before_or_within_the_phase_keeps_every_rate(tmp_path, policy, 
     assert_rates(resumed.rates, [groups[-1] for groups in whole.rates[iteration // 4 * 4 :]])
 
 
-@pytest.mark.parametrize('lr, peak', [(None, 0.05), (0.02, 0.01)])
+def test_a_phase_that_release_0_1_began_goes_on_at_the_optimizer_s_rate(tmp_path):
+    released = str(FIXTURES / 'format_1/first_defaults/cyclic_epoch_3.pth')
+    cfg = add_swa_phase(toy_config(tmp_path, epochs=2, resume=True, load_from=released), 3)
+    with reading_safely(), pytest.raises(Stop):
+        train(cfg, At('after_train_iter', stop, 18))
+    cfg.load_from = None  # Its own next checkpoint must hand that rate on.
+    assert [groups[0] for groups in train(cfg).rates] == pytest.approx(cyclic(0.1, 1))
+
+
+@pytest.mark.parametrize('lr, peak', [(None, 0.05 / 8), (0.02, 0.01)])
 def test_auto_scale_lr_scales_the_phase(tmp_path, lr, peak):
     cfg = base_config(tmp_path, auto_scale_lr=dict(enable=True, base_batch_size=8))
     assert_rates(train(add_swa_phase(cfg, 1, lr)).rates[12:], cyclic(peak, 1))
@@ -107,7 +117,7 @@ def test_load_from_runs_only_the_phase(tmp_path):
     train(base_config(tmp_path / 'zoo'))
     cfg = add_swa_phase(base_config(tmp_path), 2, load_from=str(tmp_path / 'zoo/epoch_3.pth'))
     recorder = train(cfg)
-    assert_rates(recorder.rates, cyclic(0.1, 2))
+    assert_rates(recorder.rates, cyclic(0.1 / 8, 2))
     assert recorder.states[1]['norm.num_batches_tracked'] == 13
     assert_averages_ends(tmp_path, recorder.states, [1, 2])
 
@@ -159,7 +169,7 @@ def test_the_phase_overrules_a_hook_that_sets_the_rate(tmp_path, priority):
 
     runner.model.register_forward_pre_hook(look)
     runner.train()
-    assert_rates(used[12:], cyclic(0.1, 2))
+    assert_rates(used[12:], cyclic(0.1 / 8, 2))
     assert logged == [groups[0] for groups in used]
 
 
@@ -172,5 +182,5 @@ def test_a_pure_python_config_with_an_open_scheduler_gets_a_phase(tmp_path):
     cfg = add_swa_phase(load_config(tmp_path / 'lazy.py'), 1)
     assert 'end=3' in cfg.pretty_text
     assert [groups[0] for groups in train(cfg).rates[8:]] == pytest.approx(
-        [0.025] * 4 + cyclic(0.1, 1)
+        [0.025] * 4 + cyclic(0.1 / 8, 1)
     )

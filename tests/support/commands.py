@@ -11,6 +11,10 @@ from pathlib import Path
 from mmavg.cli import main
 from support import ROOT
 
+ON_THE_CPU = dict(
+    OMP_NUM_THREADS='1', CUDA_VISIBLE_DEVICES='', GLOO_SOCKET_IFNAME='lo', MASTER_ADDR='127.0.0.1'
+)
+
 
 def mmavg(*arguments):
     assert main(list(map(str, arguments))) == 0
@@ -58,11 +62,9 @@ def start(*command, **variables):
         **os.environ,
         'PATH': f'{Path(sys.executable).parent}{os.pathsep}{os.environ["PATH"]}',
         'PYTHONPATH': os.pathsep.join(map(str, paths)),
-        'OMP_NUM_THREADS': '1',
-        'CUDA_VISIBLE_DEVICES': '',
-        'GLOO_SOCKET_IFNAME': 'lo',
-        'MASTER_ADDR': '127.0.0.1',
+        **ON_THE_CPU,
         'PORT': free_port(),
+        'PYTHONFAULTHANDLER': '1',  # A crash in native code would leave no stack.
         **variables,
     }
     return subprocess.Popen(
@@ -81,7 +83,11 @@ def finish(process, succeeds=True):
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGTERM)
         raise
-    assert (process.returncode == 0) == succeeds, output[-4000:]
+    return checked(output, process.returncode, succeeds)
+
+
+def checked(output, status, succeeds):
+    assert status is not None and (status == 0) == succeeds, output[-20000:]
     assert 'Still running at the exit' not in output, output[-1000:]
     return output
 

@@ -65,11 +65,21 @@ def _shrink_model(model):
     if model.backbone.type == 'ResNet':
         model.backbone.update(base_channels=8, stem_channels=8)
         model.neck.in_channels = [channels // 8 for channels in model.neck.in_channels]
+        _narrow(model)
     small = dict(num_classes=3, score_thr=1e-9, conf_thr=-1, max_per_img=10, num=16, nms_pre=50)
     for part in _nested(model):
         part.update({key: value for key, value in small.items() if key in part})
         if part.get('type') == 'BatchSyncRandomResize':
             part.update(random_size_range=(64, 128), interval=1)
+
+
+def _narrow(model):
+    for part in _nested([value for key, value in model.items() if key != 'backbone']):
+        if model.neck.type == 'FPN':  # A transformer's width is set in many more places.
+            wide = [
+                key for key, value in part.items() if 'channels' in key and value in (256, 1024)
+            ]
+            part.update(dict.fromkeys(wide, 32))
 
 
 def _shrink_images(loader):

@@ -1,16 +1,26 @@
 """The fixtures that need MMEngine."""
 
+from functools import lru_cache
+
 import pytest
+from mmengine.config import utils
+from mmengine.visualization import Visualizer
 
 from support import detectors
 from support.runs import Case, independent_runners
 
+# For each `mmdet::` name, MMEngine reads a hundred YAML files again.
+utils._get_cfg_metainfo = lru_cache(utils._get_cfg_metainfo)
+# Each runner would build a figure of its own. A visualizer clears it before it draws.
+_FIGURE = Visualizer._initialize_fig(None, dict(frameon=False))
+Visualizer._initialize_fig = lambda *_: _FIGURE
+
 
 @pytest.fixture(autouse=True)
-def independent(request, monkeypatch):
-    if not request.node.get_closest_marker('slow'):  # Laying a config out takes longer than a run.
-        formatter = 'mmengine.config.config.FormatCode'  # OneDL's fork has none.
-        monkeypatch.setattr(formatter, lambda text, **_: (text, False), raising=False)
+def independent(monkeypatch):
+    # Laying a config out takes longer than a run. OneDL's fork has no such function.
+    formatter = 'mmengine.config.config.FormatCode'
+    monkeypatch.setattr(formatter, lambda text, **_: (text, False), raising=False)
     with independent_runners():
         yield
 

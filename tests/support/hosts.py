@@ -37,6 +37,7 @@ class PlainLoop:
         if resume and saved.is_file():
             done, weights, state = torch.load(saved, weights_only=True)
             averaging.load_state_dict(state)
+            del state
             net.load_state_dict(weights)
         for epoch in range(done, epochs):
             train_an_epoch(model, optimizer, averaging.step if averaged else dict, noisy)
@@ -71,7 +72,8 @@ INSTALLED = [name for name, (library, *_) in _HOMES.items() if find_spec(library
 
 def host_named(name):
     library, module, kind = _HOMES[name]
-    pytest.importorskip(library)
+    if name not in INSTALLED:  # One that is there and cannot be imported must fail.
+        pytest.skip(f'needs {library}')
     return getattr(import_module(module), kind)()
 
 

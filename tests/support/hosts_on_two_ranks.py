@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -12,6 +14,8 @@ from support.hosts import INSTALLED, host_named
 
 
 def main():
+    if find_spec('deepspeed'):  # Imported later by Accelerate, it would keep the group for good.
+        import_module('deepspeed')
     dist.init_process_group('gloo')
     for name in INSTALLED:
         folder, host, context = Path(sys.argv[1], name), host_named(name), nullcontext

@@ -25,7 +25,9 @@ class Steps:
         return self.net(**batch).mean()
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
-        self.log('val_loss', self.net(**batch).mean(), batch_size=len(batch['x']), sync_dist=True)
+        errors = self.net(**batch)
+        self.log('val_loss', errors.mean(), batch_size=len(errors), sync_dist=True)
+        return errors
 
     def configure_optimizers(self):
         return sgd(self)
@@ -33,6 +35,19 @@ class Steps:
 
 class Module(Steps, pl.LightningModule):
     pass
+
+
+class Scoring(pl.Callback):
+    """Computes a score from all batches, as one for COCO's AP does."""
+
+    def on_validation_epoch_start(self, trainer, module):
+        self.errors = []
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx, dataloader_idx=0):
+        self.errors += outputs.tolist()
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log('val_heard', max(self.errors))
 
 
 def trainer_in(folder, *callbacks, package=pl, **settings):

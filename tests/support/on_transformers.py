@@ -21,6 +21,9 @@ class Model(PreTrainedModel):
         self.net = Net(dropout)
         self.post_init()
 
+    def get_input_embeddings(self):
+        return None
+
     def _init_weights(self, module):
         pass
 
@@ -28,9 +31,9 @@ class Model(PreTrainedModel):
         return {'loss': self.net(x, y).mean()}
 
 
-def trainer_in(folder, model=None, objects=(), **settings):
+def settings_of():
     size = 4 if dist.is_initialized() else 8
-    defaults = dict(
+    return dict(
         num_train_epochs=4,
         per_device_train_batch_size=size,
         per_device_eval_batch_size=size,
@@ -47,8 +50,11 @@ def trainer_in(folder, model=None, objects=(), **settings):
         report_to='none',
         disable_tqdm=True,
     )
+
+
+def trainer_in(folder, model=None, objects=(), **settings):
     data = dict(train_dataset=points('train'), eval_dataset=points('val'))
-    arguments = TrainingArguments(str(folder), **{**defaults, **settings})
+    arguments = TrainingArguments(str(folder), **{**settings_of(), **settings})
     return Trainer(model or Model(Config()), arguments, **{**data, **dict(objects)})
 
 

@@ -46,7 +46,8 @@ def batches(split, batch_size=8, **arguments):
 
 @torch.no_grad()
 def loss_of(net, split='val'):
-    return net.eval()(**next(iter(batches(split)))).mean().item()
+    net.eval()
+    return net(**next(iter(batches(split)))).mean().item()
 
 
 def snapshot(model):
@@ -72,4 +73,7 @@ def train_an_epoch(model, optimizer, after_step, shuffle=False):
 
 
 def averager(model, folder, split='val', **settings):
-    return mmavg.Averager(model, lambda net: {'loss': loss_of(net, split)}, folder, **settings)
+    def evaluate(net):
+        return {'loss': loss_of(net, split), 'plot': lambda: 'No other rank can be sent this.'}
+
+    return mmavg.Averager(model, evaluate, folder, **settings)

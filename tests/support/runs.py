@@ -14,6 +14,7 @@ from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
 
 from mmavg.checkpoint.reading import read_checkpoint
 from support import reference
@@ -32,11 +33,12 @@ def ticking_clock():
 def independent_runners():
     """MMEngine names a run, and its process-wide logger and message hub, by the second."""
     loggers = set(MMLogger._instance_dict)
-    with mock.patch.multiple(
-        'mmengine.runner.runner', time=ticking_clock(), collect_env=dict
+    with mock.patch.multiple(  # get_git_hash starts git for each checkpoint.
+        'mmengine.runner.runner', time=ticking_clock(), collect_env=dict, get_git_hash=str
     ), mock.patch.multiple('mmengine._strategy.base', time=ticking_clock(), collect_env=dict):
         yield
     DefaultScope._instance_dict.clear()
+    Visualizer._instance_dict.clear()  # Hooks take the newest, and MMDetection's all have one name.
     for name in set(MMLogger._instance_dict) - loggers:
         for handler in MMLogger._instance_dict.pop(name).handlers:
             handler.close()

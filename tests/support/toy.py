@@ -78,7 +78,7 @@ class Fit(BaseMetric):
 
 def scripted(raw, average):
     """An evaluator with these scores at each validation, for a run with one average."""
-    return dict(type='Fit', script=[entry for pair in zip(raw, average) for entry in pair])
+    return dict(type='Fit', script=[entry for pair in zip(average, raw) for entry in pair])
 
 
 def snapshot(model):

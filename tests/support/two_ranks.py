@@ -97,7 +97,7 @@ class FailingOnRankOne(Toy):
 
     def forward(self, x, y, mode='tensor'):
         FailingOnRankOne.passes += mode == 'predict'
-        if mode == 'predict' and self.passes == 2 and dist.get_rank() == 1:
+        if mode == 'predict' and self.passes == 1 and dist.get_rank() == 1:
             raise RuntimeError('CUDA out of memory')
         return super().forward(x, y, mode)
 
@@ -114,7 +114,7 @@ def a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all(folder):
         calls = itertools.count()
 
         def before_val(self, runner):
-            if next(self.calls) == 1 and dist.get_rank() == 1:
+            if next(self.calls) == 0 and dist.get_rank() == 1:
                 raise RuntimeError('no gallery')
 
     class FailingRefresh(Toy):

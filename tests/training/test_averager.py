@@ -1,14 +1,20 @@
 """What is particular to the plain loop. tests/hosts has the promises."""
 
-import re
+import cProfile
+from contextlib import closing, nullcontext
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from support import ROOT, commands, reference
+from support import commands, reference
 from support.plain import STEPS, Net, averager, batches, loss_of, sgd, snapshot, train_an_epoch
 from support.reference import assert_close, assert_same
 
 import mmavg
+from mmavg.averaging.randomness import private_random_streams
 
 
 def train(net, averaging, epochs=2):
@@ -35,7 +41,7 @@ def test_the_loop_of_the_manual(tmp_path):
         averaging.load_best()
     train(net, averaging)
     net.train().norm.eval()
-    assert averaging.validate().keys() == {'loss', 'swa_loss'}
+    assert averaging.validate().keys() == {'loss', 'swa_loss', 'plot'}
     assert net.training and not net.norm.training
     best = averaging.finish()
     averaging.load_best()
@@ -222,13 +228,146 @@ def test_a_best_file_whose_record_is_lost_is_still_the_one_to_beat(tmp_path):
     assert second.finish() == best == mmavg.report(tmp_path).deploy
 
 
-def test_the_new_trainer_of_the_architecture_page(tmp_path, monkeypatch):
-    page = (ROOT / 'docs/architecture.md').read_text(encoding='utf-8').partition('a method\n')[0]
+def test_generators_that_the_loaders_share_are_put_back(tmp_path):
+    def last_weights(averaged):
+        stream, own = torch.Generator().manual_seed(0), np.random.default_rng(0)
+        train_data, val_data = (
+            batches(s, shuffle=True, generator=stream) for s in ('train', 'val')
+        )
+
+        def evaluate(model):
+            return {'loss': sum(model(**batch).mean().item() + own.random() for batch in val_data)}
+
+        optimizer = sgd(net := Net())
+        averaging = mmavg.Averager(net, evaluate, tmp_path, generators=[val_data, own])
+        for _ in range(3):
+            for batch in train_data:
+                optimizer.zero_grad()
+                (net.train()(**batch).mean() * own.random()).backward()
+                optimizer.step()
+                averaging.step()
+            averaging.validate() if averaged else evaluate(net.eval())
+        averaging.close()
+        return snapshot(net)
+
+    assert_same(last_weights(True), last_weights(False))
+
+
+def test_a_validation_inside_autocast_scores_each_set_of_weights(tmp_path):
+    def scores(context):
+        evaluate = torch.autocast('cpu')(lambda model: {'loss': loss_of(model)})
+        averaging = mmavg.Averager(net := Net(), evaluate, tmp_path, method=mmavg.Uniform())
+        train_an_epoch(net, sgd(net), averaging.step)
+        with context, closing(averaging):
+            loss_of(net)
+            return averaging.validate()
+
+    inside = scores(torch.autocast('cpu'))
+    assert inside == scores(nullcontext()) and inside['loss'] != inside['swa_loss']
+
+
+@pytest.mark.parametrize('puts_back', [True, False])
+def test_an_evaluation_that_swaps_in_weights_of_its_own_gives_no_file_its_score(
+    tmp_path, puts_back
+):
+    def evaluate(model):
+        own = snapshot(model)
+        model.load_state_dict(Net().state_dict())
+        loss = loss_of(model)
+        if puts_back:
+            model.load_state_dict(own)
+        return {'loss': loss}
+
+    train(net := Net(), averaging := mmavg.Averager(net, evaluate, tmp_path))
+    best = averaging.finish()
+    net.load_state_dict(weights_in(best.path))
+    assert best.score == (None if puts_back else loss_of(net))
+    assert 'no file gets its score' in mmavg.report(tmp_path).problems[0]
+
+
+def test_a_model_that_constrains_its_weights_in_its_forward_is_scored(tmp_path, monkeypatch):
+    monkeypatch.setattr(Net, 'watch', lambda net: net.head.weight.data.renorm_(2, 0, 0.1))
+    train(net := Net(), averaging := averager(net, tmp_path))
+    assert averaging.finish().score and not mmavg.report(tmp_path).problems
+
+
+class Late(Net):
+    """Its last layer first runs at a later call."""
+
+    def __init__(self, first_call):
+        super().__init__()
+        self.late, self.calls, self.first_call = torch.nn.LazyLinear(1), 0, first_call
+
+    def forward(self, x, y):
+        self.calls += 1
+        return super().forward(x, y - self.late(x) if self.calls >= self.first_call else y)
+
+
+@pytest.mark.parametrize('first_call', [3, STEPS + 1, 99], ids=['training', 'validation', 'never'])
+@pytest.mark.parametrize('method', [None, mmavg.Window(3)])
+def test_a_lazy_layer_is_followed_once_it_exists(tmp_path, first_call, method):
+    def states_of(averaged):
+        torch.manual_seed(0)
+        optimizer, states = sgd(net := Late(first_call)), []
+        averaging = averager(net, tmp_path, method=method)
+
+        def after_step():
+            states.append(net.late.weight.detach().clone() if net.calls >= first_call else None)
+            averaged and averaging.step()
+
+        for _ in range(3):
+            train_an_epoch(net, optimizer, after_step)
+            averaging.validate() if averaged else loss_of(net)
+        averaged and averaging.finish()
+        return [*states, torch.rand(())], snapshot(net.head)
+
+    (states, head), (plain, plain_head) = states_of(True), states_of(False)
+    assert_same(head, plain_head)
+    assert states[-1] == plain[-1] and not mmavg.report(tmp_path).problems
+    if first_call < 99:
+        first = next(each for each in states if each is not None)
+        samples = [{'late.weight': first if each is None else each} for each in states[:-1]]
+        shares = reference.window(12, 3) if method else reference.power(12, 0.05)
+        saved = weights_in(tmp_path / 'swa_model_12.pth')['late.weight']
+        assert_close({'late.weight': saved}, reference.combine(samples, shares))
+
+
+def test_a_relative_work_dir_stays_where_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
-    exec('\n'.join(re.findall(r'```python\n(.*?)```', page, re.S)), names := {})
-    averaging, trainer = names['averaging'].averager, names['trainer']
-    raw = trainer.evaluate()['val_loss']
+    train(net := Net(), averaging := averager(net, 'run'))
+    (tmp_path / 'elsewhere').mkdir()
+    monkeypatch.chdir('elsewhere')
+    train(net, averaging)
+    averaging.finish()
     averaging.load_best()
-    assert averaging.best.path == 'run/swa_best.pt'
-    assert trainer.evaluate()['val_loss'] == averaging.best.score < raw
+    assert loss_of(net) == averaging.best.score and not any(Path().iterdir())
+
+
+def test_a_stopped_loop_has_its_best_file_so_far(tmp_path):
+    train(net := Net(), averaging := averager(net, tmp_path))
+    averaging.load_best()
+    assert loss_of(net) == averaging.best.score == mmavg.report(tmp_path).deploy.score
+
+
+def test_a_late_validation_does_no_more_work_than_an_early_one(tmp_path):
+    scores, calls = count(1), []
+    averaging = mmavg.Averager(Net(), lambda _: {'accuracy': next(scores)}, tmp_path)
+    for validation in range(1, 61):
+        averaging.step()
+        profile = cProfile.Profile()
+        profile.runcall(averaging.validate) if validation % 10 == 0 else averaging.validate()
+        calls += [sum(each.callcount for each in profile.getstats())] * (validation % 10 == 0)
+    assert calls[-1] < 1.02 * calls[0]
+
+
+def test_the_generator_of_any_kind_of_device_is_put_back(monkeypatch):
+    states = {}
+    backend = SimpleNamespace(
+        get_rng_state=states.get, set_rng_state=lambda s, d: states.update({d: s})
+    )
+    monkeypatch.setattr(torch, 'meta', backend, raising=False)
+    device = torch.device('meta')
+    states[device] = 'before'
+    with private_random_streams(Net().to(device)):
+        states[device] = 'after'
+    assert states == {device: 'before'}

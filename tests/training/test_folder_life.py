@@ -22,6 +22,7 @@ from support.plain import Killed
 import mmavg
 from mmavg.commands.search import candidates_of
 from mmavg.commands.searching import SearchSettings, run_search
+from mmavg.training.scoring import ScoringHost
 from mmavg.workdir import rows
 from mmavg.workdir.validation_id import ValidationSetup
 
@@ -39,7 +40,7 @@ def accuracy_of(path, data):
     return accuracy(torch.load(path, weights_only=True)['state_dict']['weight'], data)
 
 
-class Trainer(mmavg.Host):
+class Trainer(ScoringHost):
     """A host that knows what it validates on. A search can score with it too."""
 
     def __init__(self, data):
@@ -55,13 +56,6 @@ class Trainer(mmavg.Host):
 
     def conditions(self, is_refreshed):
         return ''
-
-    def why_not_test(self):
-        return 'there is no test split'
-
-    def score(self, weights):
-        weights.copy_to(self.model)
-        return self.measure(self.model)
 
     def train(self, folder, is_plain, resumed, epochs, keeps_all, seed, secured):
         """As a plain loop, or as a trainer whose checkpoints compete. It saves before it validates.

@@ -56,6 +56,14 @@ def test_after_a_decay_the_advice_fits_the_figures(swa, average, words):
     assert words in advice and 'decayed to 1.0%' in advice and '--resume' not in advice
 
 
+def test_an_swa_phase_is_not_taken_for_a_decay_to_do_without(swa, tmp_path):
+    cfg = swa.config(
+        hook=None, epochs=1, val_evaluator__script=[0.9] * 9, train_dataloader__dataset__size=128
+    )
+    mmavg('train', saved(cfg, tmp_path / 'config.py'), '--hold-lr', '--swa', 2)
+    assert report(swa.folder).advice.endswith('which left nothing to average.')
+
+
 def test_a_half_decayed_rate_is_not_resumed(swa):
     advice = advice_after(
         swa, RISING, RISING, param_scheduler=dict(type='StepLR', step_size=3, gamma=0.5)

@@ -174,7 +174,7 @@ def test_a_format_1_work_dir_reports_searches_and_resumes(tmp_path, capsys, has_
     hooks = [case.hook(), Case('ema', 'epoch', None).hook(prefix='ema_')]
     config = saved(toy_config(case.folder, custom_hooks=hooks), tmp_path / 'config.py')
     assert f'Use {deploy["path"]}: ' in printed(
-        capsys, 'search', config, case.folder, '--budget', 4
+        capsys, 'search', config, case.folder, '--budget', 3
     )
     assert as_json(capsys, 'report', case.folder)['status'] == 'finished'
     # The fixture's own winner is set aside on a CPU that rounds its score down.

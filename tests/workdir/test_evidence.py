@@ -146,14 +146,15 @@ def test_a_second_soup_on_other_data_is_its_folder_s_best_file(tmp_path):
         run.train(epochs=int(run.folder.name))
     for seed in (1, 0, 5):
         cfg = toy_config(tmp_path, val_dataloader=loader(seed=seed))
-        result = search(cfg, *(run.folder for run in runs), out_dir=tmp_path / 'soup')
+        # So small a budget tries no refresh, whose lead could be within the noise.
+        result = search(cfg, *(run.folder for run in runs), out_dir=tmp_path / 'soup', budget=3)
         exported = export(tmp_path / 'soup', tmp_path / f'{seed}.pth')
         assert exported.source == str(tmp_path / 'soup/swa_search_best.pth') == result.deploy.path
         assert exported.score == result.winner['val']['toy/mAP']
 
 
 def test_minus_one_is_no_score(swa):
-    rows = [{'bbox_mAP': -1, 'bbox_mAP_50': score} for score in (1, 2, 9, 3)]
+    rows = [{'bbox_mAP': -1, 'bbox_mAP_50': score} for score in (2, 1, 3, 9)]
     runner = swa.train(epochs=2, val_evaluator__script=rows)
     assert deployed(runner) == swa.checkpoint(2) and report(swa.folder).key == 'toy/bbox_mAP_50'
     assert 'toy/bbox_mAP is -1 or NaN' in log_text(runner)

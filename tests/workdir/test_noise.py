@@ -57,3 +57,21 @@ def test_a_lucky_average_is_written_but_not_named(swa):
     runner = swa.train(epochs=4, val_evaluator=scripted(raw, average))
     assert deployed(runner) == swa.checkpoint(4) and swa.best.is_file()
     assert 'averaging gave no measurable gain' in log_text(runner).splitlines()[-1]
+    assert f'{swa.best} leads by 0.01000, which is within the noise' in log_text(runner)
+
+
+# The ends of real runs, in which the average gained 7 to 9 AP on the test split.
+@pytest.mark.parametrize(
+    'raw, average',
+    [
+        pytest.param(
+            [0.016, 0.093, 0.204, 0.261, 0.234], [0.25, 0.278, 0.31, 0.224, 0.37], id='swings'
+        ),
+        pytest.param(
+            [0.391, 0.558, 0.776, 0.777, 0.811], [0.606, 0.634, 0.77, 0.885, 0.887], id='progress'
+        ),
+    ],
+)
+def test_a_large_lead_is_named_however_the_scores_moved_before(swa, raw, average):
+    runner = swa.train(epochs=len(raw), val_evaluator=scripted(raw, average))
+    assert deployed(runner) == swa.best and 'within the noise' not in log_text(runner)

@@ -1,14 +1,17 @@
-"""Makes each process that a test starts name the gloo threads that it has left running.
-
-Such a thread aborts the process only now and then. This way, a test fails every time.
-"""
+"""For each process that a test starts."""
 
 import atexit
+import gc
 from pathlib import Path
+
+# Searching the libraries for garbage takes a third of a short process's time.
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)
 
 
 @atexit.register
 def name_gloo_threads():
+    """One that is left running aborts the process only now and then. This fails every time."""
     for path in Path('/proc/self/task').glob('*/comm'):
         try:
             if 'gloo' in (name := path.read_text().strip()):
