@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""ValidationSetup mmavg's time and memory, beside other libraries. docs/speed.md has the method."""
+"""Measure mmavg's time and memory, beside other libraries. docs/speed.md has the method."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import commands, growth, hosts, update, validation
+from benchmarks import commands, growth, hosts, merging, sharded, update, validation
 
 PARTS = {
     'update': update.measure,
@@ -25,7 +25,8 @@ PARTS = {
     'compare': commands.measure_compare,
     'lightning': hosts.measure_lightning,
     'lora': hosts.measure_lora,
-    'shards': hosts.measure_shards,
+    'shards': merging.measure,
+    'ranks': sharded.measure,
 }
 
 

@@ -44,7 +44,7 @@ model = dict(
 )
 
 train_cfg = dict(max_epochs=10, val_interval=2)
-optim_wrapper = dict(optimizer=dict(lr=0.004))  # Tuned for this decay and length.
+optim_wrapper = dict(optimizer=dict(lr=0.004))  # Near the best for 10 epochs.
 param_scheduler = [
     _base_.param_scheduler[0],
     dict(type='MultiStepLR', milestones=[7, 9], gamma=0.1),

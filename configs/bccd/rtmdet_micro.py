@@ -80,7 +80,7 @@ val_cfg = dict(type='ValLoop')
 test_cfg = dict(type='TestLoop')
 optim_wrapper = dict(
     type='OptimWrapper',
-    optimizer=dict(type='AdamW', lr=0.128, weight_decay=0.05),  # Tuned for this decay and length.
+    optimizer=dict(type='AdamW', lr=0.128, weight_decay=0.05),  # Near the best for 20 epochs.
     paramwise_cfg=dict(norm_decay_mult=0, bias_decay_mult=0, bypass_duplicate=True),
 )
 # The cosine has no `end`, so it follows train_cfg.max_epochs.

@@ -5,6 +5,6 @@ train_cfg = dict(max_epochs=36)
 param_scheduler = [
     _base_.param_scheduler[0],
     dict(_base_.param_scheduler[1], end=24, milestones=[16, 22]),
-    dict(type='mmavg.CyclicSWALR', begin=24, convert_to_iter_based=True),
+    dict(type='mmavg.CyclicSWALR', lr=0.01, begin=24, convert_to_iter_based=True),
 ]
 default_hooks = dict(swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook'))

@@ -3,6 +3,6 @@ _base_ = 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'
 train_cfg = dict(max_epochs=24)
 param_scheduler = [
     *_base_.param_scheduler,
-    dict(type='mmavg.CyclicSWALR', begin=12, convert_to_iter_based=True),
+    dict(type='mmavg.CyclicSWALR', lr=0.01, begin=12, convert_to_iter_based=True),
 ]
 default_hooks = dict(swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook'))

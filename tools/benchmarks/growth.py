@@ -1,4 +1,8 @@
-"""Memory and time as the model, the window and the number of checkpoints grow."""
+"""Memory and time as the model, the window and the number of checkpoints grow.
+
+Memory is resident size in a fresh process, above the same run without the hook. The checkpoints
+hold twice their size in optimizer state, and come from the page cache.
+"""
 
 from __future__ import annotations
 

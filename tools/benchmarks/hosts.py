@@ -1,19 +1,19 @@
-"""What averaging costs in Lightning and in the Hugging Face Trainer."""
+"""What averaging costs in Lightning and in the Hugging Face Trainer.
+
+Lightning's peer works alike at every step, so it is timed over 500 and scaled up to 10,000.
+"""
 
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections import defaultdict
-from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any, Callable
 
 import torch
 
-import mmavg
 from benchmarks.growth import Meter, in_a_new_process
 from mmavg.utils.text import format_table
 
@@ -127,27 +127,3 @@ def measure_lora(device: str) -> str:
         f'A LoRA fine-tune holds {held / 1e6:.0f} MB more: {held / adapter:.2f} copies of its '
         f'adapter of {adapter / 1e6:.0f} MB, beside a base model of {base / 1e6:.0f} MB.'
     )
-
-
-def _peak_of_average(folder: Path, count: int) -> int:
-    average = mmavg.average  # Imported here, so that it counts as the interpreter.
-    meter = Meter('cpu')
-    average(folder, last=count, out=folder / f'mean of {count}')
-    return meter.peak()
-
-
-def measure_shards(device: str) -> str:
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(_LANGUAGE_MODEL)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with TemporaryDirectory() as name:
-        folder, size = Path(name), 4 * model.num_parameters()
-        model.save_pretrained(first := folder / 'checkpoint-1', max_shard_size='50MB')
-        for step in range(2, 33):
-            (folder / f'checkpoint-{step}').mkdir()
-            for path in first.iterdir():
-                os.link(path, folder / f'checkpoint-{step}' / path.name)
-        peaks = {n: in_a_new_process(_peak_of_average, folder, n) for n in (2, 8, 32)}
-    rows = [(count, f'{peak / size:.2f}') for count, peak in peaks.items()]
-    return format_table(['Sharded folders', 'Peak memory of average, in models'], rows)

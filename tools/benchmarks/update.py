@@ -1,4 +1,10 @@
-"""One EMA update with buffers averaged, as the Runner calls it, in every library."""
+"""One EMA update with buffers averaged, as the Runner calls it, in every library.
+
+Each peer is in its batched mode. All run in one process, in shuffled order, each on a model of its
+own, so caches are cold. A training step has 640x640 images: eight on a GPU, one on a CPU. The
+host's share is the same call on tensors of one element. Nearly half of mmavg's checks that no
+tensor was rebound, moved or recast, without which stale weights would enter the average.
+"""
 
 from __future__ import annotations
 

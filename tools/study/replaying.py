@@ -1,50 +1,39 @@
-"""The product's own rules for stopping and for noise, replayed on a run's recorded scores."""
+"""Which file mmavg names, replayed on a run's scores for each extent of the final search."""
 
 from __future__ import annotations
 
-import re
-from typing import Iterator
-
-from mmavg.training.averager import PASSES_AFTER_A_DECAY
-from mmavg.training.search import Width, pick_width
-from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS
 from mmavg.workdir.advice import FEWEST_VALIDATIONS, rising_since
 from mmavg.workdir.metrics import ALIKE
 from mmavg.workdir.noise import is_clear_lead
-from study.results import Result
+from study.design import Score
+
+# The final passes that each makes. The first two of a search are the other widths.
+SEARCHES = {'Middle width': 0, 'Best of three': 2, 'Whole search': None}
+AUTOMATIC = 'auto_'
 
 
-def shortened_search(result: Result, has_decayed: bool) -> tuple[int, float]:
-    """The closing passes that are spent, and the validation AP that the verdict loses by that."""
-    scores = {Width(DEFAULT_WIDTH): result.averaged[-1][1]}
-    for label, score in result.closing.items():
-        scores[Width(float(re.findall(r'\d\.\d+', label)[0]), 'refreshed' in label)] = score
-    tried = []
-
-    def goodness(width: Width) -> float:
-        tried.append(scores[width])
-        return scores[width]
-
-    budget = 1 + (PASSES_AFTER_A_DECAY if has_decayed else 8)
-    can_refresh = any(width.refreshed for width in scores)
-    pick_width(goodness, (DEFAULT_WIDTH, *OTHER_WIDTHS), can_refresh, budget, ALIKE)
-    return len(tried) - 1, result.best - max(*tried, *(y for _, y in result.raw + result.averaged))
+def candidates(scores: list[Score], passes: int | None, prefix: str = AUTOMATIC) -> list[Score]:
+    own = [each for each in scores if each.weights == prefix]
+    return [s for s in own if not s.candidate] + [s for s in own if s.candidate][:passes]
 
 
-def advice_calls(result: Result) -> Iterator[bool]:
+def best(scores: list[Score], sign: int) -> Score:
+    return max(scores, key=lambda each: sign * each.val)
+
+
+def named(scores: list[Score], sign: int, passes: int | None) -> Score:
+    raw, averages = candidates(scores, 0, 'raw'), candidates(scores, passes)
+    at = {each.step: sign * each.val for each in raw}
+    pairs = [(at[each.step], sign * each.val) for each in averages if not each.candidate]
+    others = [sign * each.val for each in averages if each.candidate]
+    return best(averages if is_clear_lead(max(at.values()), pairs, others) else raw, sign)
+
+
+def advice_calls(scores: list[Score], sign: int) -> list[bool]:
     """For each place to cut the run at which it is said to rise: whether it then did."""
-    scores = [score for _, score in result.averaged]
-    for cut in range(FEWEST_VALIDATIONS, len(scores)):
-        if rising_since(dict(enumerate(scores[:cut]))) is not None:
-            yield max(scores[cut:]) > (1 + ALIKE) * max(scores[:cut])
-
-
-def gains_on_test(result: Result) -> tuple[float, float]:
-    """Over the last raw model: of the highest-scoring file, and of the one that mmavg names.
-
-    Of the raw models only the last was tested, so it stands for the best one.
-    """
-    pairs = [(raw, average) for (_, raw), (_, average) in zip(result.raw, result.averaged)]
-    gain = result.files['verdict'][1] - result.files['last raw'][1]
-    is_clear = is_clear_lead(max(raw for raw, _ in pairs), pairs, list(result.closing.values()))
-    return gain, gain * is_clear
+    curve = [sign * each.val for each in candidates(scores, 0)]
+    return [
+        max(curve[cut:]) > max(curve[:cut]) + ALIKE * abs(max(curve[:cut]))
+        for cut in range(FEWEST_VALIDATIONS, len(curve))
+        if rising_since(dict(enumerate(curve[:cut]))) is not None
+    ]
