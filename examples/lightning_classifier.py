@@ -33,16 +33,11 @@ class Classifier(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=2e-3)
 
 
-def refresh(module: Classifier) -> None:
-    for images, _ in train:
-        module.net(images.to(module.device))
-
-
 data, work_dir = map(Path, sys.argv[1:])
 pl.seed_everything(0)
 train, val = crops(data, 'train'), crops(data, 'val')
 
-averaging = AutoAverage(monitor='val_accuracy', refresh=refresh)
+averaging = AutoAverage(monitor='val_accuracy')
 trainer = pl.Trainer(
     max_epochs=6,
     devices=1,
