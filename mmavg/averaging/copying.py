@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.live import LiveTensors
+from mmavg.averaging.store import at_least_float32
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import parts_of, unwrap, walk
 
@@ -26,7 +27,7 @@ def copy_around(
     for name, tensor in live.tensors.items():
         own = tensors[name]
         if own.is_floating_point():  # A frozen one is the model's, and not yet like the others.
-            own = own.to(device or own.device, torch.promote_types(own.dtype, torch.float32))
+            own = own.to(device or own.device, at_least_float32(own.dtype))
         memo[id(tensor)] = own if name in live.buffer_names else nn.Parameter(own, False)
     for _, module in walk(live.model):
         for value in vars(module).values():

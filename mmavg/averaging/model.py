@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmavg.averaging.copying import copy_around, follow_unaveraged_state, in_training_mode
 from mmavg.averaging.live import LiveTensors, put, restored
 from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
-from mmavg.averaging.store import Store, step_together
+from mmavg.averaging.store import Store, at_least_float32, step_together
 from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
 from mmavg.utils.errors import InputError, check_bool, check_choice
 from mmavg.utils.modules import unwrap, walk
@@ -183,8 +183,7 @@ class AveragedModel(nn.Module):
             value = live.tensors[name].detach()
             self._store.tensors[name] = value
             for snapshot in self.method.snapshots:
-                wide = torch.promote_types(value.dtype, torch.float32)
-                snapshot[name] = value.to('cpu', wide, copy=True)
+                snapshot[name] = value.to('cpu', at_least_float32(value.dtype), copy=True)
 
     def _notice_sharding(self) -> None:
         if not self._live.is_sharded and has_shards(self._live.model):

@@ -22,7 +22,6 @@ from mmavg.utils.modules import versions_of, with_versions, without_wrappers
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
 _MMENGINE_EMA_KEY = 'ema_state_dict'
 _WRAPPER = 'module.'
-_ADAPTER = re.compile(r'(\.modules_to_save)?\.default(?=\.|$)')
 # timm validates and loads its EMA where a file has one.
 _TIMM_EMA_KEY = 'state_dict_ema'
 _HOLDERS = (_TIMM_EMA_KEY, 'state_dict', 'model_state_dict', 'model')
@@ -101,14 +100,19 @@ def tensors_of_average(average: StateDict) -> StateDict:
     return under(_WRAPPER, average)
 
 
+def without_adapter_name(key: str, name: str = 'default') -> str:
+    """A model's key as PEFT saves it."""
+    return re.sub(rf'(\.modules_to_save)?\.{re.escape(name)}(?=\.|$)', '', key)
+
+
 def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
     """An average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
     weights = raw_weights(checkpoint)
     names = set(map(without_wrappers, weights))
     if saved := checkpoint.get(SAVED_NAMES):
         tensors = {key: tensors[name] for key, name in saved.items() if name in tensors}
-    elif tensors.keys() - names:  # PEFT saves an adapter without its name.
-        tensors = {_ADAPTER.sub('', key): value for key, value in tensors.items()}
+    elif tensors.keys() - names:
+        tensors = {without_adapter_name(key): value for key, value in tensors.items()}
     if (unplaced := tensors.keys() - names) and names - tensors.keys():
         raise UnclearLayoutError(
             f'The checkpoint saves {min(unplaced)} under another name than its average does. Use '

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmavg.averaging.methods import Method
-from mmavg.averaging.store import is_float
+from mmavg.averaging.store import at_least_float32, is_float
 from mmavg.averaging.tensors import without_a_mean
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.distributed import OnDisk, in_memory
@@ -100,7 +100,7 @@ class _Mean:
             shares = [self.method.weight(count) for count in range(max(1, first), end)]
             for key in filter(self.dtypes.__contains__, keys):
                 terms, dtype = [in_memory(each[key]) for each in inputs], self.dtypes[key]
-                dtype = dtype if end == len(self.paths) else _wide(dtype)
+                dtype = dtype if end == len(self.paths) else at_least_float32(dtype)
                 is_in_place = first and sums[key].dtype == dtype
                 out = sums[key] if is_in_place else torch.empty(terms[0].shape, dtype=dtype)
                 sums[key] = _running_mean([sums[key], *terms] if first else terms, shares, out)
@@ -119,13 +119,9 @@ class _Mean:
             raise
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _running_mean(terms: Sequence[Tensor], shares: Sequence[float], mean: Tensor) -> Tensor:
     """Each term after the first comes in with its share, so a constant stays exact."""
-    wide = _wide(mean.dtype)
+    wide = at_least_float32(mean.dtype)
     piece = _PIECE if any(each.dtype != wide for each in (mean, *terms)) else mean.numel() + 1
     for out, first, *others in zip(*(t.reshape(-1).split(piece) for t in (mean, *terms))):
         total = out.copy_(first) if mean.dtype == wide else first.to(wide, copy=True)

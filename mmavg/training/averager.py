@@ -29,7 +29,7 @@ from mmavg.training.search import Search, Width
 from mmavg.training.settings import Device, Settings
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, WriteError, check_int, one_line
-from mmavg.utils.files import PathLike, check_writable, locked
+from mmavg.utils.files import PathLike, absolute, check_writable, locked
 from mmavg.utils.ranks import (
     entered_on_rank_zero,
     failing_together,
@@ -128,12 +128,12 @@ class Averager:
             raise InputError(f'model must be a torch.nn.Module, not {type(model).__name__}.')
         if isinstance(model, nn.Module) and not callable(evaluate):
             raise InputError(f'evaluate must be a function of the model, not {evaluate!r}.')
-        if work_dir is None:
+        if (folder := absolute(work_dir)) is None:
             raise InputError("Averager needs a work_dir for its files, such as work_dir='run'.")
         if not isinstance(generators, (list, tuple)):
             raise InputError(f'generators must be a list, not {type(generators).__name__}.')
         self.host = model if isinstance(model, Host) else Host(model, evaluate, refresh, generators)
-        self.work_dir = Path(work_dir).expanduser().absolute()
+        self.work_dir = folder
         self._settings = Settings(
             method=method,
             begin=begin,

@@ -135,7 +135,7 @@ def loop(folder, sharding, averaged=True, **settings):
     return run_loop(model, averager, step, save, done, averaged)
 
 
-def reset_accelerate(sharding):
+def reset_accelerate():
     """Accelerate ignores FSDP on a CPU, unless it takes that for a GPU."""
     from accelerate import DistributedType
     from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -151,7 +151,7 @@ def reset_accelerate(sharding):
 def accelerate(folder, sharding, averaged=True, **settings):
     from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 
-    reset_accelerate(sharding)
+    reset_accelerate()
     if sharding == 'FSDP2':
         plugin = dict(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
     else:
@@ -188,7 +188,7 @@ def transformers(folder, sharding, averaged=True, **settings):
                 assert_sharded(trainer.model.net, sharding, trainer.model_wrapped)
                 raw.update(deepcopy(whole_state_dict(trainer.model.net)))
 
-    reset_accelerate(sharding)
+    reset_accelerate()
     how, raw = dict(use_cpu=sharding != 'FSDP2'), {}
     if sharding:
         how.update(

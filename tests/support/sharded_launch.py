@@ -103,7 +103,7 @@ def an_adapter(root, sharding):
     from support.on_transformers import trainer_in
     from support.tiny_transformers import gpt2, rows_for
 
-    sharded.reset_accelerate(sharding)
+    sharded.reset_accelerate()
     lora = peft.LoraConfig(r=3, target_modules=['c_attn'], fan_in_fan_out=True)
     rows, zero = rows_for(gpt2()), dict(sharded.zero_config('ZeRO 3'), bf16=dict(enabled=True))
     how = dict(fsdp=True, use_cpu=False) if sharding == 'FSDP2' else dict(deepspeed=zero, bf16=True)

@@ -7,8 +7,6 @@ three, above a process that has made its imports.
 from __future__ import annotations
 
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from shutil import rmtree
 from statistics import median
@@ -19,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.anonymous import peak_of
+from benchmarks.growth import in_a_new_process
 from mmavg.utils.text import format_table
 
 _SHARD, _INPUTS, _REPEATS = 100_000_000, 4, 3
@@ -61,16 +60,9 @@ def _mergekit(folders: list[Path], out: Path) -> Callable[[], object]:
 def _cost(
     tool: Callable[..., Callable[[], object]], folders: list[Path], out: Path
 ) -> tuple[int, float]:
+    rmtree(out, ignore_errors=True)
     merge, start = tool(folders, out), time.process_time()
     return peak_of(merge), time.process_time() - start
-
-
-def _in_a_new_process(
-    tool: Callable[..., Callable[[], object]], folders: list[Path], out: Path
-) -> tuple[int, float]:
-    rmtree(out, ignore_errors=True)
-    with ProcessPoolExecutor(1, get_context('spawn')) as pool:
-        return pool.submit(_cost, tool, folders, out).result()
 
 
 def _error(out: Path, folders: list[Path]) -> float:
@@ -93,7 +85,7 @@ def measure(device: str) -> str:
             size = sum(each.stat().st_size for each in folders[0].glob('*.safetensors'))
             for title, tool in (('mmavg', _mmavg), ('mergekit', _mergekit)):
                 peaks, seconds = zip(
-                    *(_in_a_new_process(tool, folders, out) for _ in range(_REPEATS))
+                    *(in_a_new_process(_cost, tool, folders, out) for _ in range(_REPEATS))
                 )
                 shards = len(list(out.glob('*.safetensors')))
                 costs = f'{max(peaks) / 1e6:.0f}', f'{median(seconds):.2f}'

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -17,6 +16,7 @@ from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.randomness import private_random_streams
 from mmavg.averaging.weights import Saved, Weights
 from mmavg.checkpoint.format import builtin, on_host, save_torch
+from mmavg.checkpoint.layouts import without_adapter_name
 from mmavg.checkpoint.model_folders import save_folder_meta
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations.huggingface import internals
@@ -67,11 +67,9 @@ class FolderWeights:
 
         if has_shards(model):  # PEFT would copy whole tensors into the shards.
             for name in model.peft_config:
-                own = rf'(\.modules_to_save)?\.{re.escape(name)}(?=\.|$)'
-                keys = {
-                    re.sub(own, '', key): key for key in model.state_dict() if re.search(own, key)
-                }
-                saved = _read(self.path if name == 'default' else self.path / name)
+                pairs = ((without_adapter_name(key, name), key) for key in model.state_dict())
+                keys = {short: key for short, key in pairs if short != key}
+                saved = self._adapter(name)
                 Saved({keys.get(k, k): v for k, v in saved.items()}, self.path).copy_to(model)
             return
         if callable(model.active_adapters):  # `add_adapter` made it, and saves the active one.
@@ -81,8 +79,10 @@ class FolderWeights:
             set_peft_model_state_dict(model, weights, model.active_adapters()[0])
             return
         for name in model.peft_config:
-            folder = self.path if name == 'default' else self.path / name
-            set_peft_model_state_dict(model, _read(folder), name)
+            set_peft_model_state_dict(model, self._adapter(name), name)
+
+    def _adapter(self, name: str) -> dict[str, Any]:
+        return _read(self.path if name == 'default' else self.path / name)
 
     def _copy_whole(self, model: Any) -> None:
         weights = _read(self.path)
