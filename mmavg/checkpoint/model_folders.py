@@ -7,7 +7,7 @@ import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from mmavg.checkpoint.distributed import distributed_folder
 from mmavg.checkpoint.format import (
@@ -98,16 +98,27 @@ def _indexed(files: list[Path], name: str) -> list[Path]:
     return [index.with_name(each) for each in sorted({Path(each).name for each in names})]
 
 
-def read_folder(folder: Path, read: Read) -> Checkpoint:
-    if not (parts := parts_in(folder)):
-        raise InputError(f'{folder} has no weights such as model.safetensors. Check the path.')
-    weights = {
+class Shard(NamedTuple):
+    prefix: str
+    path: Path
+
+
+def shards_in(folder: Path) -> list[Shard]:
+    return [Shard(prefix, file) for prefix, files in parts_in(folder).items() for file in files]
+
+
+def read_shards(shards: Iterable[Shard], read: Read) -> StateDict:
+    return {
         prefix + key: value
-        for prefix, files in parts.items()
-        for file in files
+        for prefix, file in shards
         for key, value in _weights(read(file)).items()
     }
-    meta = folder / FOLDER_META
+
+
+def read_folder(folder: Path, read: Read) -> Checkpoint:
+    if not (shards := shards_in(folder)):
+        raise InputError(f'{folder} has no weights such as model.safetensors. Check the path.')
+    weights, meta = read_shards(shards, read), folder / FOLDER_META
     return {'state_dict': weights, 'meta': json.loads(meta.read_bytes()) if meta.is_file() else {}}
 
 
@@ -128,18 +139,17 @@ def save_folder(
     weights_of: Callable[[Sequence[str]], StateDict], like: Path, folder: Path, read: Read
 ) -> None:
     """A folder like `like`, with the weights that `weights_of` gives for one file at a time."""
-    parts = parts_in(like)
-    kept = {f'{_SHARD.sub("", file.name)}.index.json' for files in parts.values() for file in files}
+    shards = shards_in(like)
+    kept = {f'{_SHARD.sub("", each.path.name)}.index.json' for each in shards}
     for path in _files(like):
         is_weights = _WEIGHTS.fullmatch(path.name) or path.suffix in _OTHER_FORMATS
         is_stale_index = '.index.' in path.name and path.name not in kept
         (folder / path.relative_to(like)).parent.mkdir(parents=True, exist_ok=True)
         if not (is_weights or is_stale_index):
             shutil.copyfile(path, folder / path.relative_to(like))
-    for prefix, files in parts.items():
-        for file in files:
-            keys = [prefix + key for key in _weights(read(file))]
-            _save_shard(weights_of(keys), prefix, folder / file.relative_to(like))
+    for shard in shards:
+        keys = list(read_shards([shard], read))
+        _save_shard(weights_of(keys), shard.prefix, folder / shard.path.relative_to(like))
 
 
 def save_as_shards(

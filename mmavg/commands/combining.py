@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Callable, Dict, Sequence, Tuple
 
@@ -15,8 +16,9 @@ from mmavg.averaging.store import at_least_float32, is_float
 from mmavg.averaging.tensors import without_a_mean
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.distributed import OnDisk, in_memory
-from mmavg.checkpoint.format import KEY, AveragedInfo, StateDict
-from mmavg.checkpoint.reading import read_trained
+from mmavg.checkpoint.format import KEY, AveragedInfo, StateDict, is_safetensors
+from mmavg.checkpoint.model_folders import Shard, read_shards, shards_in
+from mmavg.checkpoint.reading import read_checkpoint, read_trained
 from mmavg.commands.scorers import weights_for
 from mmavg.commands.sources import (
     NonFiniteError,
@@ -86,6 +88,8 @@ class _Mean:
     advance: Callable[[int], object]  # Hears of each tensor's bytes.
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # Of the tensors with a mean.
     sizes: dict[str, int] = field(default_factory=dict)  # In bytes.
+    all_keys: frozenset[str] = frozenset()
+    _shards: dict[Path, dict[str, Shard]] = field(default_factory=dict)  # Of each input, by key.
 
     @torch.no_grad()
     def __call__(self, keys: Sequence[str]) -> StateDict:
@@ -95,7 +99,10 @@ class _Mean:
         group = max(1, min(_MOST_FILES, _MOST_MAPPED // max(1, size))) if is_a_shard else 1
         sums: dict[str, Tensor] = {}
         for first in range(0, len(self.paths), group):
-            inputs = [self.read(path).weights for path in self.paths[first : first + group]]
+            inputs = [
+                self._read_part(path, keys) if is_a_shard else self.read(path).weights
+                for path in self.paths[first : first + group]
+            ]
             end = first + len(inputs)
             shares = [self.method.weight(count) for count in range(max(1, first), end)]
             for key in filter(self.dtypes.__contains__, keys):
@@ -108,6 +115,17 @@ class _Mean:
         mean = {key: in_memory(sums.get(key, inputs[-1][key])) for key in keys}
         self._check(mean)
         return _tied_as(mean, inputs[-1])
+
+    def _read_part(self, path: Path, keys: Sequence[str]) -> StateDict:
+        """Just the files that have these keys, so that the time is linear in the model's size."""
+        read = partial(read_checkpoint, lazy=True)
+        if path not in self._shards:
+            shards = (s for s in shards_in(path) if is_safetensors(s.path)) if path.is_dir() else ()
+            self._shards[path] = {key: s for s in shards for key in read_shards([s], read)}
+        by_key = self._shards[path]
+        if by_key.keys() != self.all_keys:  # It has another form, or reading it renames its keys.
+            return self.read(path).weights
+        return read_shards({by_key[key] for key in keys}, read)
 
     def _check(self, mean: StateDict) -> None:
         """A sum shows any term that is not finite. The inputs then tell which file to blame."""
@@ -166,6 +184,7 @@ def average_files(
             if is_float(tensor) and name not in unaveraged
         }
     mean.sizes = {name: tensors[name].nbytes for name in mean.dtypes}
+    mean.all_keys = frozenset(source.weights)
     info = AveragedInfo(method.describe(), 'state_dict', len(paths))
     return Average(replace(source, mean=mean), with_sources(info, paths))
 

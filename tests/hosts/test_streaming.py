@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 import time
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
@@ -14,6 +15,7 @@ from support import ROOT, commands
 from support.commands import error_of, mmavg
 
 from mmavg.checkpoint import format as file_format
+from mmavg.checkpoint import reading
 
 ON_ONE_STACK = pytest.mark.skipif(bool(find_spec('mmengine')), reason='make test-hosts runs it')
 
@@ -46,6 +48,30 @@ def test_the_mean_has_the_inputs_dtype_and_is_rounded_once(tmp_path, dtype):
         exact = torch.stack([each[key] for each in inputs]).double().mean(0)
         assert mean.dtype == dtype and len(inputs[0]) == 3
         torch.testing.assert_close(mean.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-6)
+
+
+def test_more_shards_open_no_file_more_often(tmp_path, monkeypatch):
+    def most_openings(shards):
+        opened, read = Counter(), reading.safe_open
+        folders = [sharded(tmp_path / f'{shards}_{seed}', seed, shards, 100) for seed in range(2)]
+        with monkeypatch.context() as patch:
+            patch.setattr(reading, 'safe_open', lambda p, **k: opened.update([p]) or read(p, **k))
+            mmavg('average', *folders, '-o', tmp_path / f'mean_{shards}')
+        return max(opened.values())
+
+    assert most_openings(8) == most_openings(2)
+
+
+@pytest.mark.parametrize('form', ['other shards', 'a file', 'a wrapper'])
+def test_an_input_need_not_have_the_last_one_s_shards(tmp_path, form):
+    last = sharded(tmp_path / 'last', 0, size=100, dtype=torch.float32)
+    weights = weights_in(last)
+    (first := tmp_path / 'first').mkdir()
+    shifted = {'module.' * (form == 'a wrapper') + k: v + 0.25 for k, v in weights.items()}
+    save_file(shifted, file := first / 'model.safetensors')
+    mmavg('average', file if form == 'a file' else first, last, '-o', tmp_path / 'mean')
+    expected = {key: value + 0.125 for key, value in weights.items()}
+    torch.testing.assert_close(weights_in(tmp_path / 'mean'), expected)
 
 
 def test_a_full_disk_leaves_nothing_and_keeps_an_earlier_result(tmp_path, monkeypatch, capsys):
