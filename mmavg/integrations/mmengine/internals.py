@@ -114,6 +114,19 @@ def set_epoch(runner: Runner, epoch: int) -> None:
     runner.train_loop._epoch = epoch
 
 
+def set_max_epochs(runner: Runner, epochs: int) -> None:
+    """Change the length of a training that has begun."""
+    loop = runner.train_loop
+    loop._max_epochs, loop._max_iters = epochs, epochs * len(loop.dataloader)
+    runner.message_hub.update_info_dict({'max_epochs': epochs, 'max_iters': loop.max_iters})
+
+
+def base_names(path: Path) -> list[str]:
+    """List what a config file names in `_base_`."""
+    with reading_configs(path.parent):
+        return Config._get_base_files(str(path))
+
+
 def loop_copy(loop: Any, runner: object) -> Any:
     """A loop that reports to `runner`, and whose workers are its own."""
     clone = copy.copy(loop)

@@ -15,6 +15,7 @@ from mmavg.checkpoint.headers import header_of
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations.mmengine import scripts
 from mmavg.integrations.mmengine.annotations import Annotations
+from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
 from mmavg.integrations.mmengine.config import (
     add_auto_average,
     build_runner,
@@ -33,6 +34,7 @@ from mmavg.utils.files import locked
 
 def train(args: argparse.Namespace) -> None:
     with scripts.running(args, '_swa_from' if args.swa_from else '') as cfg:
+        refuse_dropped_hooks(cfg)
         cfg = _with_flags(cfg, args)
         source = _source(cfg, args)
         if source and source != 'auto':
