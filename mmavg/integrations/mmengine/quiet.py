@@ -19,12 +19,13 @@ from mmavg.utils.patching import replaced
 _COCO = 'pycocotools: '
 _ROUTINE = re.compile(
     r'(\[\S+\] )?(\n-+\nSystem environment|Config:\n|Hooks will be executed'
-    r'|Distributed training is not used|paramwise_options|Exp name:|Evaluating \w+\.\.\.'
+    r'|Distributed training is not used|paramwise_options|Exp name:'
     r'|Loads checkpoint by|Load checkpoint from|load model from|Using env variable'
-    r'|Can not find env variable|Name of parameter|\n\S+ - torch\.Size|\w+_copypaste:'
+    r'|Can not find env variable|Name of parameter|\n\S+ - torch\.Size'
     r'|\S+ is duplicate\. It is skipped'
-    rf'|"(FileClient" will be|HardDiskBackend" is the alias)|{_COCO})'
+    r'|"(FileClient" will be|HardDiskBackend" is the alias))'
 )
+_OF_THE_EVALUATOR = re.compile(rf'(\[\S+\] )?(Evaluating \w+\.\.\.|\w+_copypaste:|{_COCO})')
 _OF_PYCOCOTOOLS = re.compile(
     r'loading annotations into|D(one|ONE) \(t=|creating index|index created|Loading and preparing'
     r'|Running per image|Evaluate annotation type|Accumulating evaluation'
@@ -35,8 +36,9 @@ _OF_PYCOCOTOOLS = re.compile(
 class _News(logging.Filter):
     """Lets through what is no routine, and each warning once."""
 
-    def __init__(self) -> None:
+    def __init__(self, show_evaluator: bool) -> None:
         super().__init__()
+        self._show_evaluator = show_evaluator
         self._seen: set[str] = set()
 
     def is_new(self, text: str) -> bool:
@@ -46,7 +48,11 @@ class _News(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         text = record.getMessage()
-        return not _ROUTINE.match(text) and (record.levelno < logging.WARNING or self.is_new(text))
+        if _ROUTINE.match(text):
+            return False
+        if _OF_THE_EVALUATOR.match(text):
+            return self._show_evaluator
+        return record.levelno < logging.WARNING or self.is_new(text)
 
 
 class _Stdout:
@@ -68,8 +74,12 @@ class _Stdout:
 
 
 @contextmanager
-def quiet_terminal() -> Iterator[None]:
-    build, show, news = MMLogger.__init__, warnings.showwarning, _News()
+def quiet_terminal(show_evaluator: bool) -> Iterator[None]:
+    """Keep routine messages off the terminal.
+
+    A training repeats the evaluator's pages at each validation, but in a test they are the result.
+    """
+    build, show, news = MMLogger.__init__, warnings.showwarning, _News(show_evaluator)
     with ExitStack() as stack:
 
         def quieten(logger: MMLogger) -> None:
@@ -90,5 +100,6 @@ def quiet_terminal() -> Iterator[None]:
         stack.enter_context(replaced(warnings, 'showwarning', show_once))
         quieten(MMLogger.get_current_instance())
         stack.enter_context(replaced(MMLogger, '__init__', build_quiet))
-        stack.enter_context(redirect_stdout(_Stdout(sys.stdout)))  # type: ignore[type-var]
+        if not show_evaluator:
+            stack.enter_context(redirect_stdout(_Stdout(sys.stdout)))  # type: ignore[type-var]
         yield

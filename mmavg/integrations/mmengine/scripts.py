@@ -20,7 +20,7 @@ from mmavg.utils.errors import InputError
 @contextmanager
 def running(args: argparse.Namespace, work_dir_suffix: str = '') -> Iterator[Config]:
     """The command's config, with a quiet terminal and safe loading for as long as it is used."""
-    terminal = nullcontext() if args.verbose else quiet_terminal()
+    terminal = nullcontext() if args.verbose else quiet_terminal(args.command == 'test')
     with terminal, reading_safely(args.trust_checkpoints):
         cfg = config_of(args)
         default = os.path.join('work_dirs', Path(cfg.filename).stem + work_dir_suffix)
