@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, reference
+from support import ROOT, commands, reference
 from support.commands import saved
 from support.forking import on_two_ranks
 from support.manual import blocks, executed, type_in
@@ -22,12 +22,12 @@ def config(tmp_path, monkeypatch):
 
 
 def test_add_a_hook(capsys):
-    one_line, by_hand = blocks('docs/hooks.md', 'python')
+    one_line, _, by_hand = blocks('docs/hooks.md', 'python')
     Path('ema.py').write_text(one_line)
-    type_in(*blocks('docs/hooks.md', 'sh'))
+    type_in(blocks('docs/hooks.md', 'sh')[0])
     assert 'toy/swa_mAP' in capsys.readouterr().out and Path('run/swa_model_6.pth').is_file()
     Path('three.py').write_text(f"_base_ = 'config.py'\n{by_hand}")
-    type_in('mmavg train three.py')
+    commands.mmavg('train', 'three.py')  # So short a run is warned of that half-life.
     infos = [averaged(f'default/{k}_model_6.pth')['meta']['mmavg'] for k in ('swa', 'lawa', 'ema')]
     assert [info['sampled'] for info in infos] == [[4, 6], [1, 6], [1, 24]]
 

@@ -56,12 +56,9 @@ def test_the_example_of_the_phase_is_the_study_s_and_beats_its_raw_models(tables
 
 
 def test_the_default_search_is_the_cheapest_within_a_tenth_of_a_point(tables):
-    from study.design import WHOLE_SEARCH
-    from study.replaying import SEARCHES
+    from study.replaying import SEARCHES, WHOLE_SEARCH
 
     gains = {name: mean(tables.search_gains(name)) for name in SEARCHES}
-    assert (
-        next(n for n, gain in gains.items() if gain >= max(gains.values()) - 0.1) == 'Whole search'
-    )
+    assert next(n for n, gain in gains.items() if gain >= max(gains.values()) - 0.1) == WHOLE_SEARCH
     for engine in (mmavg.Averager, mmavg.AutoAverageHook):
-        assert inspect.signature(engine).parameters['budget'].default == WHOLE_SEARCH
+        assert inspect.signature(engine).parameters['budget'].default == SEARCHES[WHOLE_SEARCH] + 1

@@ -25,6 +25,14 @@ class Method:
     on a resume.
     """
 
+    # Its setting in the user's words, such as 'decay 0.9', where the stored one reads otherwise.
+    _given_as = ''
+
+    @property
+    def given_as(self) -> str:
+        """The setting as the user wrote it, if that differs from what `describe` gives."""
+        return self._given_as
+
     @property
     def n_snapshots(self) -> int:
         """How many samples it keeps beside the average. With any, it forgets a bad one in time."""
@@ -72,8 +80,13 @@ def format_method(description: Mapping[str, Any]) -> str:
     return f'{description["name"]}({", ".join(settings)})'
 
 
-def method_in_words(description: Mapping[str, Any], samples: int | None = None) -> str:
-    """Such as `mean of 3 samples`. Without a count, it says what the method will do."""
+def method_in_words(
+    description: Mapping[str, Any], samples: int | None = None, given_as: str = ''
+) -> str:
+    """Put a method's description into words, such as `mean of 3 samples`.
+
+    Without a count of `samples`, the words say what the method will do.
+    """
     name = description['name']
     if name == 'Power':
         return f'power EMA of width {description["sigma_rel"]:g}'
@@ -88,7 +101,8 @@ def method_in_words(description: Mapping[str, Any], samples: int | None = None) 
         return "trainer's own EMA"
     if name in ('Exponential', 'MomentumAnnealing', 'ExpMomentum'):
         warm_up = ' and a warm-up' if 'gamma' in description else ''
-        return f'EMA with momentum {description["momentum"]:g}{warm_up}'
+        setting = given_as or f'momentum {description["momentum"]:g}'
+        return f'EMA with {setting}{warm_up}'
     settings = [f'{key} {value}' for key, value in description.items() if key != 'name']
     return f'{name} average' + (f' with {", ".join(settings)}' if settings else '')
 
@@ -113,7 +127,17 @@ class Exponential(Method):
             raise InputError('Give Exponential either decay, as 0.999, or momentum, as 0.001.')
         if decay is not None:  # By its decimal digits, so that both spellings are one setting.
             momentum = float(1 - Fraction(str(check_between('decay', decay, 0, 1))))
+            self._given_as = f'decay {decay}'
         self.momentum = check_between('momentum', momentum, 0, 1)
+
+    def set_half_life(self, half_life: float, spacing: int) -> None:
+        """Set the momentum that halves a sample's weight in `half_life` iterations.
+
+        `spacing` is the number of iterations between two samples.
+        """
+        momentum = -math.expm1(-math.log(2) * spacing / half_life)
+        self.momentum = min(momentum, 1 - 1e-12)
+        self._given_as = f'half-life {half_life:g}'
 
     def weight(self, n_averaged: int) -> float:
         return self.momentum

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from mmavg.averaging.isolation import preserved, resting
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
-from mmavg.averaging.mixing import mixed
-from mmavg.averaging.model import TrackedAverage
 from mmavg.averaging.randomness import private_random_streams
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.modules import renamed, unwrap, without_wrappers
@@ -87,20 +85,6 @@ class Overlay:
         if self.base is not None:
             self.base.copy_to(model)
         put(model, self.tensors)
-
-
-@dataclass(frozen=True)
-class Mix:
-    """Averages times their shares, mixed straight into the model so that it takes no copy."""
-
-    terms: Sequence[tuple[TrackedAverage, float]]
-
-    def copy_to(self, model: nn.Module) -> None:
-        (leader, _), *others = sorted(self.terms, key=lambda term: -term[1])
-        stored = [(average.tensors_for(model), share) for average, share in others]
-        targets, copied = LiveTensors(model).tensors, leader.copied_names()
-        for name, tensor in leader.tensors_for(model).items():
-            overwrite(targets[name], mixed({name: tensor}, stored, copied)[name])
 
 
 @contextmanager

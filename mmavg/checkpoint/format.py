@@ -66,16 +66,19 @@ class AveragedInfo:
     prefix: str | None = None
     run_id: str | None = None
     sources: list[str] | None = None  # The checkpoints that a command made it from.
+    given_as: str = ''  # The method's setting in the user's words, such as 'decay 0.9'.
 
     @property
     def label(self) -> str:
-        words = method_in_words(self.method, self.n_averaged)
+        words = method_in_words(self.method, self.n_averaged, self.given_as)
         return words + REFRESHED * bool(self.update_bn)
 
     def stored(self) -> dict[str, object]:
         entries = {'format': FORMAT, **vars(self)}
         if self.sources is None:
             del entries['sources']
+        if not self.given_as:
+            del entries['given_as']
         return entries
 
 
@@ -93,6 +96,8 @@ class TrackState:
     # AutoAverageHook's further averages, by their sigma_rel. None for the other hooks.
     other_widths: dict[float, StateDict] | None = None
     is_fitted: bool = False  # Whether the hook chose its timing or method to fit the run.
+    given_as: str = ''  # As in `AveragedInfo`.
+    keeps_all_files: bool = True  # Whether no numbered file of this average is ever removed.
 
     def stored(self) -> dict[str, object]:
         return {'format': FORMAT, **vars(self)}

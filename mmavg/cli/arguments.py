@@ -19,7 +19,7 @@ _COMMANDS = {
     'report': "Tabulate and plot a run's raw and averaged scores, and name its best file.",
     'search': "Find the best average of a run's checkpoints, or the best soup of several runs.",
     'average': 'Average saved checkpoints into one file.',
-    'demo': 'Train a small detector with --average on generated data.',
+    'demo': 'Train a small detector with EMAHook on generated data.',
 }
 OUT_HELP = 'a .pth, .ckpt or .safetensors file, or a folder for from_pretrained'
 CONFIG_HELP = 'config file, or an installed one: mmdet::FOLDER/NAME.py or mmavg::FOLDER/NAME.py'

@@ -13,7 +13,7 @@ from mmavg.commands.combining import OF_MMENGINE, Average, average_files, averag
 from mmavg.commands.rebuilding import Stored, rebuild
 from mmavg.commands.selection import step_of
 from mmavg.commands.sources import Reader
-from mmavg.training.search import Search, greedy_soup, pick_width
+from mmavg.training.search import Search, greedy_soup, try_widths
 
 _WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
 
@@ -56,13 +56,6 @@ class Candidate:
     def step(self) -> int:
         return 0 if self.kind == 'runs' else step_of(self.paths[-1])
 
-    @property
-    def window(self) -> float:
-        """The number of checkpoints whose equal mean has the same spread in time."""
-        if self.sigma_rel is None:
-            return len(self.paths)
-        return max(1.0, math.sqrt(12) * self.sigma_rel * len(self.paths))
-
     def build(self, read: Reader, stored: Sequence[Stored], trust: bool) -> Average:
         if self.kind == 'rebuilt' and self.sigma_rel:
             return rebuild(stored, self.sigma_rel, trust)
@@ -104,7 +97,7 @@ def explore(
     if stored_widths or len(paths) > 2:
         kind = 'rebuilt' if stored_widths else 'power'
         anchors = stored_widths or _WIDTHS_OF_CHECKPOINTS
-        pick_width(lambda w: search(Candidate(kind, paths, w.sigma_rel)), anchors, False, third)
+        try_widths(lambda width: search(Candidate(kind, paths, width)), anchors, third)
     for candidate in means[:third]:
         search(candidate)
 

@@ -201,7 +201,9 @@ def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> A
             checkpoint, layouts.tensors_of_average(state.average or {})
         )
         info = with_sources(AveragedInfo(state.method, state.mode, state.n_averaged), [path])
-        info = replace(info, by_epoch=state.by_epoch, sampled=state.sampled)
+        info = replace(
+            info, by_epoch=state.by_epoch, sampled=state.sampled, given_as=state.given_as
+        )
     elif has_ema and (prefix == OF_MMENGINE or not (prefix or states)):
         name = 'StockEMA' if layouts.has_mmengine_ema(checkpoint) else 'TrainerEMA'
         weights, steps = layouts.stored_weights(checkpoint), layouts.mmengine_ema_steps(checkpoint)

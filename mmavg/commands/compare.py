@@ -26,8 +26,9 @@ from mmavg.commands.targets import Target, resolve
 from mmavg.training.scoring import ScoringHost
 from mmavg.utils.errors import InputError, check_choice, check_int
 from mmavg.utils.files import PathLike
-from mmavg.utils.text import format_difference, format_table, notices
+from mmavg.utils.text import format_table, notices
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.numbers import format_difference, format_score
 from mmavg.workdir.rows import Evaluation
 from mmavg.workdir.validation_id import ValidationSetup
 
@@ -236,7 +237,11 @@ def _text(
     scores: Mapping[str, Sequence[float]],
     interval: list[float] | None,
 ) -> str:
-    rows = [(name, a, b, format_difference(b - a)) for name, (a, b) in scores.items()]
+    key = criterion.key
+    rows = [
+        (name, format_score(a, key), format_score(b, key), format_difference(b - a, key))
+        for name, (a, b) in scores.items()
+    ]
     table = format_table(['', 'A', 'B', 'B - A'], rows)
     text = f'A: {targets[0].path}\nB: {targets[1].path}\n{table}\nB - A is {rows[0][-1]}'
     if interval is None:
@@ -247,5 +252,5 @@ def _text(
         )
     low, high = interval if criterion.rule == 'greater' else (-interval[1], -interval[0])
     reading = 'B is better' if low > 0 else 'A is better' if high < 0 else 'it may be noise'
-    ends = ' to '.join(map(format_difference, interval))
+    ends = ' to '.join(format_difference(end, key) for end in interval)
     return f'{text}, with the 95% interval {ends} over the examples: {reading}.'

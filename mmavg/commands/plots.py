@@ -5,25 +5,22 @@ from __future__ import annotations
 from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from mmavg.utils.files import atomic_write
-from mmavg.utils.text import format_score
 from mmavg.workdir.metrics import Criterion
-
-if TYPE_CHECKING:
-    from mmavg.commands.candidates import Candidate
+from mmavg.workdir.numbers import format_score
 
 # Okabe and Ito's colour-blind-safe palette. Markers differ too, for print.
 GREY, COLOURS = '#555555', ('#0072B2', '#D55E00', '#009E73', '#CC79A7', '#E69F00', '#56B4E9')
 _MARKERS = 'osD^vPX'
+_FEWEST_TO_ZOOM = 4  # Validations. Of fewer, no part of the curve is hidden.
 _RING: dict[str, Any] = dict(color='black', fillstyle='none', markersize=14)
-_LEGEND: dict[str, Any] = dict(loc='outside lower center', ncols=2, frameon=False, fontsize=10)
 _STYLE = {
     'font.size': 11,
     'axes.grid': True,
@@ -72,6 +69,7 @@ def plot_run(
         panels = above.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
         top, bottom = panels[0, 0], panels[-1, 0]
         _draw_curves(top, curves, best)
+        _zoom_in(top, curves, best)
         top.set_ylabel(_axis_name(criterion))
         if rates:
             bottom.plot(*zip(*rates), color=GREY, linewidth=1.2)
@@ -80,7 +78,10 @@ def plot_run(
         bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         above.align_ylabels()
         for part in below:
-            _draw_final(part.subplots(), final, best, f'{criterion.key} at {unit}')
+            axes = part.subplots()
+            winner = next((m.name for m in final if best and m[1:] == best[1:]), None)
+            _draw_rows(axes, {each.name: each.score for each in final}, winner, criterion.key)
+            axes.set_xlabel(f'Final evaluations: {criterion.key} at {unit} {final[0].step}')
 
 
 def _draw_curves(axes: Axes, curves: Mapping[str, Mapping[int, float]], best: Mark | None) -> None:
@@ -101,22 +102,32 @@ def _draw_curves(axes: Axes, curves: Mapping[str, Mapping[int, float]], best: Ma
         text.set_text(name)
 
 
-def _draw_final(axes: Axes, passes: Sequence[Mark], best: Mark | None, title: str) -> None:
-    """On a scale of their own, since they differ by less than the curves can show."""
-    for row, each in enumerate(passes):
-        axes.plot(each.score, row, 'o', color=COLOURS[0])
-        axes.annotate(
-            format_score(each.score),
-            (each.score, row),
-            (11, -3),
-            textcoords='offset points',
-            size=9,
-        )
-    winners = [row for row, each in enumerate(passes) if best and each[1:] == best[1:]]
-    for row in winners[:1]:
-        axes.plot(passes[row].score, row, 'o', **_RING)
-    axes.set_yticks(range(len(passes)), [each.name for each in passes], size=10)
-    axes.set(xlabel=f'Final evaluations: {title} {passes[0].step}', ylim=(len(passes) - 0.4, -0.6))
+def _zoom_in(axes: Axes, curves: Mapping[str, Mapping[int, float]], best: Mark | None) -> None:
+    """Fit the score's axis to the second half of the run.
+
+    The first scores are often near 0, and beside them a lead of a few points would not show.
+    """
+    steps = sorted({step for curve in curves.values() for step in curve})
+    late_steps = set(steps[len(steps) // 2 :])
+    scores = [y for curve in curves.values() for step, y in curve.items() if step in late_steps]
+    if best is not None:
+        scores.append(best.score)
+    low, high = min(scores), max(scores)
+    if len(steps) >= _FEWEST_TO_ZOOM and low < high:
+        margin = 0.2 * (high - low)
+        axes.set_ylim(low - margin, high + margin)
+
+
+def _draw_rows(axes: Axes, scores: Mapping[str, float], winner: str | None, key: str) -> None:
+    """Draw one row for each named score, with a ring around the winner's."""
+    for row, (name, score) in enumerate(scores.items()):
+        axes.plot(score, row, 'o', color=COLOURS[0])
+        label = format_score(score, key)
+        axes.annotate(label, (score, row), (11, -3), textcoords='offset points', size=9)
+        if name == winner:
+            axes.plot(score, row, 'o', **_RING)
+    axes.set_yticks(range(len(scores)), list(scores), size=10)
+    axes.set_ylim(len(scores) - 0.4, -0.6)
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.margins(x=0.2)
 
@@ -125,29 +136,9 @@ def _axis_name(criterion: Criterion) -> str:
     return f'{criterion.key}\n(lower is better)' if criterion.rule == 'less' else criterion.key
 
 
-def plot_search(
-    scores: Mapping[Candidate, float | None], winner: Candidate, criterion: Criterion, path: Path
-) -> None:
-    kinds = {
-        'single': ('Single checkpoints', GREY, '.', ''),
-        'stock': ("MMEngine's EMA", COLOURS[3], '^', ''),
-        'last': ('Mean of the last k', COLOURS[0], 'o', '-'),
-        'power': ('Power EMA', COLOURS[1], 's', '-'),
-        'rebuilt': ('Power EMA from stored averages', COLOURS[4], 'P', '-'),
-        'soup': ('Greedy soup trials', COLOURS[2], 'D', ''),
-    }
-    scored = {each: score for each, score in scores.items() if score is not None}
-    with picture(path) as figure:
+def plot_search(scores: Mapping[str, float], criterion: Criterion, path: Path) -> None:
+    """Plot one row for each candidate of a search. `scores` are by name, the winner's first."""
+    with picture(path, height=1 + 0.27 * len(scores)) as figure:
         axes = figure.subplots()
-        for kind, (label, colour, marker, line) in kinds.items():
-            points = sorted((each.window, y) for each, y in scored.items() if each.kind == kind)
-            if points:
-                axes.plot(*zip(*points), marker + line, color=colour, label=label)
-        if winner in scored:
-            axes.plot(winner.window, scored[winner], 'o', label='Winner', **_RING)
-        axes.set_xscale('log', base=2)
-        axes.xaxis.set_major_formatter('{x:g}')
-        axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set_xlabel('Window in checkpoints (for a power EMA: the mean with the same spread)')
-        axes.set_ylabel(f'Validation {_axis_name(criterion)}')
-        figure.legend(**{**_LEGEND, 'ncols': 3})
+        _draw_rows(axes, scores, next(iter(scores), None), criterion.key)
+        axes.set_xlabel(f'Validation {_axis_name(criterion)}')

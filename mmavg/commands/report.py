@@ -15,15 +15,15 @@ from mmavg.commands.side_by_side import side_by_side
 from mmavg.commands.targets import NO_SCORES, record_of
 from mmavg.utils.errors import InputError, WriteError, check_choice, one_line
 from mmavg.utils.files import PathLike
-from mmavg.utils.text import format_difference, format_table
-from mmavg.workdir.advice import advice
+from mmavg.utils.text import format_table
 from mmavg.workdir.checkpoints import RECORD_NAME, record_folder
 from mmavg.workdir.importer.progress import learning_rates
 from mmavg.workdir.metrics import Criterion
+from mmavg.workdir.numbers import format_difference, format_score
 from mmavg.workdir.ranking import Best, Ranking, name_of, rank_files
 from mmavg.workdir.rows import RAW_TAGS, Evaluation, Validation
-from mmavg.workdir.status import state_of
-from mmavg.workdir.wording import format_ranking
+from mmavg.workdir.status import state_of, status_line
+from mmavg.workdir.wording import last_line, ranking_details
 
 PLOT_NAME = 'swa_report.png'
 _HISTORY_ROWS = 24
@@ -39,7 +39,6 @@ class Report(Result):
     progress: list[int] | None
     problems: list[str]
     tests: list[dict[str, Any]]
-    advice: str | None
 
 
 def report(
@@ -69,11 +68,10 @@ def report(
     - `tests`: each result of `test` and `compare`, with `path`, `split`, `key`, `score`, `metrics`,
       `against`, `difference` and `interval`. They never enter the ranking.
     - `problems`: the failures that the run survived.
-    - `advice`: whether the score still rises, or what a decay left to average.
 
     Several runs give `key`, `rule` and `runs`, each with `path`, `key`, `score`, `deploy`,
-    `status`, `progress`, the `settings` that differ, and `measures_otherwise`: why its score
-    cannot be compared, if it cannot. Only MMEngine's configs tell of other validation data.
+    `status`, `progress` and `measures_otherwise`: why its score cannot be compared, if it
+    cannot. Only MMEngine's configs tell of other validation data.
 
     Args:
         work_dir: Of a run with or without mmavg.
@@ -92,19 +90,15 @@ def report(
     criterion, state = result.criterion, state_of(result.record)
     if criterion is None and not (folder / RECORD_NAME).is_file():
         raise InputError(f'{folder} {NO_SCORES}')
-    words, evaluations = advice(result, state), _evaluations(result)
-    curve = _of_the_training(result)
-    parts = [
-        f'Status: {state}.',
-        *_tables(curve, evaluations),
-        format_ranking(result, words),
-    ]
-    text = '\n\n'.join(parts)
+    evaluations, curve = _evaluations(result), _of_the_training(result)
+    closing = ranking_details(result)
     if out is not None and criterion and _curves(result, criterion):
         is_default = Path(out) == Path(work_dir) / PLOT_NAME
-        text += f'\n{_try_to_plot(result, criterion, Path(out).expanduser(), is_default)}'
+        closing.append(try_to_plot(result, criterion, Path(out).expanduser(), is_default))
+    closing.append(last_line(result))
+    parts = [status_line(result.record), *_tables(curve, evaluations), '\n'.join(closing)]
     return Report(
-        text,
+        '\n\n'.join(parts),
         criterion.key if criterion else None,
         criterion.rule if criterion else None,
         result.best if result.winner else None,
@@ -113,7 +107,6 @@ def report(
         state.progress,
         result.problems,
         [_test(result, row) for row in evaluations],
-        words,
     )
 
 
@@ -183,13 +176,16 @@ def _tables(result: Ranking, evaluations: list[Evaluation]) -> list[str]:
     if criterion and start and (curves := _curves(result, criterion)):
         steps = sorted({step for curve in curves.values() for step in curve})
         shown = steps[:: -((len(steps) - 1) // _HISTORY_ROWS + 1)][::-1]
-        rows = [[step, *(curve.get(step) for curve in curves.values())] for step in shown]
+        key = criterion.key
+        rows = [
+            [step, *(_cell(curve.get(step), key) for curve in curves.values())] for step in shown
+        ]
         history = format_table([start.unit.title(), *curves], rows)
         tables.append(f'{criterion.key} at {len(shown)} of {len(steps)} validations\n{history}')
         if passes := _final_evaluations(result, criterion):
             header = [f'Final evaluations at {start.unit} {passes[0].step}', criterion.key]
             tables.append(
-                format_table(header, [(p.label, p.metrics[criterion.key]) for p in passes])
+                format_table(header, [(p.label, _cell(p.metrics[key], key)) for p in passes])
             )
     if evaluations:
         header = ['Tested file', 'Split', 'Key', 'Score', 'Compared']
@@ -197,16 +193,22 @@ def _tables(result: Ranking, evaluations: list[Evaluation]) -> list[str]:
     return tables
 
 
+def _cell(score: float | None, key: str) -> str | None:
+    return None if score is None else format_score(score, key)
+
+
 def _evaluation_cells(row: Evaluation) -> list[object]:
-    compared = None
+    key, compared = row.key or '', None
     if row.difference is not None:
-        compared = f'{format_difference(row.difference)} against {row.against}'
+        compared = f'{format_difference(row.difference, key)} against {row.against}'
     if compared and row.interval:
-        compared += f', 95% interval {" to ".join(map(format_difference, row.interval))}'
-    return [row.path, row.split, row.key, row.metrics.get(row.key or ''), compared]
+        low, high = (format_difference(end, key) for end in row.interval)
+        compared += f', 95% interval {low} to {high}'
+    return [row.path, row.split, row.key, _cell(row.metrics.get(key), key), compared]
 
 
-def _try_to_plot(result: Ranking, criterion: Criterion, path: Path, is_optional: bool) -> str:
+def try_to_plot(result: Ranking, criterion: Criterion, path: Path, is_optional: bool) -> str:
+    """Plot the run's scores, and return the line that says where the plot is, or why not."""
     try:
         _plot(result, criterion, path)
     except (InputError, WriteError) as error:

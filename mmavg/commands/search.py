@@ -42,7 +42,7 @@ def search(
     allow_mismatch: bool = False,
     test_dataset: object = None,
 ) -> SearchResult:
-    """Score averages of a finished run's checkpoints on the validation set, and write the best.
+    """Score averages of a finished run's checkpoints on the validation set, and name the best.
 
     In order, it scores:
 
@@ -51,6 +51,8 @@ def search(
     3. Means of the last 2, 3, 4, 6, 8, 12, ... checkpoints, with another third.
     4. Single checkpoints, the best first, and a greedy soup of them.
     5. The best average with a BatchNorm refresh, if such layers train and the budget is 4 or more.
+
+    The best average is written as `swa_search_best`, also where a checkpoint beats it.
 
     Truncated and non-finite checkpoints are left out. A config's scores are kept for the next call,
     unless it, a checkpoint or an annotation file changes.
@@ -119,12 +121,18 @@ class _Checkpoints:
         if len(self.paths) < 2 and len(self._stored) < 2:
             raise InputError(
                 f'A search needs 2 or more checkpoints, and {folder} has {len(self.paths)}. '
-                'Keep more of them, as with max_keep_ckpts in CheckpointHook, or train with mmavg.'
+                f'{self._remedy_for_too_few(folder)}'
             )
         self._has_own_ema = layouts.has_own_ema(read_trained(self.paths[-1], trust))
         self._logged: list[Path] = []
         with suppress(InputError):  # The logged scores only say which checkpoints to try first.
             self._logged = on_rank_zero(lambda: by_score(self.paths, folder, settings.asked))
+
+    def _remedy_for_too_few(self, folder: Path) -> str:
+        remedy = "Have the next training keep more, as with CheckpointHook's max_keep_ckpts."
+        if self.paths and layouts.running_averages(read_trained(self.paths[-1], self._trust)):
+            return f'This run kept an average, which `mmavg report {folder}` ranks. {remedy}'
+        return remedy
 
     def _opens(self, path: Path) -> bool:
         try:

@@ -22,16 +22,27 @@ from mmavg.training.search import Search
 from mmavg.utils.errors import InputError, WriteError, one_line
 from mmavg.utils.files import atomic_write, fingerprint, is_remote
 from mmavg.utils.ranks import on_rank_zero
-from mmavg.utils.text import format_difference, format_score, format_table, notices
+from mmavg.utils.text import format_table, notices
 from mmavg.utils.version import FORMAT, check_format
 from mmavg.workdir.folder import Position, validation_id_for
 from mmavg.workdir.keeping import Changes
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion, infer_rule
+from mmavg.workdir.numbers import format_difference, format_score
 from mmavg.workdir.ranking import Best, Ranking, newest_run, rank_files
 from mmavg.workdir.record import RunRecord
-from mmavg.workdir.rows import ASIDE, RAW, RAW_TAGS, SEARCH, SEARCH_PREFIX, File, Start, best_stem
+from mmavg.workdir.rows import (
+    ASIDE,
+    RAW,
+    RAW_TAGS,
+    SEARCH,
+    SEARCH_PREFIX,
+    Baseline,
+    File,
+    Start,
+    best_stem,
+)
 from mmavg.workdir.validation_id import ValidationSetup, digest
-from mmavg.workdir.wording import format_ranking
+from mmavg.workdir.wording import last_line, ranking_notes
 
 JSON_NAME, PLOT_NAME = 'swa_search.json', 'swa_search.png'
 _FEWEST_TO_REFRESH = 4  # A smaller budget goes to the baseline and the first average.
@@ -110,7 +121,7 @@ class _SearchCommand:
         at = Position(unit=record.latest.unit if record.latest else 'epoch')
         preference = self._settings.asked.over(self._configured)
         start = on_rank_zero(lambda: self._host.new_start(record, at))
-        start = replace(start, kind=SEARCH, resume='', longer='', **vars(preference))
+        start = replace(start, kind=SEARCH, **vars(preference))
         start = replace(start, validation_id=validation_id_for(start, record))
         if self._sources.run_folder is None:
             runs = sorted(str(path.resolve().parent) for path in self._sources.paths)
@@ -134,7 +145,7 @@ class _SearchCommand:
             cause = placed
         self._mismatch = (
             f'{cause}, so this search scores differently. The winner does not compete with the '
-            "run's files:\n"
+            "run's files."
         )
         return replace(start, kind=ASIDE)
 
@@ -165,9 +176,8 @@ class _SearchCommand:
             # Another device moves a score a little. More room would pass other data as a gain.
             if math.isclose(here or 0, there, rel_tol=0.002, abs_tol=0.002):
                 return replace(start, validation_id=ruling.validation_id)
-            cause = (
-                f'{path.name} has {format_score(here)} here and {format_score(there)} in the run'
-            )
+            scored, logged = (format_score(each, criterion.key) for each in (here, there))
+            cause = f'{path.name} has {scored} here and {logged} in the run'
         return cause or replace(start, validation_id=ruling.validation_id)
 
     def _score(self, candidate: Candidate, split: str = 'val') -> Metrics:
@@ -196,14 +206,14 @@ class _SearchCommand:
                 search.insist_on(replace(leader, refresh=batches))
 
     def run(self) -> SearchResult:
-        search, out_dir = self._search, self._settings.out_dir
+        search = self._search
         self._explore()
         if (criterion := search.criterion) is None:
             raise InputError('The evaluator returned no metrics for any candidate.')
-        ranked = search.ranking()
+        # What the user had anyway wins a tie.
+        ranked = sorted(search.scores, key=lambda c: (search(c), c.is_one_file), reverse=True)
         best, baseline = ranked[0], next(each for each in ranked if each.is_one_file)
-        if self._written != best:  # An earlier search's winner is as good, and is set aside.
-            self._write(best, search.scores[best])
+        files = self._write_results(ranked)
         if best.kind == 'runs' and not best.is_one_file:  # Or else the folder has the best run's.
             self._note_baseline(baseline, search.scores[baseline])
         no_test = self._host.why_not_test()
@@ -218,30 +228,51 @@ class _SearchCommand:
             }
             for c in (best, baseline)
         )
-        winner.update(file=self._winner.name, selected_on='val')
+        winner.update(file=files.get(best, best.paths[0].name), selected_on='val')
         self._save_scores(winner)
         scores = {each: criterion.score(search.scores[each]) for each in ranked}
         gains = {
             split: _difference(criterion, found.get(best), found.get(baseline))
             for split, found in (('val', search.scores), ('test', tests))
         }
-        others = [JSON_NAME, *on_rank_zero(lambda: self._plot(scores, criterion))]
-        result = self._ranking(criterion)
+        written = [*files.values(), JSON_NAME, *on_rank_zero(lambda: self._plot(scores, criterion))]
+        result, key = self._ranking(criterion), criterion.key
         independent = f'There is no independent score, since {no_test}.'
         if tests:
-            independent = f'On the test split it has {format_score(criterion.score(tests[best]))}.'
-        rows = [(each.name, len(each.paths), score) for each, score in scores.items()]
-        text = (
-            f'{format_table(["Candidate", "Files", f"Validation {criterion.key}"], rows)}\n'
-            f'Winner: {best.name}, with {format_score(scores[best])}. That score was selected on '
-            f'the validation data, so it is optimistic. {independent}\n'
-            f'Wrote {out_dir / self._winner.name}, with {" and ".join(others)}.\n\n'
-            f'{self._mismatch}{format_ranking(result)}\n{_against(baseline, best, gains)}'
-        )
-        tried = self._candidates()
-        return SearchResult(
-            text, criterion.key, criterion.rule, winner, tried, result.best, rival, gains
-        )
+            independent = (
+                f'On the test split it has {format_score(criterion.score(tests[best]), key)}'
+            )
+            if best != baseline and gains['test'] is not None:
+                independent += f', {format_difference(gains["test"], key)} against {baseline.name}'
+            independent += '.'
+        rows = [(c.name, len(c.paths), format_score(score, key)) for c, score in scores.items()]
+        lines = [
+            format_table(['Candidate', 'Files', f'Validation {key}'], rows),
+            f'Winner: {best.name}. Its score was selected on the validation data, so it is '
+            f'optimistic. {independent}',
+            f'Wrote {", ".join(written)} in {self._settings.out_dir}.',
+            self._mismatch,
+            *ranking_notes(result),
+            last_line(result),
+        ]
+        text, tried = '\n'.join(filter(None, lines)), self._candidates()
+        return SearchResult(text, key, criterion.rule, winner, tried, result.best, rival, gains)
+
+    def _write_results(self, ranked: list[Candidate]) -> dict[Candidate, str]:
+        """Give the best average its file, and the winner too if it lacks one. Return the names."""
+        names = {}
+        average = next((each for each in ranked if not each.is_one_file), None)
+        if average is not None:
+            if self._written != average:  # An earlier search's is as good, and is set aside.
+                self._write(average, self._search.scores[average])
+            names[average] = self._path_of(SEARCH_PREFIX).name
+        best = ranked[0]
+        tag = self._sources.tag_of_its_file(best)
+        # A soup's folder must stand by itself, and a checkpoint with an EMA tests as that EMA.
+        if best.is_one_file and (best.kind == 'runs' or tag is None):
+            self._write(best, self._search.scores[best])
+            names[best] = self._path_of(tag or RAW).name
+        return names
 
     def _ranking(self, criterion: Criterion) -> Ranking:
         """As `export` will find it, which needs a key only where none can be inferred."""
@@ -256,7 +287,8 @@ class _SearchCommand:
             return []
         from mmavg.commands.plots import plot_search
 
-        plot_search(scores, next(iter(scores)), criterion, self._settings.out_dir / PLOT_NAME)
+        named = {each.name: score for each, score in scores.items() if score is not None}
+        plot_search(named, criterion, self._settings.out_dir / PLOT_NAME)
         return [PLOT_NAME]
 
     def _build(self, candidate: Candidate) -> Average:
@@ -277,21 +309,18 @@ class _SearchCommand:
         """Score it, and write it if it beats the search's best file."""
         key = on_rank_zero(lambda: self._cache_key(candidate))
         remark = ' (scored earlier)' if key in self._cache else ''
+        count = f'{len(self._search.scores) + 1} of at most {self._sources.most}'
+        notices.info(f'[{count}] {candidate.name}{remark}')
         if key not in self._cache:
             self._cache[key] = self._score(candidate)
             self._save_scores(winner=None)
-        metrics, folder = self._cache[key], self._averager.folder
+        metrics = self._cache[key]
         criterion = self._search.criterion or self._choose(metrics)
-        score = format_score(criterion.score(metrics) if criterion else None)
-        count = f'{len(self._search.scores) + 1} of at most {self._sources.most}'
-        notices.info(f'[{count}] {candidate.name}: {score}{remark}')
-        row = self._row(SEARCH_PREFIX, candidate.step, metrics, candidate.name)
-        if not candidate.is_one_file:  # The ranking tells the noise from these.
-            on_rank_zero(lambda: folder.note_validation(row, is_final=True))
+        if not candidate.is_one_file:
+            if criterion and criterion.signed_score(metrics) > self._to_beat(criterion):
+                self._write(candidate, metrics)
         elif candidate.kind != 'runs':
             self._note_baseline(candidate, metrics)
-        if criterion and criterion.signed_score(metrics) > self._to_beat(criterion):
-            self._write(candidate, metrics)
         return metrics
 
     def _to_beat(self, criterion: Criterion) -> float:
@@ -301,13 +330,13 @@ class _SearchCommand:
             criterion.signed_score(file.metrics)
             for file in files
             if (file.run, file.validation_id) == (own.run, own.validation_id)
-            if (self._averager.work_dir / file.path).resolve() == self._winner.resolve()
+            if (self._averager.work_dir / file.path).resolve()
+            == self._path_of(SEARCH_PREFIX).resolve()
         ]
         return max(winners, default=-math.inf)
 
-    @property
-    def _winner(self) -> Path:
-        return self._settings.out_dir / f'{best_stem(SEARCH_PREFIX)}{self._host.ending}'
+    def _path_of(self, tag: str) -> Path:
+        return self._settings.out_dir / f'{best_stem(tag)}{self._host.ending}'
 
     def _row(self, tag: str, step: int | None, metrics: Metrics, label: str) -> File:
         return replace(self._averager.folder.file_row(tag, metrics, label), step=step or None)
@@ -331,24 +360,26 @@ class _SearchCommand:
         info = replace(average.info, metrics=metrics)
         if candidate.kind == 'runs':
             info = replace(info, step=None, sampled=None)
-        tag, label = SEARCH_PREFIX, info.label
         if candidate.is_one_file:
-            own = self._sources.tag_of_its_file(candidate) or RAW
-            tag, label = own if own in RAW_TAGS else tag, candidate.label
+            tag = self._sources.tag_of_its_file(candidate) or RAW
+            row = self._row(tag, info.step, metrics, candidate.label)
+            if tag not in RAW_TAGS:  # Another run's average, which the user had anyway.
+                row = Baseline(**vars(row))
+        else:
+            row = self._row(SEARCH_PREFIX, info.step, metrics, info.label)
+            self._written = candidate
         self._averager.write(
-            Changes([best_stem(SEARCH_PREFIX)]),
-            self._row(tag, info.step, metrics, label),
+            Changes([best_stem(row.tag)]),
+            row,
             info,
-            lambda path, meta: average.source.save(path, self._winner, meta),
+            lambda path, meta: average.source.save(path, self._path_of(row.tag), meta),
         )
-        self._written = candidate
 
     def _candidates(self) -> list[dict[str, Any]]:
         return [
             {
                 'name': each.name,
                 'kind': 'soup' if each.kind == 'runs' else each.kind,
-                'window': each.window,
                 'sources': [path.name for path in each.paths],
                 'val': for_json(metrics),
             }
@@ -387,14 +418,6 @@ def _as_an_extra() -> Iterator[None]:
 def _difference(criterion: Criterion, one: Metrics | None, other: Metrics | None) -> float | None:
     first, second = criterion.score(one), criterion.score(other)
     return None if first is None or second is None else first - second
-
-
-def _against(baseline: Candidate, best: Candidate, gains: dict[str, float | None]) -> str:
-    if best == baseline:
-        return f'No average beat the baseline, {baseline.name}.'
-    splits = {'validation': gains['val'], 'test': gains['test']}
-    found = [f'{format_difference(g)} on {split}' for split, g in splits.items() if g is not None]
-    return f'The winner against the baseline, {baseline.name}: {", ".join(found) or "no score"}.'
 
 
 def _earlier_scores(out_dir: Path) -> dict[str, Metrics]:

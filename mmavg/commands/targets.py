@@ -18,7 +18,7 @@ from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_c
 from mmavg.workdir.ranking import rank_files
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import Evaluation, File, append_rows
-from mmavg.workdir.wording import recommendation
+from mmavg.workdir.wording import last_line
 
 NO_SCORES = (
     f'has no validation scores: no {RECORD_NAME}, which `mmavg train` and the hooks keep, and none '
@@ -86,7 +86,7 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
     record = record_of(record_folder(path))
     result = rank_files(record, asked)
     if (file := result.file) and result.criterion and result.files:
-        notices.info(recommendation(result, result.criterion))
+        notices.info(last_line(result))
     elif file:
         notices.info(
             f'{target} has no scored file, so nothing was compared. Its latest is '

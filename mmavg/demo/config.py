@@ -30,7 +30,7 @@ def demo_config(data_root: Path, epochs: int) -> Config:
             ],
             default_hooks=dict(
                 logger=dict(type='LoggerHook', interval=8),
-                checkpoint=dict(type='CheckpointHook', interval=1),
+                checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=3),
             ),
             visualizer=dict(type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')]),
             randomness=dict(seed=0),

@@ -41,9 +41,7 @@ from mmavg.utils.ranks import (
 )
 from mmavg.utils.sharding import has_shards
 from mmavg.utils.signals import signals_held
-from mmavg.utils.text import format_score
 from mmavg.utils.version import FORMAT, check_format
-from mmavg.workdir.advice import closing_text
 from mmavg.workdir.folder import Position, RunFolder, placed
 from mmavg.workdir.keeping import Changes, changes_for
 from mmavg.workdir.metrics import (
@@ -55,13 +53,12 @@ from mmavg.workdir.metrics import (
     merged,
     scalars,
 )
+from mmavg.workdir.numbers import format_score
 from mmavg.workdir.ranking import Best, summary
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import RAW_TAGS, TRAINING, File, Problem, Row, Start, best_stem
-from mmavg.workdir.wording import validation_line
+from mmavg.workdir.wording import format_ranking, validation_line
 
-# Final evaluations: the other two widths and a refresh. Widths between them then differ by noise.
-PASSES_AFTER_A_DECAY = 3
 _NO_SAMPLE = 'the run has ended without a sample to average. An EMA suits one that may stop early.'
 
 
@@ -116,7 +113,7 @@ class Averager:
         total_steps: int | None = None,
         metric: str | None = None,
         rule: str | None = None,
-        budget: int = 8,
+        budget: int = 4,
         device: Device = None,
         prefix: str = 'swa_',
         copy: Sequence[str] = (),
@@ -295,7 +292,7 @@ class Averager:
             if own.kind == TRAINING:
                 self._note_position(is_due=True)
                 if is_rank_zero():
-                    stack.callback(lambda: folder.note_milestone(rates.rate, rates.peak, True))
+                    stack.callback(lambda: folder.note_milestone(rates.rate, True))
                 stack.callback(_before_each_optimizer_step(self._before_step).remove)
             self._closer = weakref.finalize(self, stack.pop_all().close)
         if own.parent and host.can_save_raw and not host.keeps_checkpoints:
@@ -450,7 +447,7 @@ class Averager:
             ranking = on_rank_zero(self.folder.ranking)
             self.outcome = Outcome.of(ranking)
             if is_rank_zero():
-                host.logger.info(closing_text(ranking))
+                host.logger.info(f'Weight averaging results\n{format_ranking(ranking)}')
             host.log_best(*summary(ranking))
 
     def decide(
@@ -568,7 +565,7 @@ class Averager:
 
     def _note_position(self, is_due: bool, is_end: bool = False) -> None:
         if is_rank_zero():
-            self.folder.note_milestone(self._rates.rate, self._rates.peak, is_due, is_end)
+            self.folder.note_milestone(self._rates.rate, is_due, is_end)
 
     def _survive(self, action: str, error: Exception, track: Track | None) -> None:
         """On any one rank."""
@@ -690,7 +687,7 @@ class Averager:
             metrics = known or self._agreed(given or {})
             info = track.info(width, batches, self.at.step, metrics)
             criterion = self._criterion(metrics, track.asked) if track.keeps_best else None
-            row = self.folder.file_row(track.prefix, metrics, info.label)
+            row = self.folder.file_row(track.prefix, metrics, info.label, track.title)
             may_be_best = bool(guess or (criterion and metrics))
             changes = self.decide(
                 row, None if guess else criterion, may_be_best, track.max_keep or -1
@@ -747,8 +744,6 @@ class Averager:
             return
         budget = track.budget - 1  # The last pass is the raw weights'.
         batches = self._passes.refresh_batches(track, Width(None, refreshed=True))
-        if on_rank_zero(lambda: self._rates.has_decayed):
-            budget = min(budget, PASSES_AFTER_A_DECAY)
         search: Search[Width] = Search(
             1 + budget,  # The regular width has its scores already.
             lambda width: self._try_width(track, width, batches if width.refreshed else 0),
@@ -766,12 +761,14 @@ class Averager:
                 if (given := self._score(track, weights)) is None:
                     return {}
                 metrics = self._agreed(given)
-            row = self.folder.file_row(track.prefix, metrics, info.label)
+            row = self.folder.file_row(track.prefix, metrics, info.label, track.title)
             criterion = self._criterion(metrics, track.asked)
             if weights is not None:
                 on_rank_zero(lambda: self.folder.note_validation(row, is_final=True))
                 if criterion is not None:
-                    score = f'{criterion.key} {format_score(criterion.score(metrics))}'
+                    score = (
+                        f'{criterion.key} {format_score(criterion.score(metrics), criterion.key)}'
+                    )
                     self.host.logger.info(track.about(f'{info.label}: {score}'))
             if (changes := self.decide(row, criterion, criterion is not None)).write:
                 with self._passes.swapped_in(weights or self._weights(track, width, batches)):

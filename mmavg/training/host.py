@@ -129,28 +129,18 @@ class Host:
 
     def new_start(self, record: RunRecord, at: Position) -> Start:
         """On rank 0: the record's row for this launch."""
-        identity, (resume, longer) = uuid.uuid4().hex, self.how_to_go_on(at)
+        identity = uuid.uuid4().hex
         return Start(
             id=identity,
             run=identity,
             unit=at.unit,
             setup=self.validation_setup(),
-            resume=resume,
-            longer=longer,
             **vars(self.preference),
         )
 
     def validation_setup(self) -> ValidationSetup:
         """On rank 0: what `evaluate` measures, if that is known. Only equal ones compete."""
         return ValidationSetup()
-
-    def how_to_go_on(self, at: Position) -> tuple[str, str]:
-        """For the advice: how to finish a stopped run, and how to make a finished one longer."""
-        how = 'with averager.load_state_dict(...)'
-        return (
-            f'resume the loop from your checkpoint, {how}',
-            f'resume the loop for more steps, {how}',
-        )
 
 
 def _checked_scores(metrics: object) -> Metrics:

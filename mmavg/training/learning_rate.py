@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from mmavg.utils.errors import InputError, check_fraction
 from mmavg.workdir.rows import Milestone
-from mmavg.workdir.status import DECAYED
 
 # A peak that was tuned for a decay is often too high to hold. docs/accuracy.md has the figures.
 DEFAULT_FRACTION = 0.5
@@ -86,20 +85,14 @@ def saved_state(constant: ConstantLR | None) -> dict[str, Any]:
 
 
 class RateWatch:
-    """The latest and the highest learning rate with which a model was stepped."""
+    """The latest learning rate with which a model was stepped."""
 
     def __init__(self, model: nn.Module, earlier: Sequence[Milestone]) -> None:
-        self.rate, self.peak = (
-            (earlier[-1].rate, earlier[-1].peak_rate) if earlier else (None, None)
-        )
+        self.rate = earlier[-1].rate if earlier else None
         # All that have stepped the model, in that order.
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._model = model
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    @property
-    def has_decayed(self) -> bool:
-        return self.rate is not None and self.rate < DECAYED * (self.peak or 0)
 
     def read(self, optimizer: Optimizer) -> None:
         """Of all optimizers in the process, the first that steps this model counts."""
@@ -113,4 +106,4 @@ class RateWatch:
             rate = optimizer.param_groups[0].get('lr')
             # A tensor may be on a GPU. At 0, torch steps an optimizer to make its state for a file.
             if isinstance(rate, float) and rate:
-                self.rate, self.peak = float(rate), float(max(rate, self.peak or 0))
+                self.rate = float(rate)

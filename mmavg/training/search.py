@@ -54,48 +54,31 @@ class Search(Generic[T]):
         return sorted(self.scores, key=self, reverse=True)
 
 
-def pick_width(
-    score_of: Callable[[Width], float],
-    anchors: Sequence[float],
-    can_refresh: bool,
-    budget: int,
-    alike: float = 0,
-) -> Width:
-    """Try the anchors, then a refresh of the leader, then ever closer neighbours of the leader.
+def try_widths(score_of: Callable[[float], float], anchors: Sequence[float], budget: int) -> None:
+    """Score the anchors, then ever closer neighbours of the best width, `budget` widths in all.
 
-    Of equal candidates the earlier wins, so the first anchor is the default. If the anchors and
-    the first refresh are within the share `alike` of each other, nothing more is tried.
+    Of equal scores the earlier counts as the better.
     """
-    tried: dict[tuple[float, bool], float] = {}
-    narrowest, widest = _NARROWEST * min(anchors), min(_WIDEST * max(anchors), 0.25)
+    scores: dict[float, float] = {}
+    narrowest = _NARROWEST * min(anchors)
+    widest = min(_WIDEST * max(anchors), 0.25)
 
-    def attempt(sigma_rel: float, refreshed: bool) -> None:
-        if (sigma_rel, refreshed) not in tried and len(tried) < budget:
-            tried[sigma_rel, refreshed] = score_of(Width(sigma_rel, refreshed))
+    def attempt(width: float) -> None:
+        if width not in scores and len(scores) < budget:
+            scores[width] = score_of(width)
 
-    def leader() -> tuple[float, bool]:
-        return max(tried, key=tried.__getitem__, default=(anchors[0], False))
-
-    for sigma_rel in anchors:
-        attempt(sigma_rel, False)
-    best, _ = leader()
-    attempt(best, can_refresh)
-    scores = list(tried.values()) or [0]
-    if math.isfinite(spread := max(scores) - min(scores)) and spread < alike * abs(max(scores)):
-        return Width(*leader())
-    if can_refresh:
-        # A wider average gains more from a refresh, so it may overtake.
-        attempt(min((each for each in anchors if each > best), default=best), True)
-    count = 0
-    while count < len(tried) < budget:
-        count, (best, refreshed) = len(tried), leader()
-        wider = min((each for each, _ in tried if each > best), default=math.inf)
-        narrower = max((each for each, _ in tried if each < best), default=best / _STEP_NARROWER**2)
+    for width in anchors:
+        attempt(width)
+    tried_before = 0
+    while tried_before < len(scores) < budget:
+        tried_before = len(scores)
+        best = max(scores, key=scores.__getitem__)
+        wider = min((each for each in scores if each > best), default=math.inf)
+        narrower = max((each for each in scores if each < best), default=best / _STEP_NARROWER**2)
         for neighbour in (wider, narrower):
             between = float(f'{min(math.sqrt(best * neighbour), widest):.2g}')
             if max(between / best, best / between) > _FINEST_RATIO and between >= narrowest:
-                attempt(between, refreshed)
-    return Width(*leader())
+                attempt(between)
 
 
 def greedy_soup(ranked: Sequence[T], score_of: Callable[[tuple[T, ...]], float]) -> tuple[T, ...]:

@@ -27,7 +27,7 @@ class Settings:
     interval: int = 1
     metric: str | None = None
     rule: str | None = None
-    budget: int = 8
+    budget: int = 4
     device: Device = None
     prefix: str = 'swa_'
     copy: Sequence[str] = ()

@@ -14,20 +14,20 @@ from torch import nn
 
 from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.live import LiveTensors
-from mmavg.averaging.methods import Exponential, Method, Power, method_in_words
-from mmavg.averaging.mixing import Profile, mixing_shares
+from mmavg.averaging.methods import Exponential, Method, Power, Uniform, method_in_words
 from mmavg.averaging.model import TrackedAverage
 from mmavg.averaging.tensors import matching
-from mmavg.averaging.weights import Mix, Weights
+from mmavg.averaging.weights import Weights
+from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import AveragedInfo, StateDict, TrackState, builtin
 from mmavg.training import room, shards
 from mmavg.training.cadence import Cadence
 from mmavg.training.host import REFRESH_BATCHES
-from mmavg.training.search import Width, pick_width
+from mmavg.training.search import Width
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.ranks import from_all_ranks
 from mmavg.utils.text import format_size
-from mmavg.workdir.metrics import ALIKE, AUTO, Metrics, Preference
+from mmavg.workdir.metrics import AUTO, Metrics, Preference
 
 # A model that still learns fast does best near the narrow one, and a settled one near the wide.
 # Each is 2.5 times the last, which is close enough for mixes to fill the gaps.
@@ -76,10 +76,13 @@ class Track:
 
     @property
     def title(self) -> str:
-        """Of its scores, in a validation's line."""
+        """Its short name in the log: its method's, or the prefix that the user gave it."""
         if self.prefix != 'swa_':
             return self.prefix.rstrip('_')
-        return self.name[:-4] if self.name in ('SWAHook', 'LAWAHook', 'EMAHook') else 'average'
+        for title, kind in (('SWA', Uniform), ('LAWA', Window), ('EMA', (Exponential, Power))):
+            if isinstance(self.method, kind):
+                return title
+        return 'average'
 
     def about(self, message: str) -> str:
         return f'{self.name} ({self.prefix}): {message}'
@@ -180,6 +183,7 @@ class Track:
             metrics=metrics,
             by_epoch=self.by_epoch,
             prefix=self.prefix,
+            given_as=self.method.given_as,
         )
 
     def state(self, with_average: bool) -> TrackState:
@@ -190,31 +194,45 @@ class Track:
         method = builtin(self.method.describe())
         sampled = list(self.sampled)
         state = TrackState(method, self.mode, self.n_averaged, self.by_epoch, sampled, average)
-        return replace(state, is_fitted=self.is_fitted)
+        return replace(
+            state,
+            is_fitted=self.is_fitted,
+            given_as=self.method.given_as,
+            keeps_all_files=self.max_keep < 0,
+        )
 
     def resume(self, state: TrackState, position: int) -> list[str]:
-        """Go on from a saved average, if the settings allow it, and return what to warn of."""
-        (first, latest), warnings = state.sampled, []
+        """Go on from a saved average, and return what to warn of.
+
+        If all of its samples lie before `begin`, a new average starts instead.
+        """
+        first, latest = state.sampled
         if state.by_epoch != self.by_epoch:
             first, latest = min(self.cadence.first, position), position
-            warnings.append('by_epoch has changed, so old and new samples are spaced differently.')
         if latest <= self.begin:
-            left_out = f'begin={self.begin} leaves out every saved sample, so a new average starts.'
-            return [*warnings, left_out]
+            return []
         saved, wanted = state.method, builtin(self.method.describe())
+        old = method_in_words(saved, given_as=state.given_as)
+        new = method_in_words(wanted, given_as=self.method.given_as)
         if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
             raise InputError(
-                f'The saved average is the {method_in_words(saved)}, but the config has '
-                f'another method: the {method_in_words(wanted)}. {_REMEDY}'
+                f'The saved average is the {old}, but the config has another method: the {new}. '
+                f'{_REMEDY}'
             )
-        methods = [f'the {method_in_words(each)}' for each in (saved, wanted)]
-        for old, new in (methods, (state.mode, self.mode)):
-            if old != new:
-                warnings.append(f'the average was made with {old} and goes on with {new}.')
-        if first <= self.begin:
-            warnings.append(
-                f'the average goes on with its samples since {first}, despite begin={self.begin}.'
-            )
+        warnings = []
+        if method_in_words(saved) != method_in_words(wanted) and old != new:
+            warnings.append(f'the average was made with the {old} and goes on with the {new}.')
+        if state.mode != self.mode:
+            warnings.append(f'the average was made with {state.mode} and goes on with {self.mode}.')
+        if not self.is_fitted:  # Or else the user gave neither of these two.
+            if state.by_epoch != self.by_epoch:
+                warnings.append(
+                    'by_epoch has changed, so old and new samples are spaced differently.'
+                )
+            if first <= self.begin:
+                warnings.append(
+                    f'the average goes on with its samples since {first}, although begin is later.'
+                )
         self.load(state, [first, latest])
         return warnings
 
@@ -288,12 +306,24 @@ class Track:
             )
 
     def describe(self, is_scored: bool) -> str:
+        """Say what is averaged and what that costs, for the run's first line."""
         unit = 'epoch' if self.by_epoch else 'iteration'
         every = unit if self.cadence.interval == 1 else f'{self.cadence.interval} {unit}s'
+        method = method_in_words(self.method.describe(), given_as=self.method.given_as)
         return (
-            f'the {method_in_words(self.method.describe())}, sampled every {every} from the end of '
-            f'{unit} {max(self.cadence.first, 1)}.'
+            f'the {method}, sampled every {every} from the end of {unit} '
+            f'{max(self.cadence.first, 1)}. {self._describe_memory()}'
         )
+
+    def _describe_memory(self) -> str:
+        sizes = self._bytes_by_device(self.frozen.names)
+        per_copy = sum(sizes.values())
+        device = self.device or ' and '.join(map(str, sizes))
+        held = f'{format_size(len(self.methods) * per_copy)} on {device}'
+        if snapshots := self.method.n_snapshots:
+            held += f' and {format_size(snapshots * per_copy)} on cpu for the window'
+        growth = format_size(self.copies * per_copy)
+        return f'Averaging takes {held}, and each training checkpoint grows by {growth}.'
 
     def warnings(self) -> Iterator[str]:
         """Of settings that will disappoint."""
@@ -310,6 +340,9 @@ class Track:
 
     def _flaw_of(self, method: Exponential) -> str | None:
         momentum, first_share = method.momentum, 1.0
+        setting = method.given_as or f'momentum {momentum:g}'
+        if momentum > 0.5 and method.given_as:
+            return f'with {setting}, each new sample has the weight {momentum:g}.'
         if momentum > 0.5:
             return (
                 f'each new sample has the weight {momentum:g}, so almost nothing is averaged. For '
@@ -320,7 +353,7 @@ class Track:
             if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
                 return None
         flaw = (
-            f'with momentum={momentum:g}, the first of {self._samples} samples will still make up '
+            f'with {setting}, the first of {self._samples} samples will still make up '
             f'{first_share:.0%} of the average when training ends.'
         )
         return flaw if self._samples else None
@@ -354,17 +387,15 @@ class WidthsTrack(Track):
         return Width(DEFAULT_WIDTH, refreshed=True)
 
     def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
-        pick_width(score_of, self.widths, can_refresh, self.budget, ALIKE)
+        best = max(self.widths, key=lambda sigma_rel: score_of(Width(sigma_rel)))
+        if can_refresh:
+            score_of(Width(best, refreshed=True))
 
     def method_of(self, width: Width) -> Method:
         return Power(width.sigma_rel or DEFAULT_WIDTH)
 
     def weights_of(self, width: Width) -> Weights:
-        if width.sigma_rel in self.widths:
-            return self.averages[self.widths.index(width.sigma_rel)]
-        stored = [Profile(1, each) for each in self.widths]
-        shares = mixing_shares(stored, Profile(1, width.sigma_rel or DEFAULT_WIDTH))
-        return Mix(list(zip(self.averages, shares)))
+        return self.averages[self.widths.index(width.sigma_rel or DEFAULT_WIDTH)]
 
     def state(self, with_average: bool) -> TrackState:
         state = super().state(with_average)
@@ -376,16 +407,15 @@ class WidthsTrack(Track):
         return [(state.other_widths or {}).get(each) or state.average or {} for each in self.widths]
 
     def describe(self, is_scored: bool) -> str:
+        widths = ', '.join(map(str, sorted(self.widths)))
+        words = f'power EMAs of the widths {widths}. {self._describe_memory()}'
+        if not is_scored:
+            return words
         interval = self.eval_interval
         each = 'each validation' if interval == 1 else f'every {interval} validations'
-        passes = (
-            f'one extra pass for {each} and at most {self.budget} more at the end, some '
-            f'of them after a BatchNorm refresh on up to {REFRESH_BATCHES} batches'
-        )
+        # The other widths, the refresh, and the raw weights once more.
+        final_passes = min(self.budget, len(OTHER_WIDTHS) + 2)
         return (
-            f'power EMAs of the widths {", ".join(map(str, sorted(self.widths)))}. They cost '
-            f'{self.copies} copies of the weights that train '
-            f'({format_size(self.copies * self.bytes_per_copy)}) on '
-            f'{self.device or "the device of the model"}, one more while scoring, and '
-            f'{passes if is_scored else "no validation pass"}.'
+            f'{words} Scoring takes one extra pass for {each} and at most {final_passes} more at '
+            f'the end, one of them after a BatchNorm refresh on up to {REFRESH_BATCHES} batches.'
         )

@@ -58,18 +58,6 @@ def format_size(size: float) -> str:
     return tqdm.format_sizeof(size, 'B')
 
 
-def format_score(score: float | None) -> str:
-    """With at least four significant digits."""
-    if score is None:
-        return 'no score'
-    return f'{score:#.4g}' if 0 < abs(score) < 0.1 else f'{score:.4f}'
-
-
-def format_difference(difference: float) -> str:
-    return f'{difference:+.3g}' if 0 < abs(difference) < 0.001 else f'{difference:+.4f}'
-
-
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns that are also a Markdown table."""
-    cells = [[format_score(v) if isinstance(v, float) else v for v in row] for row in rows]
-    return tabulate(cells, header, 'github', missingval='-', disable_numparse=True)
+    return tabulate(rows, header, 'github', missingval='-', disable_numparse=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mmavg.utils.errors import InputError
 
-__version__ = '0.2.0'
+__version__ = '0.3.0'
 FORMAT = 1
 
 

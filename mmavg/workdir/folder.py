@@ -77,7 +77,7 @@ class RunFolder:
         self._noted: Milestone | None = None
         self._next_milestone = 0.0
 
-    def file_row(self, tag: str, metrics: Metrics, label: str = '') -> File:
+    def file_row(self, tag: str, metrics: Metrics, label: str = '', title: str = '') -> File:
         """For weights of the present position, before they have a path."""
         start, at = self.start, self.at
         return File(
@@ -91,6 +91,7 @@ class RunFolder:
             label=label,
             metrics=metrics,
             validation_id=start.validation_id,
+            title=title,
         )
 
     def open(self, record: RunRecord, unwritten: Sequence[Row], tags: Sequence[str]) -> None:
@@ -194,17 +195,13 @@ class RunFolder:
         )
         self.add(row)
 
-    def note_milestone(
-        self, rate: float | None, peak_rate: float | None, is_due: bool, is_end: bool = False
-    ) -> None:
+    def note_milestone(self, rate: float | None, is_due: bool, is_end: bool = False) -> None:
         """How far the training is, if that `is_due` or the last such row is a minute old."""
         if not (is_due or time.monotonic() > self._next_milestone):
             return
         self._next_milestone = time.monotonic() + _SECONDS_BETWEEN_MILESTONES
         at, noted = self.at, self._noted
-        row = Milestone(
-            self.start.id, at.step, at.done, at.total, at.total_unit, rate, peak_rate, is_end
-        )
+        row = Milestone(self.start.id, at.step, at.done, at.total, at.total_unit, rate, is_end)
         if row != noted and not (noted and noted.is_end):
             self._noted = row
             self.add(row)

@@ -12,8 +12,6 @@ from typing import Any, Dict, Iterable, Mapping
 from mmavg.utils.errors import InputError
 
 Metrics = Dict[str, float]
-# Scores within this share of each other count as equal.
-ALIKE = 0.01
 
 # The toolboxes' headline keys, without their scope. The first pattern that fits any key decides.
 _HEADLINES = (

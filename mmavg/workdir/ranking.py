@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterable
 
-from mmavg.checkpoint.format import REFRESHED
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
-from mmavg.workdir.noise import is_clear_lead
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import (
     ASIDE,
@@ -48,7 +46,11 @@ class Ranking:
     files: list[File] = field(default_factory=list)  # Those with a score, the best first.
     history: list[Validation] = field(default_factory=list)  # Of `start`, on that validation.
     unscored: File | None = None  # The best guess without scores: the latest average or checkpoint.
-    winner: File | None = None  # The best file. None if no score speaks for any.
+
+    @property
+    def winner(self) -> File | None:
+        """The file with the best score. None if no file has a score."""
+        return self.files[0] if self.files else None
 
     @property
     def baseline(self) -> File | None:
@@ -58,7 +60,7 @@ class Ranking:
     @property
     def file(self) -> File | None:
         """What the work dir stands for, even where nothing could be compared."""
-        return self.winner or self.baseline or self.unscored
+        return self.winner or self.unscored
 
     @property
     def best(self) -> Best | None:
@@ -93,13 +95,13 @@ def newest_run(record: RunRecord) -> str | None:
 def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
     """Those that have a score, the best first."""
 
-    def standing(file: File) -> tuple[float, bool, int, int]:
-        # A tie goes to a file of the training, to an average's best file, to a checkpoint before
-        # its copy, and last to the later step.
+    def standing(file: File) -> tuple[float, bool, bool, int, int]:
+        # A tie goes to what the user would have had anyway, then to a file of the training, to
+        # an average's best file, to a checkpoint before its copy, and last to the later step.
         is_copy = file.is_best_file or Path(file.path).stem == best_stem(SEARCH_PREFIX)
         lasting = (-1 if file.tag in RAW_TAGS else 1) if is_copy else 0
         score = criterion.signed_score(file.metrics)
-        return score, file.tag != SEARCH_PREFIX, lasting, file.step or 0
+        return score, is_baseline(file), file.tag != SEARCH_PREFIX, lasting, file.step or 0
 
     scored = (file for file in files if criterion.score(file.metrics) is not None)
     return sorted(scored, key=standing, reverse=True)
@@ -112,8 +114,8 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
     of one validation compete: the newest one that has a scored file.
 
     A file counts only on evidence: its row, or its own meta. A number in a name counts only for a
-    file without meta in the run's own series, and an export never does. If every score is 0, none
-    is named, and if none has a score, the latest is.
+    file without meta in the run's own series, and an export never does. If no file has a
+    score, the latest is named.
     """
     run = run or newest_run(record)
     own = [file for file in record.files if file.run == run]
@@ -135,55 +137,7 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
     criterion = choose_criterion(scores, asked, start.preference)
     if criterion is None:
         return Ranking(record, start, ruling, None, [], history, unscored)
-    result = Ranking(record, start, ruling, criterion, ranked(files, criterion), history, unscored)
-    return replace(result, winner=_best_file(result, criterion))
-
-
-def _best_file(result: Ranking, criterion: Criterion) -> File | None:
-    """The best average that clearly beats the baseline, or else the baseline."""
-    if criterion.rule == 'greater' and not any(criterion.score(f.metrics) for f in result.files):
-        return None  # A model that scores 0 has learnt nothing.
-    baseline = result.baseline
-    leaders: dict[str, File] = {}
-    if baseline is None:
-        return next(iter(result.files), None)
-    for file in result.files[: result.files.index(baseline)]:
-        leaders.setdefault(file.tag, file)
-    clear = (file for file in leaders.values() if _leads(file, baseline, result, criterion))
-    return next(clear, baseline)
-
-
-def _leads(file: File, baseline: File, result: Ranking, criterion: Criterion) -> bool:
-    record, own = result.record, criterion.signed_score(file.metrics)
-    is_searched, to_beat = file.tag == SEARCH_PREFIX, criterion.signed_score(baseline.metrics)
-    rows = record.history(record.starts[file.start]) if is_searched else result.history
-    scores = [
-        (row, criterion.signed_score(row.metrics))
-        for row in rows
-        if criterion.score(row.metrics) is not None
-    ]
-    raw = {row.step: score for row, score in scores if row.tag in RAW_TAGS}
-    pairs = []
-    others: list[float] = []
-    refreshed: list[float] = []
-    for row, score in scores:
-        if row.tag != file.tag or score > own:  # A better one's file is gone.
-            continue
-        if row.step in raw and not row.is_final:
-            pairs.append((raw[row.step], score))
-        elif not is_searched or score >= to_beat:  # A search also tries what is plainly bad.
-            (refreshed if is_searched and row.label.endswith(REFRESHED) else others).append(score)
-    if own in refreshed:  # It stands apart, and is no chance variation of the others.
-        return is_clear_lead(to_beat, [], refreshed) or is_clear_lead(to_beat, [], others)
-    if own not in [*others, *(score for _, score in pairs)]:  # A resume went back before it.
-        others.append(own)
-    return is_clear_lead(to_beat, pairs, others)
-
-
-def best_raw(history: list[Validation], criterion: Criterion) -> Validation | None:
-    rows = (row for row in history if row.tag in RAW_TAGS)
-    scored = [row for row in rows if criterion.score(row.metrics) is not None]
-    return max(scored, key=lambda row: criterion.signed_score(row.metrics), default=None)
+    return Ranking(record, start, ruling, criterion, ranked(files, criterion), history, unscored)
 
 
 def name_of(row: Validation | File) -> str:

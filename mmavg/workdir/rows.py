@@ -3,6 +3,8 @@
 Each has `format`, its class's name in lower case as `row`, and that class's fields, of which
 `_STORED_AS` renames some. A broken row is skipped. It is made up for from the logs, and from the
 copy of its rows that each of mmavg's files has in its meta.
+
+A new field goes to the end of its class and has a default, which the rows of earlier releases get.
 """
 
 # No postponed annotations here: msgspec checks each row against them, on Python 3.8 too.
@@ -58,9 +60,8 @@ class Start:
     scope: str = ''
     validation_id: Optional[str] = None  # Only scores with the same one compete.
     setup: Optional[ValidationSetup] = None
-    # How to finish this training, and how to make it longer. `$folder` is the work dir.
-    resume: str = ''
-    longer: str = ''
+    phase_begin: Optional[int] = None  # The epochs before its SWA phase, if it has one.
+    phase_shift: int = 0  # The epochs by which that phase has moved from where the config has it.
 
     @property
     def preference(self) -> Preference:
@@ -94,6 +95,7 @@ class File:
     # None for a training checkpoint, which is saved before the validation that scores it.
     metrics: Optional[Metrics] = None
     validation_id: Optional[str] = None
+    title: str = ''  # An average's short name, such as 'SWA'.
 
     @property
     def is_best_file(self) -> bool:
@@ -124,8 +126,7 @@ class Milestone:
     done: int
     total: Optional[int]
     unit: str
-    rate: Optional[float] = None  # The learning rate, and its highest value so far in the run.
-    peak_rate: Optional[float] = None
+    rate: Optional[float] = None  # The learning rate.
     is_end: bool = False
 
 
@@ -145,8 +146,6 @@ class Evaluation:
 
 Row = Union[Start, Validation, File, Baseline, Problem, Milestone, Evaluation]
 _ROW_TYPES = {each.__name__.lower(): each for each in get_args(Row)}
-# What rows had at first. They have all of their other fields, or none.
-_FIRST_FIELDS = {'start': 9, 'validation': 9, 'file': 9}
 
 
 def json_rows(stream: IO[bytes]) -> Iterator[dict]:
@@ -181,7 +180,8 @@ def _row_of(stored: dict, name: str) -> Optional[Row]:
     values = {field: stored[key] for field, key in keys.items() if key in stored}
     if values.get('rule') not in ('greater', 'less', None):
         return None
-    if list(values) not in (list(keys), list(keys)[: _FIRST_FIELDS.get(kind)]):
+    # An earlier release's row lacks the last fields. A gap before those is damage.
+    if list(values) != list(keys)[: len(values)]:
         return None
     try:
         return msgspec.convert(values, _ROW_TYPES[kind])

@@ -8,7 +8,6 @@ from mmavg.utils.files import is_locked
 from mmavg.workdir.record import RunRecord
 
 RUNNING, STOPPED, FINISHED, UNKNOWN = 'running', 'stopped', 'finished', 'unknown'
-DECAYED = 0.12  # Of the highest learning rate, so that one step down to a tenth counts.
 
 
 @dataclass(frozen=True)
@@ -17,11 +16,6 @@ class RunState:
     done: int = 0
     total: int | None = None
     unit: str = 'epoch'
-    rate_left: float | None = None  # The latest learning rate as a share of the highest.
-
-    @property
-    def has_decayed(self) -> bool:
-        return self.rate_left is not None and self.rate_left < DECAYED
 
     @property
     def progress(self) -> list[int] | None:
@@ -42,6 +36,14 @@ def state_of(record: RunRecord) -> RunState:
     last = milestones[-1]
     status = FINISHED if last.is_end else RUNNING if is_locked(record.folder) else STOPPED
     total = last.total or (last.done if last.is_end else None)
-    rated = next((row for row in reversed(milestones) if row.rate is not None), last)
-    rate_left = (rated.rate or 0) / rated.peak_rate if rated.peak_rate else None
-    return RunState(status, last.done, total, last.unit, rate_left)
+    return RunState(status, last.done, total, last.unit)
+
+
+def status_line(record: RunRecord) -> str:
+    """Say how far the newest training is, and of a stopped one how it goes on."""
+    state, start = state_of(record), record.latest
+    if state.status != STOPPED or start is None:
+        return f'Status: {state}.'
+    if start.log:  # Only MMEngine's trainings have a log, and the flag.
+        return f'Status: {state}. Train with --resume to finish it.'
+    return f'Status: {state}. Resume it from its newest checkpoint to finish it.'

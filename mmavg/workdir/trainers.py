@@ -40,7 +40,6 @@ class TrainerRun:
     unit: str = 'iteration'
     preference: Preference = AUTO
     total: int | None = None  # Of steps, if the trainer tells.
-    settings: Mapping[str, Any] = field(default_factory=dict)
     others: Sequence[Path] = ()  # Checkpoints of other runs in the folder.
     own_ema: str = ''  # Its name, if the scores are those of an average that the trainer kept.
 
@@ -101,9 +100,7 @@ def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     key = settings.get('metric_for_best_model') or _key_of_best(state, scores) or 'loss'
     rule = {True: 'greater', False: 'less'}.get(settings.get('greater_is_better'))  # type: ignore[arg-type]
     preference = Preference(eval_key(key), rule)
-    return TrainerRun(
-        saved, scores, 'iteration', preference, state.get('max_steps'), settings, others
-    )
+    return TrainerRun(saved, scores, 'iteration', preference, state.get('max_steps'), others)
 
 
 def _key_of_best(state: Mapping[str, Any], scores: Mapping[int, Metrics]) -> str | None:
@@ -156,14 +153,8 @@ def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     scores = _lightning_curve(folder, [(each, m) for each in saved for m in monitors[each]])
     newest = read_trained(saved[-1].path)
     preference = next((Preference(m.key, m.rule) for m in monitors[saved[-1]]), AUTO)
-    settings = {
-        **newest.get('datamodule_hyper_parameters', {}),
-        **newest.get('hyper_parameters', {}),
-    }
     ema = "Lightning's WeightAveraging" * layouts.has_own_ema(newest)
-    return TrainerRun(
-        saved, scores, 'iteration', preference, None, settings, others + rewritten, ema
-    )
+    return TrainerRun(saved, scores, 'iteration', preference, None, others + rewritten, ema)
 
 
 def _without_namesakes(saved: Sequence[Saved]) -> tuple[list[Saved], list[Path]]:
@@ -250,7 +241,7 @@ def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     settings = dict(getattr(newest.get('args'), 'state', None) or {})
     preference = Preference(f'eval_{settings.get("eval_metric", "top1")}')
     ema = "timm's EMA" * layouts.has_own_ema(newest)
-    return TrainerRun(saved, scores, 'epoch', preference, settings.get('epochs'), settings, (), ema)
+    return TrainerRun(saved, scores, 'epoch', preference, settings.get('epochs'), (), ema)
 
 
 def _accelerate(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:

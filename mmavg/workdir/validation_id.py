@@ -30,6 +30,10 @@ _TRAINING_ONLY = re.compile(
     r'(\w+_)?(train|init)_cfg|pretrained|loss(_\w+)?|\w*drop\w*|frozen_stages|norm_eval|with_cp'
     r'|requires_grad|momentum|batch_augments|use_syncbn|_scope_'
 )
+# How a data set prepares its examples for a model, which leaves them the same examples.
+_PREPARATION = re.compile(r'pipeline|test_mode|palette|batch_shapes_cfg|return_classes')
+# They choose which keys an evaluator gives, and leave the value of each key alone.
+_CHOICE_OF_KEYS = re.compile(r'metrics?|metric_items|proposal_nums|topk|iou_metrics|prefix')
 _IN_WORDS = {
     'data': 'other validation data',
     'labels': 'other annotations',
@@ -87,6 +91,27 @@ def setup_of(loader: object, evaluator: object, model: object) -> ValidationSetu
         digest(test_settings(model)) if isinstance(model, Mapping) else None,
         files=list(map(str, paths)),
     )
+
+
+def task_of(loader: object, evaluator: object) -> ValidationSetup:
+    """Hash only what runs of different models must share for their scores to compare.
+
+    That is the examples and the way to score them, whatever the input size or the further keys.
+    """
+    return setup_of(_without(loader, _PREPARATION), _without(evaluator, _CHOICE_OF_KEYS), None)
+
+
+def _without(settings: object, names: re.Pattern[str]) -> object:
+    """Copy nested settings without those of these names, and without those that are turned off."""
+    if isinstance(settings, Mapping):
+        return {
+            name: _without(value, names)
+            for name, value in settings.items()
+            if value is not False and not names.fullmatch(str(name))
+        }
+    if isinstance(settings, (list, tuple)):
+        return [_without(each, names) for each in settings]
+    return settings
 
 
 def files_in(settings: object) -> list[Path]:

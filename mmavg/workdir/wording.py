@@ -2,84 +2,172 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Mapping
 
-from mmavg.utils.text import format_difference, format_score, format_table
+from mmavg.utils.text import format_table
 from mmavg.workdir.metrics import Criterion, Metrics, infer_rule
+from mmavg.workdir.numbers import format_difference, format_score
 from mmavg.workdir.ranking import Ranking, is_baseline, method_of, name_of
-from mmavg.workdir.rows import RAW_TAGS, File, Start, Validation
+from mmavg.workdir.rows import RAW, RAW_TAGS, File, Start, Validation
 
 
 def validation_line(when: str, criterion: Criterion, scores: Mapping[str, Metrics]) -> str:
-    """`epoch 12  bbox_mAP  raw 0.357  SWA 0.362 (+0.005)`. The first of `scores` is the raw one."""
-    (name, raw), *averages = ((name, criterion.score(each)) for name, each in scores.items())
-    short = criterion.key.rpartition('/')[2]
-    key = short if infer_rule(short) else criterion.key
-    parts = [when, key, f'{name} {"no score" if raw is None else f"{raw:.4g}"}']
-    for name, score in averages:
-        if score is not None:
-            gain = '' if raw is None else f' ({score - raw:+.3g})'
-            parts.append(f'{name} {score:.4g}{gain}')
+    """Write a line such as `epoch 12  bbox_mAP  raw 0.357  SWA 0.362 (+0.005)`.
+
+    `scores` are by the name of their weights, and the first are the raw ones.
+    """
+    key = criterion.key
+    short_key = key.rpartition('/')[2]
+    raw_name, *average_names = scores
+    raw = criterion.score(scores[raw_name])
+    parts = [when, short_key if infer_rule(short_key) else key]
+    parts.append(f'{raw_name} {format_score(raw, key)}')
+    for name in average_names:
+        score = criterion.score(scores[name])
+        if score is None:
+            continue
+        part = f'{name} {format_score(score, key)}'
+        if raw is not None:
+            part += f' ({format_difference(score - raw, key)})'
+        parts.append(part)
     return '  '.join(parts)
 
 
-def format_ranking(result: Ranking, advice: str | None = None) -> str:
-    """Each kind of weights at its best, what was left out or went wrong, and the file to use."""
+def format_ranking(result: Ranking) -> str:
+    """Write a run's result: the table, the notes, and last the line that names the best file."""
+    return '\n'.join([*ranking_details(result), last_line(result)])
+
+
+def ranking_details(result: Ranking) -> list[str]:
+    """List what comes before the last line: a table of the best scores, and notes on it."""
     criterion, start = result.criterion, result.start
-    problems = [f'Survived a failure. {each}' for each in result.problems]
     if criterion is None or start is None:
-        guess = f' Test before using: {result.best.path}' if result.best else ''
-        return '\n'.join([*problems, f'No scores, so nothing was compared.{guess}'])
-    logged = [row for row in result.history if criterion.score(row.metrics) is not None]
-    logged.sort(key=lambda row: criterion.signed_score(row.metrics), reverse=True)
+        return ranking_notes(result)
+    return [_table(result, start, criterion), *ranking_notes(result)]
+
+
+def ranking_notes(result: Ranking) -> list[str]:
+    """List the run's failures, and the scores and files that could not compete."""
+    criterion, start = result.criterion, result.start
+    notes = [f'Survived a failure. {each}' for each in result.problems]
+    if criterion is None or start is None:
+        return notes
+    latest = result.record.latest
+    if result.history and latest is not None and latest != start:
+        notes.append('The newest training has no scored file yet, so this is of an earlier one.')
+    notes += _left_out(result, start)
+    notes += _better_earlier_run(result, start, criterion)
+    if criterion.warning:
+        notes.append(f'Warning: {criterion.warning}')
+    return notes + _lost_best(result, start, criterion)
+
+
+def last_line(result: Ranking) -> str:
+    """Name the best file with its score, and give the best score of the other side."""
+    criterion, winner = result.criterion, result.winner
+    if criterion is None:
+        latest = f' The latest file is {result.best.path}' if result.best else ''
+        return f'No scores, so nothing was compared.{latest}'
+    if winner is None:
+        return 'No scored file was kept.'
+    key = criterion.key
+    score = format_score(criterion.score(winner.metrics), key)
+    weights = ', '.join(filter(None, [_title(winner), _when(winner, result)]))
+    use = f'Use {result.record.locate(winner)}: {key} {score} ({weights})'
+    if not is_baseline(winner):
+        rivals = _rivals_of_the_average(result)
+        return ', '.join([use, *(_gain(winner, row, name, key) for name, row in rivals)]) + '.'
+    average = next((file for file in result.files if not is_baseline(file)), None)
+    if average is None:
+        return f'{use}.'
+    other = f'The best average, {Path(average.path).name}, has '
+    other += format_score(criterion.score(average.metrics), key)
+    if (phase_start := _phase_start(result)) is not None:
+        other += ', ' + _gain(average, phase_start, _phase_start_name(phase_start, result), key)
+    return f'{use}. {other}.'
+
+
+def _rivals_of_the_average(result: Ranking) -> list[tuple[str, File | Validation]]:
+    """Name the weights that a winning average has beaten, each once."""
+    rivals: list[tuple[str, File | Validation]] = []
+    phase_start, baseline = _phase_start(result), result.baseline
+    if phase_start is not None:
+        rivals.append((_phase_start_name(phase_start, result), phase_start))
+    if baseline is not None and (phase_start is None or phase_start.step != baseline.step):
+        name = f'the {baseline.label}' if baseline.label else f'the best {method_of(baseline)}'
+        when = _when(baseline, result)
+        rivals.append((f'{name} ({when})' if when else name, baseline))
+    return rivals
+
+
+def _phase_start(result: Ranking) -> File | Validation | None:
+    """Find the scores of the weights that the run's SWA phase began with, once it has begun."""
+    start, criterion = result.start, result.criterion
+    if start is None or start.phase_begin is None or criterion is None:
+        return None
+    if all(row.step <= start.phase_begin for row in result.history):
+        return None
+    rows: list[File | Validation] = [row for row in result.history if row.tag in RAW_TAGS]
+    rows += [file for file in result.files if is_baseline(file)]  # It may be another run's.
+    for row in rows:
+        if (row.step or 0) == start.phase_begin and criterion.score(row.metrics) is not None:
+            return row
+    return None
+
+
+def _phase_start_name(row: File | Validation, result: Ranking) -> str:
+    return f'the start of the SWA phase ({_when(row, result) or row.label})'
+
+
+def _gain(file: File, rival: File | Validation, rival_name: str, key: str) -> str:
+    difference = (file.metrics or {})[key] - (rival.metrics or {})[key]
+    return f'{format_difference(difference, key)} against {rival_name}'
+
+
+def _title(file: File) -> str:
+    if file.tag == RAW and not file.label:
+        return 'raw'
+    return file.title or method_of(file)
+
+
+def _when(row: File | Validation, result: Ranking) -> str:
+    """Write a row's place in its run, such as `epoch 12`. It is empty if the row has none."""
+    if not row.step:
+        return ''
+    return f'{result.record.starts[row.start].unit} {row.step}'
+
+
+def _validations_by_score(result: Ranking, criterion: Criterion) -> list[Validation]:
+    scored = [row for row in result.history if criterion.score(row.metrics) is not None]
+    return sorted(scored, key=lambda row: criterion.signed_score(row.metrics), reverse=True)
+
+
+def _table(result: Ranking, start: Start, criterion: Criterion) -> str:
+    """Tabulate each kind of weights at its best: its best file, or else its best validation."""
     best: dict[str, Validation | File] = {}
-    kept_first: list[Validation | File] = [*result.files, *logged]
+    kept_first: list[Validation | File] = [*result.files, *_validations_by_score(result, criterion)]
     for row in kept_first:
         best.setdefault(row.tag, row)
-    rows = [
-        (name_of(row), criterion.score(row.metrics), row.step, getattr(row, 'path', 'not kept'))
-        for row in sorted(best.values(), key=lambda row: (row.tag not in RAW_TAGS, row.tag))
+    cells = []
+    for row in sorted(best.values(), key=lambda row: (row.tag not in RAW_TAGS, row.tag)):
+        score = format_score(criterion.score(row.metrics), criterion.key)
+        path = row.path if isinstance(row, File) else 'not kept'
+        cells.append((name_of(row), score, row.step, path))
+    return format_table(['Weights', f'Best {criterion.key}', start.unit.title(), 'File'], cells)
+
+
+def _lost_best(result: Ranking, start: Start, criterion: Criterion) -> list[str]:
+    """Tell of a validation that scored better than every file that is left."""
+    to_beat = criterion.signed_score(result.winner.metrics if result.winner else None)
+    row = next(iter(_validations_by_score(result, criterion)), None)
+    if row is None or criterion.signed_score(row.metrics) <= to_beat:
+        return []
+    score = format_score(criterion.score(row.metrics), criterion.key)
+    return [
+        f'The best score, {score}, is that of {name_of(row)} at {start.unit} {row.step}, whose '
+        'file was not kept.'
     ]
-    header = ['Weights', f'Best {criterion.key}', start.unit.title(), 'File']
-    lines = [format_table(header, rows), *problems, *_left_out(result, start)]
-    lines += _uncertain_lead(result, criterion) + _better_earlier_run(result, start, criterion)
-    if criterion.warning:
-        lines.append(f'Warning: {criterion.warning}')
-    to_beat = criterion.signed_score(result.files[0].metrics if result.files else None)
-    if logged and criterion.signed_score(logged[0].metrics) > to_beat:
-        lines.append(
-            f'The best score, {format_score(criterion.score(logged[0].metrics))}, is that of '
-            f'{name_of(logged[0])} at {start.unit} {logged[0].step}, whose file was not kept.'
-        )
-    if advice:
-        lines.append(f'Advice: {advice}')
-    return '\n'.join([*lines, recommendation(result, criterion)])
-
-
-def recommendation(result: Ranking, criterion: Criterion) -> str:
-    """In one sentence, which file to use and what it gained."""
-    file, baseline = result.winner, result.baseline
-    if not result.files:
-        return 'No scored file was kept.'
-    if file is None:
-        return f'Every {criterion.key} is 0, so no file is better than another.'
-    score = (file.metrics or {})[criterion.key]
-    scored = f'{criterion.key} {format_score(score)}'
-    use, weights = f'Use {result.record.locate(file)}:', _described(file, result)
-    if baseline is None:
-        return f'{use} {weights}, with {scored}.'
-    if file is not baseline:
-        gain = format_difference(score - (baseline.metrics or {})[criterion.key])
-        return f'{use} {weights}, with {scored}, {gain} against {_described(baseline, result)}.'
-    rows = (row for row in result.history if row.tag not in RAW_TAGS)
-    if all(map(is_baseline, result.files)) and not any(rows):
-        return f'{use} {weights}, with {scored}.'
-    return f'{use} averaging gave no measurable gain over {weights}, with {scored}.'
-
-
-def _described(file: File, result: Ranking) -> str:
-    when = f' ({result.record.starts[file.start].unit} {file.step})' if file.step else ''
-    return f'the {method_of(file)}{when}'
 
 
 def _left_out(result: Ranking, start: Start) -> list[str]:
@@ -104,21 +192,6 @@ def _left_out(result: Ranking, start: Start) -> list[str]:
     return [f'Left out, since they were scored with {cause}: {names}.']
 
 
-def _uncertain_lead(result: Ranking, criterion: Criterion) -> list[str]:
-    """Why the table's highest score is not that of the file to use."""
-    baseline = result.baseline
-    if baseline is None or result.winner is not baseline:
-        return []
-    leader = result.files[0]
-    lead = criterion.signed_score(leader.metrics) - criterion.signed_score(baseline.metrics)
-    if lead <= 0:
-        return []
-    return [
-        f'{result.record.locate(leader)} leads by {format_score(lead)}, which is within the noise '
-        "of this run's scores. A test split can tell whether the lead holds."
-    ]
-
-
 def _better_earlier_run(result: Ranking, start: Start, criterion: Criterion) -> list[str]:
     files = [f for f in result.record.files if f.validation_id == result.validation_id]
     # Of equal scores, this run's counts.
@@ -129,5 +202,6 @@ def _better_earlier_run(result: Ranking, start: Start, criterion: Criterion) -> 
         return []
     return [
         'An earlier run in this folder scored better on the same validation: '
-        f'{format_score(criterion.score(best.metrics))}, in {result.record.locate(best)}.'
+        f'{format_score(criterion.score(best.metrics), criterion.key)}, in '
+        f'{result.record.locate(best)}.'
     ]

@@ -202,7 +202,7 @@ def test_the_best_file_reaches_tensorboard(swa):
 def test_a_validation_has_one_plain_line(swa, tmp_path, capsys):
     cfg = swa.config(epochs=2, val_evaluator=scripted([0.3, 0.357], [0.3, 0.362]))
     output = printed(capsys, 'train', saved(cfg, tmp_path / 'config.py'))
-    assert output.count('epoch 2  mAP  raw 0.357  SWA 0.362 (+0.005)\n') == 1
+    assert output.count('epoch 2  mAP  raw 0.3570  SWA 0.3620 (+0.0050)\n') == 1
 
 
 def test_mmengine_s_ema_hook_with_our_argument_gets_our_name(swa, config, capsys):
@@ -215,5 +215,6 @@ def test_the_start_of_an_swa_phase_competes(swa, config, tmp_path, capsys):
     phase = ('--swa', 2, '--swa-lr', 3, '--work-dir', tmp_path / 'phase')
     output = printed(capsys, 'train', config, '--swa-from', swa.checkpoint(2), *phase)
     best, start = report(tmp_path / 'phase').deploy, report(swa.folder).deploy
-    assert best.score == start.score and 'no measurable gain' in output
+    assert best.score == start.score and f'Use {best.path}: ' in output
+    assert output.endswith('against the start of the SWA phase (weights of epoch_2.pth).\n')
     assert_same(load(best.path)['state_dict'], load(swa.checkpoint(2))['state_dict'])

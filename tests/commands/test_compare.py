@@ -123,11 +123,11 @@ def test_the_better_file_is_named_with_unrounded_scores_and_signed_classes(setup
     assert backward.interval == pytest.approx([-end for end in forward.interval[::-1]])
     assert str(forward).endswith('B is better.') and str(backward).endswith('A is better.')
     assert (
-        f'| cat           | {recall_as_ap(5):.4f} | {recall_as_ap(19):.4f} | {cat:+.4f} |'
+        f'| cat           | {recall_as_ap(5):.3f} | {recall_as_ap(19):.3f} | {cat:+.3f}  |'
         in str(forward)
     )
     low, high = forward.interval
-    assert f'is {forward.difference:+.4f}, with the 95% interval {low:+.4f} to {high:+.4f}' in str(
+    assert f'is {forward.difference:+.3f}, with the 95% interval {low:+.3f} to {high:+.3f}' in str(
         forward
     )
 

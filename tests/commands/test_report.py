@@ -5,10 +5,11 @@ from support.commands import as_json, error_of, mmavg, printed, saved
 from support.runs import NOISY, interrupt, loader, toy_config
 from support.toy import At, Stop, scripted, stop
 
-from mmavg import report
+from mmavg import load_config, report
 from mmavg.checkpoint import headers
 from mmavg.workdir.importer import load_record
 from mmavg.workdir.importer.progress import learning_rates
+from mmavg.workdir.validation_id import task_of
 
 
 def curves(case):
@@ -188,6 +189,66 @@ def test_runs_stand_side_by_side_and_other_data_is_marked(tmp_path, capsys):
     assert [each['deploy'] for each in found] == [
         as_json(capsys, 'report', f)['deploy'] for f in folders[::-1]
     ]
-    assert [each['settings']['optim_wrapper.optimizer.lr'] for each in found] == [0.1, 0.001, 0.1]
-    assert 'work_dir' not in found[0]['settings'] and 'model.type' not in found[0]['settings']
     assert f'* {folders[0]} was scored with other' in printed(capsys, 'report', *folders)
+
+
+def test_runs_side_by_side_show_no_setting(tmp_path, capsys):
+    folders = [tmp_path / token for token in ('a', 'b')]
+    for folder in folders:
+        cfg = toy_config(folder, epochs=1, hub=f'secret-{folder.name}')
+        mmavg('train', saved(cfg, tmp_path / 'config.py'))
+    assert 'secret' not in printed(capsys, 'report', *folders)
+    assert 'secret' not in printed(capsys, 'report', *folders, '--json')
+
+
+@pytest.mark.det
+def test_stock_detectors_on_one_validation_file_compare():
+    names = (
+        'rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
+        'faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py',
+        'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py',
+    )
+    first, *others = (load_config(f'mmdet::{name}') for name in names)
+    task = task_of(first.val_dataloader, first.val_evaluator)
+    for other in others:
+        assert task.differences(task_of(other.val_dataloader, other.val_evaluator)) == []
+    stricter = dict(first.val_evaluator, iou_thrs=[0.75])
+    assert task.differences(task_of(first.val_dataloader, stricter)) == ['another evaluator']
+
+
+def test_an_evaluator_s_further_keys_do_not_keep_runs_apart(tmp_path):
+    for name, prefix in (('a', {}), ('b', dict(val_evaluator__prefix='toy'))):
+        cfg = toy_config(tmp_path / name, epochs=1, **prefix)
+        mmavg('train', saved(cfg, tmp_path / 'config.py'))
+    found = report(tmp_path / 'a', tmp_path / 'b')
+    assert [each['measures_otherwise'] for each in found.runs] == [None, None]
+
+
+def test_the_plot_has_the_learning_rate_that_auto_scale_lr_gave(swa, tmp_path):
+    groups = dict(custom_keys=dict(stem=dict(lr_mult=0.25)), bypass_duplicate=True)
+    cfg = swa.config(
+        epochs=1, optim_wrapper__paramwise_cfg=groups, auto_scale_lr=dict(base_batch_size=8)
+    )
+    mmavg('train', saved(cfg, tmp_path / 'config.py'), '--auto-scale-lr')
+    assert {rate for _, rate in curves(swa)[0]} == {0.05}
+
+
+def test_a_lead_of_three_points_shows_in_the_plot(swa, tmp_path, monkeypatch):
+    raw = [0.0, 0.3, 0.7, 0.8, 0.79, 0.81]
+    swa.train(val_evaluator=scripted(raw, [each + 0.03 for each in raw]))
+    figures = []
+    monkeypatch.setattr('matplotlib.figure.Figure.savefig', lambda it, *_, **__: figures.append(it))
+    report(swa.folder, out=tmp_path / 'plot.png')
+    low, high = figures[0].axes[0].get_ylim()
+    assert low < 0.79 and high > 0.84 and 0.03 / (high - low) > 0.25
+
+
+def test_a_report_gives_facts_and_ends_with_the_best_file(swa, capsys):
+    interrupt(swa, 'after_train_iter', 18, val_evaluator=scripted([0.3] * 6, [0.4] * 6))
+    lines = printed(capsys, 'report', swa.folder).splitlines()
+    assert lines[0] == 'Status: stopped, 4 of 6 epochs. Train with --resume to finish it.'
+    assert lines[-2:] == [
+        f'Plot: {swa.folder}/swa_report.png',
+        f'Use {swa.best}: toy/mAP 0.4000 (SWA, epoch 1), +0.1000 against the best raw weights '
+        '(epoch 4).',
+    ]

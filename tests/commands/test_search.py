@@ -49,17 +49,21 @@ def test_the_winner_is_the_best_and_its_file_gives_its_score(
     assert {path for path in search.case.folder.glob('*/') if path.is_dir()} <= logs
     assert {each['kind'] for each in result['candidates']} >= {'single', 'last', 'power', 'soup'}
     best = max(each['val']['toy/mAP'] for each in result['candidates'])
-    assert averaged(search.best)['meta']['mmavg']['metrics'] == {'toy/mAP': best}
+    averages = [each for each in result['candidates'] if each['kind'] != 'single']
+    best_average = max(each['val']['toy/mAP'] for each in averages)
+    assert averaged(search.best)['meta']['mmavg']['metrics'] == {'toy/mAP': best_average}
+    winner = search.case.folder / result['winner']['file']
     output = capsys.readouterr().out
     assert 'selected on the validation data' in output and 'is the validation split' in output
-    assert search.case.runner(load_from=str(search.best)).val() == {'toy/mAP': best}
+    assert search.case.runner(load_from=str(winner)).val() == {'toy/mAP': best}
     assert (search.case.folder / 'swa_search.png').read_bytes().startswith(b'\x89PNG')
 
 
 def test_a_different_test_split_scores_the_winner(search):
     other = dict(test_dataloader=loader(seed=2))
     winner = search('--budget', 3, **other)['winner']
-    tested = search.case.runner(load_from=str(search.best), **other).test()
+    file = search.case.folder / winner['file']
+    tested = search.case.runner(load_from=str(file), **other).test()
     assert winner['test'] == tested != winner['val']
 
 
@@ -167,7 +171,7 @@ def test_a_better_winner_becomes_the_best_file_and_outlives_a_worse_one(
     assert f'Use {out}/swa_search_best.pth: ' in printed(capsys, *command)
     deploy = as_json(capsys, 'report', swa.folder)['deploy']
     assert deploy['path'] == f'{out}/swa_search_best.pth'
-    mmavg(*command, '--budget', 1)
+    mmavg(*command, '--budget', 3)
     if not elsewhere:
         assert as_json(capsys, 'report', swa.folder)['deploy']['score'] == deploy['score']
     (kept,) = out.glob('set_aside/*/swa_search_best.pth')
@@ -191,3 +195,21 @@ def test_the_last_and_the_best_checkpoint_compete_and_are_called_raw(swa, tmp_pa
     found = as_json(capsys, *command)
     assert [each['name'] for each in found['candidates']] == ['epoch_3.pth', 'epoch_2.pth']
     assert found['deploy'] == before and 'mean of 1' not in output
+
+
+def test_where_all_candidates_tie_a_checkpoint_wins_and_no_averaged_name_holds_it(swa, capsys):
+    swa.train(hook=None, val_evaluator__script=[0.5] * 6)
+    config = saved(swa.config(val_evaluator__script=[0.5] * 99), swa.folder.parent / 'cfg.py')
+    output = printed(capsys, 'search', config, swa.folder)
+    assert output.splitlines()[-1] == (
+        f'Use {swa.checkpoint(6)}: toy/mAP 0.5000 (raw, epoch 6). The best average, '
+        'swa_search_best.pth, has 0.5000.'
+    )
+    assert averaged(swa.folder / 'swa_search_best.pth')['meta']['mmavg']['n_averaged'] > 1
+
+
+def test_a_run_with_an_average_and_one_checkpoint_is_told_what_it_has(swa, capsys):
+    swa.train(default_hooks__checkpoint__max_keep_ckpts=1)
+    config = saved(swa.config(), swa.folder.parent / 'cfg.py')
+    error = error_of(capsys, 'search', config, swa.folder)
+    assert 'This run kept an average' in error and 'max_keep_ckpts' in error

@@ -48,7 +48,7 @@ def test_a_soup_takes_runs_while_the_score_rises(tmp_path, config, capsys):
     deploy = as_json(capsys, 'report', tmp_path / 'soup')['deploy']
     soup, mean = averaged(deploy['path'])['state_dict'], reference.combine(states, [0.5, 0.5])
     assert_close(soup, {**mean, **{key: soup[key] for key in soup if 'running' in key}})
-    assert ', BatchNorm refreshed, with' in output and deploy['score'] > max(
+    assert ', BatchNorm refreshed. Its score' in output and deploy['score'] > max(
         as_json(capsys, 'report', r.folder)['deploy']['score'] for r in runs
     )
 

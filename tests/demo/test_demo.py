@@ -6,6 +6,7 @@ import torch
 from mmengine.device import get_device
 from support import ROOT
 from support.commands import as_json, error_of, mmavg, printed, run
+from support.manual import blocks
 from support.runs import averaged
 
 from mmavg.integrations.mmengine.loading import reading_safely
@@ -20,19 +21,19 @@ def test_the_detector_learns_and_goes_on_to_an_exported_model(
     from mmdet.apis import DetInferencer, inference_detector, init_detector
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr('mmavg.training.passes.REFRESH_BATCHES', 8)
-    output, folder = printed(capsys, 'demo', '--epochs', 4), tmp_path / 'work_dirs/demo'
-    (score,) = re.findall(r'box AP (\S+) on the test split', output)
+    output, folder = printed(capsys, 'demo', '--epochs', 6), tmp_path / 'work_dirs/demo'
+    assert_the_output_is_plain(output)
     (best,) = re.findall(r'\nUse (.*?): ', output)
-    assert float(score) > 0.2 and (folder / 'swa_report.png').is_file()
-    repeated = printed(capsys, *re.findall(r'mmavg (test .*)', output)[0].split())
-    assert f'coco/bbox_mAP: {score}' in repeated and f'Use {best}: ' in repeated
+    assert sum(path.stat().st_size for path in folder.rglob('*')) < 100e6
+    assert sorted(path.name for path in folder.glob('*.py')) == ['ema.py', 'mmavg_demo.py']
+    assert (folder / 'ema.py').read_text().splitlines()[1] in blocks('README.md', 'python')[0]
+    assert_the_readme_s_next_command_shows_coco_s_table()
 
     config, model = str(folder / 'mmavg_demo.py'), str(tmp_path / 'model.pth')
-    compared = as_json(capsys, 'compare', config, folder / 'epoch_2.pth', folder)
+    compared = as_json(capsys, 'compare', config, folder / 'epoch_4.pth', folder)
     logged = as_json(capsys, 'report', folder)
     rounded = [round(score, 3) for score in compared['scores']]
-    assert rounded == [logged['validations'][0]['score'], logged['deploy']['score']]
+    assert rounded == [logged['validations'][2]['score'], logged['deploy']['score']]
     assert 0 < compared['interval'][0] < compared['difference'] < compared['interval'][1]
     assert list(compared['classes']) == ['circle', 'square', 'triangle']
 
@@ -45,23 +46,23 @@ def test_the_detector_learns_and_goes_on_to_an_exported_model(
     expected = inference_detector(detector, image).pred_instances
     assert len(found['bboxes']) > 0
     torch.testing.assert_close(torch.tensor(found['bboxes']), expected.bboxes.cpu())
-    assert_the_readme_s_next_commands_work(Path(config))
 
 
-def assert_the_readme_s_next_commands_work(config):
-    readme = (ROOT / 'README.md').read_text(encoding='utf-8')
-    script = readme.partition('\nmmavg demo ')[2].partition('\n')[2].partition('```')[0]
-    shorter = "train_cfg['max_epochs'] = 2"
-    for split in ('train', 'val', 'test'):
-        shorter += f"; {split}_dataloader['dataset']['indices'] = 16"
-    unfiltered = "model['test_cfg']['score_thr'] = 0"  # Or so short a run would detect nothing.
-    config.write_text(f'{config.read_text()}\n{shorter}\n{unfiltered}\n')
+def assert_the_output_is_plain(output):
+    lines = [line for line in output.splitlines() if line]
+    starts = ['Training', *['epoch'] * 3, *['|'] * 4, 'Plot: ', 'Use ']
+    assert [line[: len(start)] for line, start in zip(lines, starts)] == starts
+    assert len(lines) == len(starts) and Path(lines[-2].partition(': ')[2]).is_file()
+    assert re.fullmatch(r'epoch 2  bbox_mAP  raw 0.\d{3}  EMA 0.\d{3} \([+-]0.\d{3}\)', lines[1])
+
+
+def assert_the_readme_s_next_command_shows_coco_s_table():
+    script = blocks('README.md', 'sh')[0].partition('\nmmavg demo')[2].partition('\n')[2]
     Path('tools').symlink_to(ROOT / 'tools')
     output = run('bash', '-ec', script)
-    assert re.search(r'epoch 2  bbox_mAP  raw \S+  SWA \S+ \([+-]\S+\)\n', output)
-    assert 'Testing averaged weights' in output and 'copypaste' not in output
-    warnings = re.findall(r'(?:WARNING - |Warning: )(.*)', output)
-    assert max(map(warnings.count, warnings), default=0) <= 2  # Once for each command.
+    assert 'Testing averaged weights' in output and 'WARNING' not in output
+    assert len(re.findall(r'^ Average (Precision|Recall) ', output, re.M)) == 12
+    assert float(re.findall(r'coco/bbox_mAP: (\S+)', output)[0]) > 0.3
 
 
 def test_another_run_s_folder_is_refused(tmp_path, capsys):

@@ -41,7 +41,7 @@ class Counting(Fit):
 def test_it_needs_no_argument_keeps_its_bounds_and_finds_the_best(auto, tmp_path):
     metric = Counting()
     runner = auto.train(val_evaluator=[metric], **NOISY)
-    assert 12 < len(metric.scores) <= 12 + 8
+    assert len(metric.scores) == 12 + 4
     assert set(auto.folder.glob('swa_*')) == {auto.best, auto.file(6)}
     assert_close(averaged(auto.file(6))['state_dict'], power_ema(runner.recorder.states, 0.05))
     best = max(each['mAP'] for each in metric.scores)
@@ -49,8 +49,8 @@ def test_it_needs_no_argument_keeps_its_bounds_and_finds_the_best(auto, tmp_path
     assert auto.runner(load_from=str(auto.best)).val() == {'toy/mAP': best}
     text, width = log_text(runner), info(auto.best)['method']['sigma_rel']
     raw = max(seen['toy/mAP'] for seen in runner.recorder.metrics)
-    assert 'cost 3 copies' in text and 'BatchNorm refreshed' in text
-    assert f'.pth: the power EMA of width {width}' in text and f'{best - raw:+.4f} against' in text
+    assert 'each training checkpoint grows by' in text and 'BatchNorm refreshed' in text
+    assert f'| swa_ power EMA of width {width}' in text and f'{best - raw:+.4f} against' in text
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_raw_run_is_bit_identical(auto, tmp_path, stock):
     assert_same(watched.model.state_dict(), plain.model.state_dict())
 
 
-@pytest.mark.parametrize('passes', [3, 11, 12, 16])
+@pytest.mark.parametrize('passes', [3, 11, 12, 14])
 def test_a_kill_in_any_pass_ends_with_the_same_best_file(tmp_path, passes):
     whole, case = (Case('auto', 'epoch', tmp_path / name) for name in ('whole', 'run'))
     unbroken, first, second = Counting(), Counting(stop_at=passes), Counting()
@@ -112,15 +112,6 @@ def test_nothing_is_refreshed_where_no_batchnorm_trains(auto):
     assert 'BatchNorm refreshed' not in log_text(auto.train(model=model, epochs=2))
 
 
-@pytest.mark.parametrize('gamma, said', [(0.5, True), (1, False)])
-def test_a_schedule_that_leaves_nothing_to_average_is_pointed_out(tmp_path, gamma, said):
-    schedule = dict(type='ExponentialLR', gamma=gamma, by_epoch=False)
-    text = log_text(
-        Case('auto', 'epoch', tmp_path).train(param_scheduler=schedule, hook=dict(budget=0))
-    )
-    assert [words in text for words in ('nothing to average', '--hold-lr')] == [said] * 2
-
-
 def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
     model, steps = nn.Linear(1, 1, bias=False), 20_000
     cadence = ThinningCadence(1, 1, steps, sigma_rel=0.02)
@@ -129,16 +120,10 @@ def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
         model.weight.data.fill_(step / steps)
         track.sample(step)
     assert track.n_averaged < steps / 7 and track.sampled == [1, steps]
-    for width, margin in (
-        (0.02, 0.002),
-        (0.05, 0.002),
-        (0.125, 0.002),
-        (0.032, 0.005),
-        (0.08, 0.005),
-    ):
+    for width in (0.02, 0.05, 0.125):
         track.weights_of(Width(width)).copy_to(model)
         gamma = Power(width).gamma
-        assert model.weight.item() == pytest.approx((gamma + 1) / (gamma + 2), abs=margin)
+        assert model.weight.item() == pytest.approx((gamma + 1) / (gamma + 2), abs=0.002)
 
 
 def distance(first, second):
@@ -173,19 +158,13 @@ def test_a_search_rebuilds_widths_even_from_one_checkpoint(tmp_path):
     assert len(others) > 3
 
 
-@pytest.mark.parametrize(
-    'scores, gamma, passes',
-    [
-        ([0.5, 0.499, 0.501, 0.502], 1, 3),
-        ([0.5, 0.4, 0.3, 0.2], 0.1, 3),
-        ([0.5, 0.4, 0.3, 0.2], 1, 7),
-    ],
-    ids=['alike', 'decayed', 'neither'],
-)
-def test_the_closing_search_stops_where_it_can_gain_nothing(tmp_path, scores, gamma, passes):
-    script = [0.1] * 4 + [scores[0], 0.1, *scores[1:]] + [0.1] * 5
-    decay = dict(type='ExponentialLR', gamma=gamma)
+def test_the_final_search_tries_the_other_widths_and_then_refreshes_the_best(tmp_path):
+    script = [0.1] * 4 + [0.5, 0.1] + [0.3, 0.6, 0.7] + [0.1]
     case = Case('auto', 'epoch', tmp_path)
-    case.train(epochs=3, val_evaluator__script=script, param_scheduler=decay)
-    assert sum(row['closing'] for row in report(tmp_path).validations) == passes
-    assert info(case.best)['metrics'] == {'toy/mAP': max(scores)}
+    case.train(epochs=3, val_evaluator__script=script)
+    assert [row['method'] for row in report(tmp_path).validations if row['closing']] == [
+        'power EMA of width 0.02',
+        'power EMA of width 0.125',
+        'power EMA of width 0.125, BatchNorm refreshed',
+    ]
+    assert info(case.best)['metrics'] == {'toy/mAP': 0.7}

@@ -149,7 +149,7 @@ def test_a_buffer_that_the_first_forward_makes_does_not_stop_a_resume(every_case
 @pytest.mark.parametrize(
     'later, warning, sampled',
     [
-        (dict(begin=0.75), 'leaves out every saved sample', [37, 48]),
+        (dict(begin=0.75), 'INFO - EMAHook (swa_): it now begins after the saved', [37, 48]),
         (dict(begin=20), 'goes on with its samples since 19', [19, 48]),
         (dict(begin=18, momentum=0.4), 'goes on with the EMA with momentum 0.4', [19, 48]),
     ],

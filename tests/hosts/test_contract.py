@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import shutil
 from functools import partial
 from itertools import count
@@ -13,7 +14,7 @@ import torch
 from support import FIXTURES, ROOT, reference
 from support.forking import on_two_ranks
 from support.hosts import every_host
-from support.plain import STEPS, Killed, loss_of, snapshot
+from support.plain import STEPS, Killed, Net, loss_of, snapshot
 from support.reference import assert_close, assert_same
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -65,14 +66,50 @@ def test_files_give_their_logged_scores_and_every_command_names_the_best(
     assert_close(snapshot(average), expected)
 
     assert loss_of(host.open(best.path)) == pytest.approx(best.score)
-    assert best.score <= min(outcome.raw_scores) * (1 + 1e-6)
     report = mmavg.report(folder)
+    final_scores = [row['score'] for row in report.validations if row['closing']]
+    lowest = min(*outcome.raw_scores, *outcome.averaged_scores, *final_scores)
+    assert best.score == pytest.approx(lowest, rel=1e-6)
     assert (report.deploy, report.status, report.problems) == (best, 'finished', [])
     assert any(row['closing'] for row in report.validations) == (method == 'automatic')
     assert report.progress in ([4, 4], [4 * STEPS] * 2)
     out = tmp_path / f'model{Path(best.path).suffix}'
     assert mmavg.export(folder, out).score == best.score
     assert_same(snapshot(host.open(out)), snapshot(host.open(best.path)))
+
+
+def train_with_losses(host, folder, losses, monkeypatch, **settings):
+    """Train for 3 epochs, in which each validation pass has the next of `losses`."""
+    script, forward = iter(losses), Net.forward
+
+    def scripted(net, x, y):
+        errors = forward(net, x, y)
+        return errors if net.training else torch.full_like(errors, next(script))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Net, 'forward', scripted)
+        return host.train(folder, epochs=3, **settings).best
+
+
+@pytest.mark.parametrize('seed', range(6))
+def test_the_best_score_names_the_file_and_a_better_average_never_loses(
+    host, tmp_path, monkeypatch, seed
+):
+    draw = random.Random(seed)
+    settings = dict(method=mmavg.Uniform()) if seed % 2 else {}
+    # Each validation scores the average first. Three final evaluations and a raw pass may follow.
+    raw_passes, average_passes = [1, 3, 5], [0, 2, 4] if settings else [0, 2, 4, 6, 7, 8]
+    losses = [1 + draw.randint(2, 7) / 1024 for _ in range(10)]  # Small leads, and many ties.
+    average_has_won = False
+    for attempt in range(3):
+        folder = tmp_path / str(attempt)
+        best = train_with_losses(host, folder, losses, monkeypatch, **settings)
+        raw, average = (min(losses[n] for n in each) for each in (raw_passes, average_passes))
+        assert (best.score, best.weights) == (min(raw, average), 'swa_' if average < raw else 'raw')
+        assert mmavg.report(folder).deploy == best
+        assert best.weights == 'swa_' or not average_has_won
+        average_has_won = best.weights == 'swa_'
+        losses[draw.choice(average_passes)] -= draw.randint(1, 3) / 1024
 
 
 def test_the_best_raw_weights_outlive_their_checkpoint(host, tmp_path, watch):

@@ -100,7 +100,7 @@ def test_a_stopped_run_says_how_far_it_is_and_how_to_go_on(tmp_path):
     with pytest.raises(Killed):
         fit(tmp_path, AutoAverage(work_dir=tmp_path), killer)
     found = report(tmp_path)
-    assert (found.status, found.progress) == ('stopped', [2, 4]) and 'ckpt_path' in found.advice
+    assert (found.status, found.progress) == ('stopped', [2, 4]) and 'Resume it' in str(found)
 
 
 def test_without_validation_the_default_width_is_the_guess(tmp_path):

@@ -125,7 +125,7 @@ class TestLightning:
         found = as_json(capsys, 'report', *runs)['runs']
         ranked = sorted(runs[:2], key=lambda run: report(run).deploy.score)
         assert [each['path'] for each in found] == [*ranked, runs[2]]
-        assert {each['path']: each['settings'] for each in found}[runs[0]] == {'dropout': 0.9}
+        assert 'dropout' not in str(found)
         assert [bool(each['measures_otherwise']) for each in found] == [False, False, True]
 
 
@@ -203,10 +203,8 @@ class TestTrainer:
             rate: min(self.train(tmp_path / str(rate), learning_rate=rate)) for rate in (1e-3, 0.1)
         }
         found = report(*(tmp_path / str(rate) for rate in scores))
-        assert [(each['settings'], each['score']) for each in found.runs] == [
-            ({'learning_rate': rate}, scores[rate]) for rate in (0.1, 1e-3)
-        ]
-        assert '| learning_rate' in str(found) and 'checkpoint-' in str(found)
+        assert [each['score'] for each in found.runs] == [scores[0.1], scores[1e-3]]
+        assert 'learning_rate' not in str(found) and 'checkpoint-' in str(found)
 
 
 @pytest.mark.parametrize('name', ['lightning', 'transformers'])

@@ -138,7 +138,9 @@ def test_an_iteration_based_config_is_shown_a_hook_line_that_works(tmp_path):
     cfg = toy_config(tmp_path, 'iter')
     with pytest.raises(ValueError, match='epoch-based') as caught:
         add_swa_phase(cfg)
-    cfg.merge_from_dict(Config.fromstring(str(caught.value).partition('add: ')[2], '.py').to_dict())
+    cfg.merge_from_dict(
+        Config.fromstring(str(caught.value).partition('child config: ')[2], '.py').to_dict()
+    )
     train(cfg)
     assert averaged(tmp_path / 'swa_model_24.pth')['meta']['mmavg']['sampled'] == [19, 24]
 

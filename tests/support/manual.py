@@ -1,7 +1,10 @@
 """The manual's examples, run as they are written."""
 
+import logging
 import re
 import shlex
+from contextlib import contextmanager
+from unittest import mock
 
 import mmavg
 from support import ROOT, commands
@@ -13,13 +16,29 @@ def blocks(page, language):
 
 
 def type_in(script):
-    """Each of its lines must be one of mmavg's commands, which then runs in this process."""
+    """Run each line, which must be one of mmavg's commands, in this process. None may warn."""
     for line in script.splitlines():
         program, *arguments = shlex.split(
             re.sub(r'^python tools/(\w+)\.py', r'mmavg \1', line), comments=True
         )
         assert program == 'mmavg', line
-        commands.mmavg(*arguments)
+        with our_warnings() as warnings:
+            commands.mmavg(*arguments)
+        assert warnings == [], line
+
+
+@contextmanager
+def our_warnings():
+    """Collect what mmavg's own code logs as a warning or as an error, through any logger."""
+    found, handle = [], logging.Logger.handle
+
+    def note(logger, record):
+        if record.levelno >= logging.WARNING and record.pathname.startswith(str(ROOT / 'mmavg')):
+            found.append(record.getMessage())
+        handle(logger, record)
+
+    with mock.patch.object(logging.Logger, 'handle', note):
+        yield found
 
 
 def executed(example, **names):

@@ -62,8 +62,8 @@ class Fit(BaseMetric):
 
     default_prefix = 'toy'
 
-    def __init__(self, script=None):
-        super().__init__()
+    def __init__(self, script=None, prefix=None):
+        super().__init__(prefix=prefix)
         self.script = script and list(script)
 
     def process(self, data_batch, data_samples):

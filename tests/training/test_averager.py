@@ -112,7 +112,7 @@ def test_a_mask_of_minus_infinity_survives_every_width(tmp_path):
     averaging = mmavg.Averager(net, evaluate, tmp_path)
     train(net, averaging)
     best = averaging.finish()
-    assert len(seen) > 7
+    assert len(seen) == 7
     assert all(torch.equal(mask, net.mask) for mask in (*seen, weights_in(best.path)['mask']))
 
 

@@ -209,9 +209,23 @@ def test_a_work_dir_with_a_first_record_reports_exports_searches_and_resumes(tmp
 def test_checkpoints_by_iteration_get_the_scores_of_their_epochs(swa):
     saver = dict(default_hooks__checkpoint__by_epoch=False, default_hooks__checkpoint__interval=2)
     runner = swa.train(epochs=3, val_evaluator=scripted([1, 9, 2], [3] * 3), **saver)
-    assert deployed(runner) == swa.folder / 'iter_8.pth' and '(epoch 2)' in log_text(runner)
+    assert deployed(runner) == swa.folder / 'iter_8.pth' and '(raw, epoch 2)' in log_text(runner)
 
 
 def test_of_equal_scores_the_later_step_wins(swa, report):
     swa.train(epochs=4, val_evaluator=scripted([1, 9, 9, 2], [3] * 4))
     assert report(swa.folder)['deploy']['path'] == str(swa.checkpoint(3))
+
+
+@pytest.mark.parametrize(
+    'raw, average',
+    [
+        ([0.801] * 2, [0.812, 0.861]),
+        ([0.33, 0.35, 0.34, 0.35], [0.33, 0.34, 0.36, 0.33]),
+        ([0.9712], [0.9991]),
+        ([0.3570], [0.3571]),
+    ],
+)
+def test_any_lead_names_the_average(swa, raw, average):
+    runner = swa.train(epochs=len(raw), val_evaluator=scripted(raw, average))
+    assert deployed(runner) == swa.best and 'Advice' not in log_text(runner)

@@ -79,7 +79,7 @@ def test_a_start_that_dies_early_leaves_the_finished_run_s_best_file(swa):
     before = report(swa.folder).deploy
     interrupt(swa, 'after_train_iter', 2, model__outputs=2)
     found = report(swa.folder)
-    assert (found.deploy, found.status) == (before, 'stopped') and 'earlier one' in found.advice
+    assert (found.deploy, found.status) == (before, 'stopped') and 'earlier one' in str(found)
 
 
 def test_a_resume_with_other_validation_data_starts_the_ranking_anew(case):
@@ -146,10 +146,11 @@ def test_a_second_soup_on_other_data_is_its_folder_s_best_file(tmp_path):
         run.train(epochs=int(run.folder.name))
     for seed in (1, 0, 5):
         cfg = toy_config(tmp_path, val_dataloader=loader(seed=seed))
-        # So small a budget tries no refresh, whose lead could be within the noise.
         result = search(cfg, *(run.folder for run in runs), out_dir=tmp_path / 'soup', budget=3)
         exported = export(tmp_path / 'soup', tmp_path / f'{seed}.pth')
-        assert exported.source == str(tmp_path / 'soup/swa_search_best.pth') == result.deploy.path
+        assert (
+            exported.source == str(tmp_path / 'soup' / result.winner['file']) == result.deploy.path
+        )
         assert exported.score == result.winner['val']['toy/mAP']
 
 

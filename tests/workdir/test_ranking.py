@@ -43,17 +43,17 @@ def ranking_of(*rows, **settings):
     return rank_files(upgraded(record), **settings)
 
 
-def lines(result, *advice):
-    return [' '.join(line.split()) for line in format_ranking(result, *advice).splitlines()]
+def lines(result):
+    return [' '.join(line.split()) for line in format_ranking(result).splitlines()]
 
 
 def test_the_order_of_equal_scores():
     order = [
-        file('swa_best.pth', 1, tag='swa_', of='b'),
         file('epoch_3.pth', 1, 3, of='b'),
         file('epoch_1.pth', 1, 1, of='b'),
         file('start.pth', 1, None, of='b'),
         file('raw_best.pth', 1, 9, of='b'),
+        file('swa_best.pth', 1, tag='swa_', of='b'),
         file('swa_search_best.pth', 1, 9, 'swa_search_', 'b'),
         file('worse.pth', 0.5, 9, of='b'),
     ]
@@ -99,7 +99,7 @@ def test_without_scores_the_latest_file_of_the_newest_run_with_any_is_the_guess(
     )
     assert lines(result) == [
         'Survived a failure. At epoch 2: Ouch.',
-        'No scores, so nothing was compared. Test before using: run/swa_model_2.pth',
+        'No scores, so nothing was compared. The latest file is run/swa_model_2.pth',
     ]
     for empty in (ranking_of(), ranking_of(start('a'))):
         assert lines(empty) == ['No scores, so nothing was compared.'] and empty.record.folder
@@ -116,15 +116,14 @@ def test_the_table_has_each_kind_at_its_best_and_the_gain():
         file('epoch_1.pth', 0.3),
         file('swa_best.pth', 0.5, 3, 'swa_', label='mean of 3'),
     )
-    table = lines(result, 'Go on.')
+    table = lines(result)
     assert table[:1] + table[2:] == [
         '| Weights | Best mAP | Epoch | File |',
         '| raw weights | 0.3000 | 1 | epoch_1.pth |',
         '| ema_ | 0.2000 | 2 | not kept |',
         '| swa_ mean of 3 | 0.5000 | 3 | swa_best.pth |',
         'Survived a failure. At epoch 2: Ouch.',
-        'Advice: Go on.',
-        'Use run/swa_best.pth: the mean of 3 (epoch 3), with mAP 0.5000, +0.2000 against the raw '
+        'Use run/swa_best.pth: mAP 0.5000 (mean of 3, epoch 3), +0.2000 against the best raw '
         'weights (epoch 1).',
     ]
     texts = dict(key='mAP', method='mean of 3', file='run/swa_best.pth')
@@ -142,8 +141,7 @@ def test_a_lost_best_and_a_key_that_gave_way_are_pointed_out():
     assert rest == [lost, 'No scored file was kept.']
     assert lines(ranking_of(*rows, file('2.pth', 0.3, 2)))[5:7] == [
         lost,
-        'Use run/2.pth: averaging gave no measurable gain over the raw weights (epoch 2), with '
-        'mAP 0.3000.',
+        'Use run/2.pth: mAP 0.3000 (raw, epoch 2).',
     ]
 
 
@@ -158,21 +156,34 @@ def test_an_earlier_run_gets_one_line_if_it_did_better_on_the_same_validation(
     line = (
         'An earlier run in this folder scored better on the same validation: 0.9000, in run/a.pth.'
     )
-    assert lines(result)[3:] == [line] * is_told + [
-        'Use run/b.pth: the raw weights (epoch 1), with mAP 0.5000.'
+    assert lines(result)[3:] == [line] * is_told + ['Use run/b.pth: mAP 0.5000 (raw, epoch 1).']
+
+
+@pytest.mark.parametrize('score, text', [(0, '0.0000'), (0.5, '0.5000')])
+def test_the_raw_weights_win_a_tie_and_the_line_gives_the_average_s_score(score, text):
+    result = ranking_of(start('a'), file('1.pth', score), file('swa_best.pth', score, tag='swa_'))
+    assert lines(result)[-1] == (
+        f'Use run/1.pth: mAP {text} (raw, epoch 1). The best average, swa_best.pth, has {text}.'
+    )
+
+
+def test_coco_s_ap_has_three_decimals_everywhere():
+    files = [
+        replace(file('epoch_22.pth', 0, 22), metrics={'coco/bbox_mAP': 0.066}),
+        replace(file('swa_best.pth', 0, 24, 'swa_', title='SWA'), metrics={'coco/bbox_mAP': 0.9}),
     ]
-
-
-def test_scores_of_zero_recommend_nothing():
-    result = ranking_of(start('a'), file('1.pth', 0), file('swa_best.pth', 0, tag='swa_'))
-    assert lines(result)[-1] == 'Every mAP is 0, so no file is better than another.'
-    assert result.winner is None and result.best.path == 'run/1.pth'
+    assert lines(ranking_of(start('a'), *files))[2:] == [
+        '| raw weights | 0.066 | 22 | epoch_22.pth |',
+        '| swa_ | 0.900 | 24 | swa_best.pth |',
+        'Use run/swa_best.pth: coco/bbox_mAP 0.900 (SWA, epoch 24), +0.834 against the best raw '
+        'weights (epoch 22).',
+    ]
 
 
 def test_small_scores_keep_four_digits():
     result = ranking_of(start('a'), file('1.pth', 1.2341e-5), file('x', 2.5e-5, tag='swa_'))
-    assert lines(result)[2] == '| raw weights | 1.234e-05 | 1 | 1.pth |'
-    assert 'with mAP 2.500e-05, +1.27e-05 against' in lines(result)[-1]
+    assert lines(result)[2] == '| raw weights | 1.2341e-05 | 1 | 1.pth |'
+    assert 'mAP 2.5000e-05 (swa_ average, epoch 1), +1.2659e-05 against' in lines(result)[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """Reading, writing and joining a record's rows."""
 
 import json
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from datetime import datetime
 
 import pytest
 
 from mmavg import InputError
 from mmavg.utils.files import fingerprint
+from mmavg.workdir import rows
 from mmavg.workdir.record import RunRecord, read_record, time_of, upgraded
 from mmavg.workdir.rows import (
     Evaluation,
@@ -33,7 +34,7 @@ ROWS = [
     SCORED,
     FILE,
     Problem('a', 1, 'Ouch é.'),
-    Milestone('a', 1, 1, None, 'epoch', 0.1, 0.2),
+    Milestone('a', 1, 1, None, 'epoch', 0.1),
     Evaluation('x', '1-a', 'test', 'mAP', {'mAP': 0.5}, 'y', 0.1, [0, 0.2]),
 ]
 
@@ -82,11 +83,19 @@ def test_a_value_of_another_type_costs_its_row_alone(row, change):
     assert parse_rows(f'{stored}\n[1]\n{"[" * 9999}\n{format_rows([FILE])}', '') == [FILE]
 
 
-def test_a_row_has_all_of_its_later_fields_or_none_and_may_have_unknown_ones():
+def test_a_row_may_lack_its_last_fields_and_have_unknown_ones_but_no_gap():
     stored = json.loads(format_rows([replace(START, rule='greater')]))
     first = dict(list(stored.items())[:11], future=1)
     assert parse_rows(json.dumps(first), '') == [Start('a', 'a', 'epoch', rule='greater')]
-    assert parse_rows(json.dumps(dict(first, time=1.0)), '') == []
+    assert parse_rows(json.dumps(dict(first, kind='training')), '') == []
+
+
+@pytest.mark.parametrize('row', ROWS, ids=lambda row: type(row).__name__)
+def test_a_new_field_with_a_default_leaves_the_stored_rows_readable(row, monkeypatch):
+    kind = type(row)
+    grown = make_dataclass(kind.__name__, [('added', int, 7)], bases=(kind,), frozen=True)
+    monkeypatch.setitem(rows._ROW_TYPES, kind.__name__.lower(), grown)
+    assert parse_rows(format_rows([row]), '') == [grown(**vars(row), added=7)]
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

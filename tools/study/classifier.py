@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms import RandomResizedCrop
 
 from mmavg.lightning import AutoAverage
-from study.design import TASKS, WHOLE_SEARCH, Run, Score, recorded_scores
+from study.design import TASKS, Run, Score, recorded_scores
 from study.precision import HAS_BFLOAT16
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / 'examples'))
@@ -49,9 +49,7 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
     task = TASKS[run.task]
     root, is_constant = data / task.data, run.schedule == 'constant'
     pl.seed_everything(run.seed)
-    averaging = AutoAverage(
-        KEYS[0], work_dir=folder, hold_lr=is_constant, budget=WHOLE_SEARCH, prefix='auto_'
-    )
+    averaging = AutoAverage(KEYS[0], work_dir=folder, hold_lr=is_constant, prefix='auto_')
     trainer = pl.Trainer(
         max_epochs=task.epochs,
         check_val_every_n_epoch=2,

@@ -12,7 +12,6 @@ SEEDS = (11, 12, 13)  # None of them tunes a control.
 HOOKS = ('SWA', 'LAWA', 'EMA')
 PHASE_EPOCHS = 12
 PHASE_PEAKS = (1, 0.5, 0.25, 0.125, 0.0625)  # As shares of the decay's peak.
-WHOLE_SEARCH = 8  # As a `budget`.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 import mmavg
 from mmavg.integrations.mmengine.torchvision_ops import use_torchvision_ops
 from mmavg.utils.files import atomic_write
-from study.design import HOOKS, PHASE_EPOCHS, TASKS, WHOLE_SEARCH, Run, Score, recorded_scores
+from study.design import HOOKS, PHASE_EPOCHS, TASKS, Run, Score, recorded_scores
 from study.precision import HAS_BFLOAT16
 
 faster_coco_eval.init_as_pycocotools()  # The same figures, in a third of the time.
@@ -125,7 +125,7 @@ def _decay(run: Run, data: Path) -> Config:
 def _with_hooks(cfg: Config, run: Run) -> Config:
     """They only watch, so one training serves `--average` and all three hooks."""
     cfg.train_cfg.val_interval = cfg.train_cfg.max_epochs // _VALIDATIONS
-    automatic = dict(budget=WHOLE_SEARCH, prefix='auto_', eval_hook=dict(save_best=KEYS[0]))
+    automatic = dict(prefix='auto_', eval_hook=dict(save_best=KEYS[0]))
     cfg.default_hooks.swa = dict(type='mmavg.AutoAverageHook', **automatic)
     cfg.custom_hooks = [
         dict(type=f'mmavg.{name}Hook', prefix=f'{name.lower()}_', eval_hook=_AT_THE_END)

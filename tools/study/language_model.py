@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 from mmavg.huggingface import auto_average
-from study.design import TASKS, WHOLE_SEARCH, Run, Score, recorded_scores
+from study.design import TASKS, Run, Score, recorded_scores
 from study.precision import HAS_BFLOAT16
 
 BASE, LENGTH = 'distilbert/distilgpt2', 48
@@ -58,6 +58,6 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
         steps, scores = trainer.train().global_step, trainer.evaluate()
         return [Score('raw', steps, '', *(round(scores[key], 5) for key in KEYS))]
     is_constant, own = run.schedule == 'constant', folder / 'averages'
-    auto_average(trainer, work_dir=own, hold_lr=is_constant, budget=WHOLE_SEARCH, prefix='auto_')
+    auto_average(trainer, work_dir=own, hold_lr=is_constant, prefix='auto_')
     trainer.train()
     return recorded_scores(own, KEYS)

@@ -6,7 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 from statistics import mean, median, stdev
-from typing import Callable, List, Sequence
+from typing import List, Sequence
 
 from mmavg.integrations.mmengine.schedulers import DEFAULT_SHARE
 from study.design import (
@@ -14,14 +14,13 @@ from study.design import (
     PHASE_PEAKS,
     SEEDS,
     TASKS,
-    WHOLE_SEARCH,
     Results,
     Run,
     Score,
     last,
     tuned_rate,
 )
-from study.replaying import SEARCHES, advice_calls, best, candidates, named
+from study.replaying import SEARCHES, final_passes, named
 
 PAGES = 'README.md', 'docs/accuracy.md'
 DETECTORS, PHASE = ('fcos-bccd', 'fcos-cards', 'rtmdet-bccd'), 'rtmdet-phase'
@@ -50,7 +49,7 @@ class Tables:
     def gains_over_the_decay(self, schedule: str, tasks: Sequence[str]) -> list[float]:
         """Of the file that `--average` names."""
         return [
-            named(scores, TASKS[task].sign, None).test - control
+            named(scores, TASKS[task].sign).test - control
             for task in tasks
             for scores, control in zip(self.runs(task, schedule), self.raw(task, 'decay'))
         ]
@@ -61,19 +60,14 @@ class Tables:
     def phase_on_val(self, peak: float) -> float:
         return mean(last(each, 'swa_').val for each in self.runs(PHASE, 'phase', peak))
 
-    def choice_gains(
-        self, choose: Callable[[list[Score], int], Score], tasks: Sequence[str] = DETECTORS
-    ) -> list[float]:
+    def search_gains(self, search: str, tasks: Sequence[str] = DETECTORS) -> list[float]:
         """Over each run's last raw model, under both schedules."""
         return [
-            choose(scores, TASKS[task].sign).test - last(scores).test
+            named(scores, TASKS[task].sign, search).test - last(scores).test
             for task in tasks
             for schedule in SCHEDULES
             for scores in self.runs(task, schedule)
         ]
-
-    def search_gains(self, search: str, tasks: Sequence[str] = DETECTORS) -> list[float]:
-        return self.choice_gains(lambda scores, sign: named(scores, sign, SEARCHES[search]), tasks)
 
     def which(self) -> Table:
         def gain(gains: Sequence[float], unit: str = 'AP') -> str:
@@ -93,7 +87,7 @@ class Tables:
         classifier = partial(automatic, tasks=['classifier'], unit='points of accuracy')
         language = partial(automatic, tasks=['language'], unit='loss')
         as_average = 'As `--average`'
-        search = f'3 copies, up to {WHOLE_SEARCH} final validations'
+        search = '3 copies, up to 4 final validations'
         return [
             ['Your situation', 'Write', 'Measured gain', 'Cost'],
             ['A constant learning rate', '`mmavg.EMAHook`', hook('EMA', 'constant'), '1 copy'],
@@ -171,46 +165,20 @@ class Tables:
 
     def search(self) -> Table:
         runs = [each for task in DETECTORS for s in SCHEDULES for each in self.runs(task, s)]
-        rows = [['', 'Copies', 'Validations', 'Best average', 'Named', 'Accuracy', 'Loss']]
+        rows = [['', 'Copies', 'Validations', 'AP', 'Accuracy', 'Loss']]
         for name, passes in SEARCHES.items():
-            tried = [sum(bool(s.candidate) for s in candidates(each, passes)) for each in runs]
-            averages = [best(candidates(each, passes), 1).test - last(each).test for each in runs]
+            tried = [len(final_passes(each, name)) for each in runs]
             rows.append(
                 [
                     name,
                     '1' if passes == 0 else '3',
-                    f'{mean(count + bool(count) for count in tried):.1f}',  # The last is raw.
-                    f'{mean(averages):+.2f}',
+                    f'{mean(count + 1 if count else 0 for count in tried):.1f}',  # The last is raw.
                     f'{mean(self.search_gains(name)):+.2f}',
                     f'{mean(self.search_gains(name, ["classifier"])):+.2f}',
                     f'{mean(self.search_gains(name, ["language"])):+.3f}',
                 ]
             )
         return rows
-
-    def rules(self) -> Table:
-        def highest(scores: list[Score], sign: int) -> Score:
-            return best(candidates(scores, 0, 'raw') + candidates(scores, None), sign)
-
-        raw = self.choice_gains(lambda scores, sign: best(candidates(scores, 0, 'raw'), sign))
-        rows = [['Checkpoint', 'Gain over the best raw one', 'Runs that lose']]
-        for name, gains in (
-            ('The highest score', self.choice_gains(highest)),
-            ("mmavg's choice", self.search_gains('Whole search')),
-            ('Its choice with one average', self.search_gains('Middle width')),
-        ):
-            gains = _minus(gains, raw)
-            rows.append([name, f'{mean(gains):+.2f}', f'{sum(g < 0 for g in gains)} of {len(raw)}'])
-        return rows
-
-    def advice(self) -> Table:
-        calls = [
-            is_right
-            for task in (*DETECTORS, *OTHERS)
-            for scores in self.runs(task, 'constant')
-            for is_right in advice_calls(scores, TASKS[task].sign)
-        ]
-        return [['Advice', 'Given', 'Right'], ['Still rising', str(len(calls)), str(sum(calls))]]
 
     def filled_in(self, page: str) -> str:
         def table(match: re.Match[str]) -> str:

@@ -50,7 +50,7 @@ def auto_average(
     stop_on_average: bool = False,
     metric: str | None = None,
     rule: str | None = None,
-    budget: int = 8,
+    budget: int = 4,
     device: Device = None,
     prefix: str = 'swa_',
     copy: Sequence[str] = (),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -27,7 +26,6 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import failing_together, is_rank_zero
 from mmavg.utils.sharding import has_shards, whole_state_dict
-from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import Metrics, Preference
 from mmavg.workdir.trainers import eval_key, scores_in
 
@@ -203,11 +201,6 @@ class TrainerHost(Host):
             self.log(numbers)
         for callback in trainer.callback_handler.callbacks if is_rank_zero() else ():
             add_texts(internals.experiment_of(callback), texts, trainer.state.global_step)
-
-    def how_to_go_on(self, at: Position) -> tuple[str, str]:
-        how = 'call trainer.train(resume_from_checkpoint=True)'
-        length = 'num_train_epochs' if at.total_unit == 'epoch' else 'max_steps'
-        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
 
 
 def has_summary(state: Any) -> bool:

@@ -94,7 +94,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         callbacks: Sequence[Any] = (),
         metric: str | None = None,
         rule: str | None = None,
-        budget: int = 8,
+        budget: int = 4,
         device: Device = None,
         prefix: str = 'swa_',
         copy: Sequence[str] = (),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from mmavg.training.settings import Settings
 from mmavg.utils.patching import nothing, replaced
 from mmavg.utils.ranks import failing_together
 from mmavg.utils.sharding import whole_state_dict
-from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import (
     AUTO,
     Metrics,
@@ -139,11 +137,6 @@ class LightningHost(Host):
         for logger in self._trainer.loggers:
             experiment, run_id = (getattr(logger, name, None) for name in ('experiment', 'run_id'))
             add_texts(experiment, texts, internals.logger_step(self._trainer), run_id)
-
-    def how_to_go_on(self, at: Position) -> tuple[str, str]:
-        how = 'call fit with ckpt_path set to the newest checkpoint'
-        length = 'max_epochs' if at.total_unit == 'epoch' else 'max_steps'
-        return how, f'set {length}={math.ceil(1.5 * (at.total or 0))}, and {how}'
 
 
 def _idle(optimizers: Sequence[Any]) -> Callable[..., object]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import ContextManager, Iterator, Mapping
 
@@ -14,6 +15,7 @@ from mmavg.averaging.weights import Overlay, Weights
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState, track_states
 from mmavg.checkpoint.headers import Header, read_header
 from mmavg.integrations.mmengine import checks, facts, internals, publishing, resuming
+from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
 from mmavg.integrations.mmengine.config import UNSUPPORTED_STRATEGIES
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
 from mmavg.integrations.mmengine.schedules.constant_lr import check_resumed_schedule
@@ -21,6 +23,7 @@ from mmavg.integrations.mmengine.training_host import TrainingHost
 from mmavg.training.averager import Averager
 from mmavg.training.passes import LIVE
 from mmavg.training.tracks import Track
+from mmavg.utils.ranks import on_rank_zero
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.rows import best_stem, format_rows
@@ -73,6 +76,7 @@ class Driver(Hook):
         self._averager: Averager | None = None
         self._training: ExitStack | None = None
         self._is_over = False
+        self._file_being_saved = ''
 
     @classmethod
     def of(cls, runner: Runner) -> Driver:
@@ -94,6 +98,7 @@ class Driver(Hook):
         if not internals.will_train(runner):
             resuming.load_weights_for_scoring(runner)
         elif self._training is None:
+            refuse_dropped_hooks(runner.cfg)
             self._training = ExitStack()
             resuming.settle_source(runner)
             internals.around_training(runner, self._around_training)
@@ -149,17 +154,20 @@ class Driver(Hook):
         averager.open(at, tracks)
         self._training = self._training or ExitStack()
         self._training.callback(averager.close)
-        self._training.callback(
-            internals.around_saving(
-                runner, lambda *place: averager.saving_checkpoint(os.path.join(*place))
-            )
-        )
+        self._training.callback(internals.around_saving(runner, self._saving))
         for member in self._members:
             member.averager = averager
         if facts.validation_is_due(runner):  # MMEngine does not repeat one that a kill cut short.
             averager.catch_up(Overlay(facts.mmengine_ema_tensors(runner)))
-        if tracks and runner.val_loop is not None and averager.folder.start.parent is None:
+        if tracks and runner.val_loop is not None:
             _add_baselines(runner, averager, earlier_best)
+
+    @contextmanager
+    def _saving(self, folder: str, name: str) -> Iterator[None]:
+        assert self._averager is not None
+        self._file_being_saved = name
+        with self._averager.saving_checkpoint(os.path.join(folder, name)):
+            yield
 
     def _tracks(self, runner: Runner, loaded: resuming.Loaded | None) -> list[Track]:
         for member in self._members:
@@ -180,6 +188,26 @@ class Driver(Hook):
                     resuming.resume_track(runner, member.track, loaded, member.adoption)
                 checks.check_track(runner, member.track)
         return tracks
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        """Follow an SWA phase that early stopping has brought forward."""
+        averager = self._averager
+        if averager is None:
+            return
+        old, new = averager.folder.start.phase_begin, facts.phase_begin(runner)
+        if old is None or new is None or old == new:
+            return
+        for track in averager.tracks:
+            if track.by_epoch and track.begin == old:
+                first = track.cadence.first + new - old
+                track.begin = new
+                track.cadence = facts.cadence(runner, True, first, track.cadence.interval)
+        start = averager.folder.start
+        averager.folder.start = replace(
+            start, phase_begin=new, phase_shift=facts.phase_shift(runner)
+        )
+        on_rank_zero(lambda: averager.folder.add(averager.folder.start))
+        averager.advance(averager.at._replace(total=runner.max_epochs))
 
     # The runner's own counts lag while its checkpoint is saved, so the averager is told here.
 
@@ -215,7 +243,9 @@ class Driver(Hook):
             return
         start = self._averager.folder.start
         checkpoint['meta'].update({START_KEY: start.id, ROWS_KEY: format_rows([start])})
-        if states := self._averager.state_dict()[KEY]:
+        name = self._file_being_saved
+        is_for_resuming = 'optimizer' in checkpoint or facts.is_training_checkpoint(runner, name)
+        if is_for_resuming and (states := self._averager.state_dict()[KEY]):
             checkpoint[KEY] = states
 
     def after_train(self, runner: Runner) -> None:
@@ -232,10 +262,14 @@ def _add_baselines(
     runner: Runner, averager: Averager, earlier_best: Mapping[Path, Metrics]
 ) -> None:
     """What the user has without this run, where its folder's record knows nothing of that."""
-    source = internals.load_source(runner)
+    source, is_new = internals.load_source(runner), averager.folder.start.parent is None
     if source and facts.phase_begin(runner) == runner.epoch:
-        weights = Overlay(facts.mmengine_ema_tensors(runner))
-        averager.add_baseline(os.path.expanduser(source), runner.epoch, weights)
+        is_scored = on_rank_zero(lambda: averager.folder.scores(averager.host.raw_tag)) is not None
+        if is_new or not is_scored:
+            weights = Overlay(facts.mmengine_ema_tensors(runner))
+            averager.add_baseline(os.path.expanduser(source), runner.epoch, weights)
+    if not is_new:
+        return
     for path, scores in earlier_best.items():
         header = read_header(path)
         step = header.epoch if facts.counts_epochs(runner) else header.iteration

@@ -56,13 +56,26 @@ def last_iteration(runner: Runner) -> int:
     return iteration_at(runner, runner.max_epochs) if counts_epochs(runner) else runner.max_iters
 
 
+def phases(runner: Runner) -> list[PhaseLR]:
+    """List the schedulers of the SWA phase, one for each optimizer."""
+    return [each for each in all_schedulers(runner) if isinstance(each, PhaseLR)]
+
+
 def phase_begin(runner: Runner) -> int | None:
-    """The epochs before the SWA phase, if the run has one."""
-    phases = (each for each in all_schedulers(runner) if isinstance(each, PhaseLR))
-    return min((phase.begin_epoch for phase in phases), default=None)
+    """Count the epochs before the SWA phase, if the run has one."""
+    return min((phase.begin_epoch for phase in phases(runner)), default=None)
+
+
+def phase_shift(runner: Runner) -> int:
+    """Count the epochs by which the SWA phase has moved from where the config has it."""
+    return next((phase.shift for phase in phases(runner)), 0)
 
 
 def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
+    """Turn a hook's `begin` into the epochs or iterations that it leaves out in this run."""
+    shift = phase_shift(runner)
+    if by_epoch and shift and begin + shift == phase_begin(runner):
+        return int(begin + shift)  # It averages the SWA phase, wherever that has moved.
     steps = steps_left_out(begin, runner.max_epochs if by_epoch else runner.max_iters)
     # A resume may have changed the length of an epoch.
     is_shifted = 0 < begin < 1 and not by_epoch and counts_epochs(runner)
@@ -93,6 +106,25 @@ def optimizers(runner: Runner) -> Iterator[Optimizer]:
 
 def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
     return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
+
+
+def checkpoints_kept(runner: Runner) -> int:
+    """Count the numbered checkpoints that CheckpointHook leaves when the run ends."""
+    counts = [0]
+    for saver in checkpoint_hooks(runner):
+        length = runner.max_epochs if saver.by_epoch else last_iteration(runner)
+        count = math.ceil(length / saver.interval) if saver.interval > 0 else 1
+        if saver.max_keep_ckpts > 0:
+            count = min(count, saver.max_keep_ckpts)
+        counts.append(count)
+    return max(counts)
+
+
+def is_training_checkpoint(runner: Runner, name: str) -> bool:
+    """Tell whether a file that is being saved is one of CheckpointHook's numbered ones."""
+    steps = runner.epoch, runner.epoch + 1, runner.iter, runner.iter + 1
+    savers = checkpoint_hooks(runner)
+    return any(name == saver.filename_tmpl.format(step) for saver in savers for step in steps)
 
 
 def out_dirs(runner: Runner) -> list[OutDir]:

@@ -207,6 +207,8 @@ def resume_track(
             runner.logger.warning(track.about(warning))
         if track.averages:
             runner.logger.info(track.about(f'resumed an average of {track.n_averaged} samples.'))
+        else:
+            runner.logger.info(track.about('it now begins after the saved samples, so it is new.'))
     elif adoption and loaded.ema and loaded.ema.steps:
         count = math.ceil(loaded.ema.steps / adoption.iterations_per_sample)
         average = {f'module.{name}': value for name, value in loaded.ema.average.items()}
@@ -215,5 +217,5 @@ def resume_track(
         state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
         track.load(state, sampled, adoption.strict)
         runner.logger.info(track.about(f"took over {count} samples from MMEngine's EMAHook."))
-    elif state is None or next(track.cadence.steps(), position + 1) <= position:
+    elif next(track.cadence.steps(), position + 1) <= position:
         runner.logger.warning(track.about('the checkpoint has no average, so a new one starts.'))

@@ -59,6 +59,7 @@ class PhaseLR(_ParamScheduler):
         lr = default_lr if lr is None else check_between('lr', lr, 0)
         self.scale = lr / (reference_lr or default_lr)
         self.begin_epoch = check_int('begin', begin, 0)
+        self.shift = 0  # The epochs by which `move_to` has moved it.
         if begin >= end:
             raise InputError(
                 f'{type(self).__name__} has begin={begin}, but ends with epoch {end}. Lower begin, '
@@ -84,6 +85,14 @@ class PhaseLR(_ParamScheduler):
         """After a constant learning rate, that is the peak, unless the phase has its own."""
         if constant is not None:
             self._share = constant.fraction
+
+    def move_to(self, begin_epoch: int) -> None:
+        """Begin after that many epochs instead, and last as long as before."""
+        epochs = begin_epoch - self.begin_epoch
+        self.begin_epoch = begin_epoch
+        self.shift += epochs
+        self.begin += epochs * self.epoch_length
+        self.end += epochs * self.epoch_length
 
     def seek(self, iteration: int) -> None:
         """Set the rates for the iteration that follows `iteration` completed ones."""

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
-import shlex
 from dataclasses import replace
 from typing import Mapping, Sequence
 
@@ -15,11 +12,10 @@ from mmavg.checkpoint.headers import Header
 from mmavg.integrations.mmengine import checks, facts
 from mmavg.integrations.mmengine.host import RunnerHost
 from mmavg.integrations.mmengine.internals import visual_backends
-from mmavg.integrations.mmengine.schedules.phase import phase_settings
 from mmavg.integrations.trackers import add_texts
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import one_line
-from mmavg.utils.ranks import is_rank_zero, world_size
+from mmavg.utils.ranks import is_rank_zero
 from mmavg.workdir.folder import Position
 from mmavg.workdir.importer.starts import saver_of
 from mmavg.workdir.metrics import Metrics
@@ -49,25 +45,14 @@ class TrainingHost(RunnerHost):
 
     def new_start(self, record: RunRecord, at: Position) -> Start:
         start = replace(super().new_start(record, at), log=self.runner.timestamp)
+        begin, shift = facts.phase_begin(self.runner), facts.phase_shift(self.runner)
+        start = replace(start, phase_begin=begin, phase_shift=shift)
         if (resumed := self._resumed) is None:
             return start
         parent = saver_of(record, resumed) or record.starts.get(resumed.run_id or '')
         if parent is None:  # It was saved in another folder, or before there were records.
             return replace(start, run=resumed.run_id or start.run)
         return replace(start, run=parent.run, parent=parent.id)
-
-    def how_to_go_on(self, at: Position) -> tuple[str, str]:
-        """Commands that start from the config which the run has dumped."""
-        cfg, ranks, total = self.runner.cfg, world_size(), at.total or 0
-        name = os.path.basename(cfg.filename) if cfg.filename else f'{self.runner.timestamp}.py'
-        program = 'mmavg' if ranks == 1 else f'torchrun --nproc-per-node {ranks} -m mmavg'
-        config = shlex.quote(name).replace('$', '$$')
-        resume = f'{program} train $folder/{config} --work-dir $folder --resume'
-        added = math.ceil(total / 2)
-        if cfg.get('train_cfg') and (phase := phase_settings(cfg)):
-            return resume, f'{resume} --swa {phase["epochs"] + added}'
-        key = 'max_epochs' if at.unit == 'epoch' else 'max_iters'
-        return resume, f'{resume} --cfg-options train_cfg.{key}={total + added}'
 
     def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
         step = facts.file_step(self.runner)

@@ -28,6 +28,9 @@ from mmavg.workdir.validation_id import ValidationSetup, setup_of
 MAX_LOG_BYTES = 4 * 10**9
 _TIMES = ('time', 'data_time')
 _MAX_RATES = 4000
+_TAIL_BYTES = 1 << 16
+# What MMEngine's EarlyStoppingHook logs when it ends a training.
+_EARLY_STOP = re.compile(rb'the monitored metric did not improve|Stopping threshold reached')
 
 
 class TrainingRow(NamedTuple):
@@ -55,6 +58,8 @@ class Log:
     epoch_length: int | None = None
     prefixes: set[str] = field(default_factory=set)
     mmengine_ema: bool = False
+    rate_factor: float = 1  # Of `auto_scale_lr`.
+    stopped_early: bool = False
 
     @property
     def out_dirs(self) -> list[str]:
@@ -160,8 +165,9 @@ def _read_log(folder: Path, stamp: str, state: object) -> Log:
         if 'train_cfg' not in log.settings:
             log.settings = _settings(path)
     for path, read in (
-        (_scalars(folder), _read_scalars),
         (folder / f'{stamp}.log', _read_preamble),
+        (folder / f'{stamp}.log', _read_end),
+        (_scalars(folder), _read_scalars),
     ):
         if path.is_file() and path.stat().st_size > MAX_LOG_BYTES:
             raise InputError(
@@ -185,8 +191,7 @@ def _read_scalars(path: Path, log: Log) -> None:
         for logged in json_rows(stream):
             row = {_bare(key): v for key, v in logged.items() if isinstance(v, (int, float))}
             step = int(row.pop('step', 0))
-            # `lr` is the first parameter group's, which may have a multiplier.
-            rate = row.get('base_lr', next((row[key] for key in row if _is_rate(key)), None))
+            rate = _rate_in(row, log.rate_factor)
             if ('iter' in row or rate is not None) and not row.keys().isdisjoint(('loss', *_TIMES)):
                 epoch = int(row['epoch']) if 'epoch' in row else None
                 latest = TrainingRow(int(row.get('iter', step)), epoch, rate)
@@ -215,8 +220,15 @@ def _bare(key: str) -> str:
     return key.partition('/')[2] if key.startswith(('train/', 'val/')) else key
 
 
-def _is_rate(key: str) -> bool:
-    return key == 'lr' or key.endswith('.lr')
+def _rate_in(row: Mapping[str, float], factor: float) -> float | None:
+    """Find the optimizer's learning rate in a row of the log.
+
+    `lr` is the first parameter group's, which may have a multiplier. `base_lr` has none, but it
+    also lacks the `factor` of `auto_scale_lr`.
+    """
+    if 'base_lr' in row:
+        return factor * row['base_lr']
+    return next((row[key] for key in row if key == 'lr' or key.endswith('.lr')), None)
 
 
 def _look_like_scores(metrics: Metrics) -> bool:
@@ -235,8 +247,18 @@ def _read_preamble(path: Path, log: Log) -> None:
                 break
             if match := re.search(r'resumed epoch: (\d+), iter: (\d+)', line):
                 log.resumed = TrainingRow(int(match[2]), int(match[1]), None)
+            if match := re.search(r'Scaling the original LR by (\d[\d.e+-]*)\.$', line):
+                log.rate_factor = float(match[1])
             stage = line.strip() if re.fullmatch(r'\w+:\s*', line) else stage
             ema_hooks += stage == 'before_train:' and bool(re.match(r'\(.*\) EMAHook\b', line))
             our_ema_hooks += bool(re.search(r'EMAHook \(\S+\): .*the average goes to', line))
             log.prefixes.update(re.findall(r'the average goes to (\S+) keys', line))
     log.mmengine_ema = ema_hooks > our_ema_hooks
+
+
+def _read_end(path: Path, log: Log) -> None:
+    """Find out from the text log's last lines whether early stopping ended the training."""
+    with open(path, 'rb') as stream:
+        stream.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        after_training = stream.read().rpartition(b'(train)')[2]
+    log.stopped_early = bool(_EARLY_STOP.search(after_training))

@@ -25,8 +25,20 @@ def logged_milestone(record: RunRecord, start: Start) -> Milestone | None:
     for row in log.progress[-1:]:
         steps.append((row.epoch or 1) - 1 if start.unit == 'epoch' else row.iteration)
     done = max([start.step, *steps])
-    rates = [rate for _, rate in learning_rates(record, start)] or [0]
-    return Milestone(start.id, done, done, total, start.unit, rates[-1], max(rates), done >= total)
+    is_end = done >= total or log.stopped_early
+    return Milestone(start.id, done, done, total, start.unit, is_end=is_end)
+
+
+def early_end(record: RunRecord, run: str) -> int | None:
+    """Find the epoch at which a run without an SWA phase ended, if that was before its last."""
+    plain = [each for each in record.trainings if each.run == run and each.phase_begin is None]
+    if not plain:
+        return None
+    noted = [row for row in record.milestones if row.start == plain[-1].id]
+    last = noted[-1] if noted else logged_milestone(record, plain[-1])
+    if last is not None and last.is_end and last.done < (last.total or 0):
+        return last.done
+    return None
 
 
 def _log_of(record: RunRecord, start: Start) -> Log:

@@ -27,7 +27,7 @@ class AutoAverageHook(AveragingHook):
 
     def __init__(
         self,
-        budget: int = 8,
+        budget: int = 4,
         prefix: str = 'swa_',
         device: torch.device | str | int | None = None,
         eval_hook: Mapping[str, object] | None = {},

@@ -60,7 +60,8 @@ class AveragingHook(RecordHook):
         device: Where the average lives. None is the model's device.
         prefix: Of the average's keys and files.
         eval_hook: The arguments of `AveragedEvalHook`. None turns scoring off.
-        max_keep_ckpts: The numbered averaged files to keep; -1 keeps all.
+        max_keep_ckpts: The numbered averaged files to keep; -1 keeps all. None keeps as many as
+            `CheckpointHook` keeps checkpoints.
         write_back: Copy the average into the trained model after each sample.
         reset_optimizer: Clear the optimizer's state at each write-back.
     """
@@ -83,7 +84,7 @@ class AveragingHook(RecordHook):
         device: torch.device | str | int | None = None,
         prefix: str = 'swa_',
         eval_hook: Mapping[str, object] | None = {},
-        max_keep_ckpts: int = -1,
+        max_keep_ckpts: int | None = None,
         write_back: bool = False,
         reset_optimizer: bool = False,
         **unknown: object,
@@ -100,7 +101,9 @@ class AveragingHook(RecordHook):
         self.device = arguments.check_device(device)
         self.prefix = check_prefix(prefix)
         self.eval_hook = build_eval_hook(eval_hook)
-        self.max_keep_ckpts = check_int('max_keep_ckpts', max_keep_ckpts, -1)
+        if max_keep_ckpts is not None:
+            max_keep_ckpts = check_int('max_keep_ckpts', max_keep_ckpts, -1)
+        self.max_keep_ckpts = max_keep_ckpts
         self.write_back = check_bool('write_back', write_back)
         self.reset_optimizer = check_bool('reset_optimizer', reset_optimizer)
         if reset_optimizer and not write_back:
@@ -145,8 +148,16 @@ class AveragingHook(RecordHook):
             is_scored=scoring is not None,
             eval_interval=scoring.interval if scoring else 1,
             keeps_best=scoring is not None and scoring.save_best is not None,
-            max_keep=self.max_keep_ckpts,
+            max_keep=self._files_to_keep(runner, saved),
         )
+
+    def _files_to_keep(self, runner: Runner, saved: TrackState | None) -> int:
+        """Count the numbered averages to keep; -1 stands for all."""
+        if self.max_keep_ckpts is not None:
+            return self.max_keep_ckpts or -1  # To CheckpointHook too, 0 is no limit.
+        if saved is not None and saved.keeps_all_files:
+            return -1  # A default must not delete what the resumed run has kept.
+        return max(1, facts.checkpoints_kept(runner))
 
     def _as_given(self, runner: Runner) -> Sampling:
         begin = self._resolve_begin(runner)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any, Mapping
 
@@ -134,14 +133,13 @@ class EMAHook(AveragingHook):
             return Uniform()
         if self.sigma_rel is not None:
             return Power(self.sigma_rel)
-        momentum = self.momentum
+        method = Exponential(self.momentum)
+        if self.ema_type != _PLAIN:
+            method_class, default_gamma = _WARM_UPS[self.ema_type]
+            method = method_class(self.momentum, self.gamma or default_gamma, cadence.spacing)
         if self.half_life is not None:
-            momentum = -math.expm1(-math.log(2) * self._spacing(runner, cadence) / self.half_life)
-            momentum = min(momentum, 1 - 1e-12)
-        if self.ema_type == _PLAIN:
-            return Exponential(momentum)
-        method_class, default_gamma = _WARM_UPS[self.ema_type]
-        return method_class(momentum, self.gamma or default_gamma, cadence.spacing)
+            method.set_half_life(self.half_life, self._spacing(runner, cadence))
+        return method
 
     def _spacing(self, runner: Runner, cadence: Cadence) -> int:
         """Iterations between samples."""

@@ -16,7 +16,7 @@ from mmavg.integrations.mmengine import facts
 from mmavg.integrations.mmengine.config import add_auto_average
 from mmavg.integrations.mmengine.internals import will_resume
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
+from mmavg.integrations.mmengine.schedulers import PhaseLR
 from mmavg.training.learning_rate import constant_lr, saved_state
 from mmavg.utils.errors import check_fraction
 
@@ -59,7 +59,6 @@ class ConstantLRHook(Hook):
         self.hold_lr = hold_lr
         self._constant = constant_lr(hold_lr)
         self._loaded: Mapping[str, Any] | None = None
-        self._phase_begin: int | None = None
         self._step_hooks = ExitStack()
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
@@ -71,8 +70,7 @@ class ConstantLRHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if runner.iter > 0 and self._loaded:
             self._constant, self._loaded = constant_lr(self.hold_lr, self._loaded, _FLAG), None
-        self._phase_begin = facts.phase_begin(runner)
-        for phase in (each for each in all_schedulers(runner) if isinstance(each, PhaseLR)):
+        for phase in facts.phases(runner):
             phase.follow_constant(self._constant)
         for optimizer in facts.optimizers(runner):  # A later hook may set a rate too.
             handle = optimizer.register_step_pre_hook(lambda *_: self._hold(runner))
@@ -80,12 +78,14 @@ class ConstantLRHook(Hook):
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
         # An SWA phase may start from the rate before it.
-        self._hold(runner, or_phase_begins=runner.epoch == self._phase_begin and batch_idx == 0)
+        phase_begins = runner.epoch == facts.phase_begin(runner) and batch_idx == 0
+        self._hold(runner, or_phase_begins=phase_begins)
         for name, rates in runner.optim_wrapper.get_lr().items():
             runner.message_hub.update_scalar(f'train/{name}', rates[0])
 
     def _hold(self, runner: Runner, or_phase_begins: bool = False) -> None:
-        is_before_the_phase = self._phase_begin is None or runner.epoch < self._phase_begin
+        phase_begin = facts.phase_begin(runner)
+        is_before_the_phase = phase_begin is None or runner.epoch < phase_begin
         if self._constant is not None and (is_before_the_phase or or_phase_begins):
             self._constant.hold(facts.optim_wrappers(runner))
 

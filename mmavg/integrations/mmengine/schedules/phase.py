@@ -26,7 +26,8 @@ def add_swa_phase(
 ) -> Config:
     """A copy of an epoch-based config with `epochs` more epochs, whose ends are averaged.
 
-    A phase that the config has already is replaced.
+    A phase that the config has already is replaced. If early stopping ends the base schedule, the
+    phase begins there, and early stopping does not end the phase.
 
     The base schedule stays as it was, so RTMDet and YOLOX stop mosaic at the same epoch. Every
     epoch of the phase is validated. If another average has the prefix `swa_`, the phase's is
@@ -93,7 +94,7 @@ def _check_epoch_based(cfg: Config) -> None:
         interval = max(1, loop.get('max_iters', 48000) // 48)
         raise InputError(
             'An SWA phase needs an epoch-based config. To average this one, pass --average, or '
-            'add: default_hooks = '
+            'write in a child config: default_hooks = '
             f"dict(swa=dict(type='mmavg.SWAHook', by_epoch=False, begin=0.75, interval={interval}))"
         )
 
