@@ -44,8 +44,7 @@ def train(cfg, *hooks):
     return recorder
 
 
-# Mask R-CNN has all of Faster R-CNN in it.
-FAMILIES = [p for p in RECIPES if ('r50' in p.name or '320' in p.name) and 'faster' not in p.name]
+FAMILIES = [p for p in RECIPES if 'r50' in p.name or '320' in p.name]
 
 
 @pytest.mark.parametrize('path', FAMILIES, ids=lambda path: path.stem)

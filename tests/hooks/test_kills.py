@@ -19,7 +19,9 @@ def exit_code(case, *kill):
     return process.exitcode
 
 
-@pytest.mark.parametrize('kind, loop', [('swa', 'epoch'), ('lawa', 'iter'), ('auto', 'epoch')])
+@pytest.mark.parametrize(
+    'kind, loop', [('swa', 'epoch'), ('lawa', 'iter'), ('ema', 'iter'), ('auto', 'epoch')]
+)
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(
     every_case, tmp_path, monkeypatch
 ):

@@ -245,6 +245,20 @@ def test_a_run_that_a_release_began_goes_on_as_it_would_have(host, tmp_path, req
     assert {row['step'] for row in found.validations} == set(range(STEPS, 7 * STEPS, STEPS))
 
 
+def test_a_work_dir_of_release_0_2_opens_whole_and_goes_on(host, tmp_path, request):
+    name, released = request.node.callspec.params['host'], FIXTURES / 'format_1/release_0_2'
+    folder = shutil.copytree(released / name, tmp_path / name)
+    expected, found = json.loads((released / f'{name}.json').read_text()), mmavg.report(folder)
+    for field in ('key', 'status', 'progress', 'validations'):
+        assert getattr(found, field) == expected[field]
+    assert found.deploy.score == min(row['score'] for row in expected['validations'])
+    assert loss_of(host.open(found.deploy.path)) == pytest.approx(found.deploy.score, rel=1e-5)
+    resumed = host.train(folder, epochs=6, resume=True)
+    assert resumed.raw_scores[-3:] == pytest.approx(expected['raw'], rel=1e-4)
+    assert resumed.averaged_scores[-3:] == pytest.approx(expected['averaged'], rel=1e-4)
+    assert resumed.best.score <= found.deploy.score and not any(folder.rglob('set_aside'))
+
+
 @pytest.fixture(scope='module')
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp('ranks')

@@ -1,5 +1,6 @@
 """The closing table and the commands name the best file that exists, by the right key."""
 
+import json
 import shutil
 
 import pytest
@@ -229,3 +230,21 @@ def test_of_equal_scores_the_later_step_wins(swa, report):
 def test_any_lead_names_the_average(swa, raw, average):
     runner = swa.train(epochs=len(raw), val_evaluator=scripted(raw, average))
     assert deployed(runner) == swa.best and 'Advice' not in log_text(runner)
+
+
+def test_hooks_a_phase_and_a_search_of_release_0_2_open_whole_and_go_on(tmp_path, capsys):
+    released, folder = FIXTURES / 'format_1/release_0_2', tmp_path / 'hooks'
+    shutil.copytree(released / 'hooks', folder)
+    expected = json.loads((released / 'hooks.json').read_text())
+    found = as_json(capsys, 'report', folder)
+    for field in ('key', 'status', 'progress', 'validations'):
+        assert found[field] == expected[field]
+    assert len(found['tests']) == expected['tests'] == 2
+    searched = json.loads((folder / 'swa_search.json').read_text())['winner']['val']['toy/mAP']
+    best = max(searched, *(row['score'] for row in expected['validations']))
+    assert found['deploy']['score'] == best
+    averages = set(folder.glob('*_model_*.pth'))
+    mmavg('train', folder / 'hooks.py', '--work-dir', folder, '--resume', '--swa', 3)
+    assert averaged(folder / 'swa_model_5.pth')['meta']['mmavg']['sampled'] == [3, 5]
+    assert averages < set(folder.glob('*_model_*.pth'))
+    assert as_json(capsys, 'report', folder)['deploy']['score'] >= best
