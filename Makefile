@@ -47,7 +47,7 @@ test-oldest-hosts: $(HOSTS)/.installed
 	$(HOSTS)/bin/pip install --quiet --no-compile --target $(HOSTS)/oldest --no-deps \
 		lightning==2.2.0 datasets==4.1.0 peft==0.17.1  # The newest two would not import.
 	$(OLDEST) -m pytest -p xdist -n 2 -m 'not slow' -k 'lightning or transformers' \
-		tests/hosts/test_contract.py tests/hosts/test_guest.py
+		tests/hosts/test_contract.py tests/hosts/test_side_effects.py
 
 # OneDL's fork in front of the current stack's mmengine, on the tests of what the two do differently.
 test-onedl: $(VENV)/.installed

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 import mmavg
-from mmavg.integrations.mmengine.schedulers import DEFAULT_SHARE
+from mmavg.integrations.mmengine.phase_lr import DEFAULT_SHARE
 
 
 @pytest.fixture

@@ -1,19 +1,27 @@
-"""Undoing what a pass does to a model's modules and to its optimizers."""
+"""Keeping an extra pass apart from the training.
+
+A pass may change a model's modules, its optimizers and the random streams, all of which are put
+back here. It may also swap in weights of its own, which a `Witness` notices.
+"""
 
 from __future__ import annotations
 
+import random
 from collections import deque
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Callable, Dict, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.data import DataLoader
 
-from mmavg.averaging.randomness import GENERATORS, setter_of
-from mmavg.utils.modules import INTERNAL_ATTRIBUTES, is_lazy, parts_of, unwrap
+from mmavg.utils.modules import INTERNAL_ATTRIBUTES, is_compiled, is_lazy, parts_of, unwrap
 from mmavg.utils.patching import nothing, replaced
+from mmavg.utils.sharding import local
 
 Undo = Callable[[], object]
 _WILL_SEND = 'require_forward_param_sync'
@@ -68,7 +76,7 @@ def attributes_restored(*owners: object) -> Iterator[None]:
 
 
 @contextmanager
-def resting(optimizers: Sequence[Any]) -> Iterator[None]:
+def optimizers_held_still(optimizers: Sequence[Any]) -> Iterator[None]:
     """Keep the optimizers' rates and modes. The model's weights must be restored after this.
 
     A schedule-free optimizer moves the weights in `eval()` and `train()`. It does the first on
@@ -139,3 +147,132 @@ def _refill(container: Any, content: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(content)
+
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# The parts of a loader that may have a generator of their own.
+_PARTS = ('sampler', 'batch_sampler', 'collate_fn', 'data_collator', 'dataset', 'base_dataloader')
+
+
+class RandomState:
+    """Where all streams stand now: Python's, numpy's, the CPU's and those of the model's devices.
+
+    Args:
+        sources: More generators, or loaders and collators that hold some.
+    """
+
+    def __init__(self, model: nn.Module, sources: Iterable[object] = ()) -> None:
+        self._setters: list[Callable[[], object]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+            partial(torch.set_rng_state, torch.get_rng_state()),
+        ]
+        for backend, device in _accelerators(model):
+            which = () if device.type == 'mps' else (device,)
+            state = backend.get_rng_state(*which)
+            self._setters.append(partial(backend.set_rng_state, state, *which))
+        self._setters += chain.from_iterable(map(_setters_of, sources))
+
+    def restore(self) -> None:
+        for setter in self._setters:
+            setter()
+
+
+def _accelerators(model: nn.Module) -> list[tuple[Any, torch.device]]:
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    backends = ((getattr(torch, device.type, None), device) for device in devices)
+    return [(each, device) for each, device in backends if hasattr(each, 'get_rng_state')]
+
+
+def _setters_of(source: object) -> Iterator[Callable[[], object]]:
+    if isinstance(source, GENERATORS):
+        yield setter_of(source)
+        return
+    # A collator makes its own at its first call. A loader never does, and must be free to go.
+    late = () if isinstance(source, DataLoader) else ('generator', 'rng')
+    for name, value in getattr(source, '__dict__', {}).items():
+        if value is None and name in late:
+            yield partial(setattr, source, name, None)
+        elif isinstance(value, GENERATORS) or (name in _PARTS and value is not source):
+            yield from _setters_of(value)
+
+
+def setter_of(generator: Any) -> Callable[[], object]:
+    """What puts a generator back to where it stands now."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, 'state', generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):  # It has no state.
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
+
+
+@contextmanager
+def private_random_streams(
+    model: nn.Module, seed: int | None = None, sources: Iterable[object] = ()
+) -> Iterator[None]:
+    """Put all streams back on exit. With a `seed`, the global ones start from it inside."""
+    state = RandomState(model, sources)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            for backend, device in _accelerators(model):
+                of_each = getattr(backend, 'default_generators', None)
+                (of_each[device.index] if of_each else backend).manual_seed(seed)
+        yield
+    finally:
+        state.restore()
+
+
+Excerpt = Dict[str, Tensor]
+_VALUES = 64  # Of each parameter.
+
+
+def excerpt_of(model: nn.Module) -> Excerpt:
+    """Some values of each parameter that trains. An adapter may merge itself into the others."""
+    trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not is_lazy(p)}
+    flat = {n: local(p).detach().flatten() for n, p in trained.items() if not p.is_sparse}
+    return {name: each[:: len(each) // _VALUES + 1].clone() for name, each in flat.items()}
+
+
+def first_difference(one: Excerpt, other: Excerpt) -> str | None:
+    """The name of a parameter that differs by more than a cast or a rounding explains."""
+    for name, ours in one.items():
+        theirs = other.get(name)
+        if theirs is None or theirs.shape != ours.shape or not len(ours):
+            continue
+        rounding = 16 * torch.finfo(torch.float32).eps
+        if ours.dtype != theirs.dtype:
+            rounding = max(torch.finfo(each.dtype).eps for each in (ours, theirs))
+        if (ours - theirs.to(ours)).abs().max() > rounding * ours.abs().max():
+            return name
+    return None
+
+
+class Witness:
+    """Notes the weights with which a model next runs forward.
+
+    Its hook is gone from then on, so the pass runs as without it. A compiled model gets none, since
+    it would be compiled anew, and is judged by the weights that it has when the pass ends.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules = set(map(id, model.modules()))
+        self.given = excerpt_of(model)
+        self._seen: Excerpt | None = None
+        self._hook = None if is_compiled(model) else register_module_forward_pre_hook(self._note)
+
+    def _note(self, module: nn.Module, inputs: object) -> None:
+        if id(module) in self._modules:
+            self.stop()
+
+    def stop(self) -> Excerpt:
+        if self._hook is not None:
+            self._hook.remove()
+        if self._seen is None:
+            self._seen = excerpt_of(self._model)
+        return self._seen

@@ -90,7 +90,7 @@ class AveragedModel(nn.Module):
         self.n_averaged = torch.tensor(0, device='cpu')  # Reading it never waits for a GPU.
         self._store = Store(resolve_device(device))
         self._live = LiveTensors(model)
-        self._twins: list[nn.Module] = []  # In a list, so that it is no submodule.
+        self._cached_module: list[nn.Module] = []  # In a list, so that it is no submodule.
         self._copied = without_a_mean(
             self._live.tensors, self._live.untrained_names, check_patterns(copy)
         )
@@ -103,9 +103,11 @@ class AveragedModel(nn.Module):
     @property
     def module(self) -> nn.Module:
         """A copy of the model, made on first use, that shares the average's tensors."""
-        if not self._twins:
-            self._twins.append(copy_around(self._live, self._all_tensors(), self._store.device))
-        return self._twins[0]
+        if not self._cached_module:
+            self._cached_module.append(
+                copy_around(self._live, self._all_tensors(), self._store.device)
+            )
+        return self._cached_module[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -115,7 +117,7 @@ class AveragedModel(nn.Module):
         """Take a sample. The first is copied; a later one has `weight`, or else the method's."""
         if not self._live.describes(model):
             self._bind(LiveTensors(model))
-        if not self._twins:
+        if not self._cached_module:
             self._sample(weight)
             return
         with in_training_mode(self.module):
@@ -175,7 +177,7 @@ class AveragedModel(nn.Module):
             self._store.bind(sources, self._copied | buffers, guarded=statistics)
         self._live = live
         if self._store.tensors is not stored:
-            self._twins.clear()
+            self._cached_module.clear()
 
     def _begin_with(self, live: LiveTensors, names: AbstractSet[str]) -> None:
         """Take these tensors' present values as those of all samples so far."""
@@ -313,7 +315,7 @@ class AveragedModel(nn.Module):
 
         take('n_averaged', self.n_averaged)
         with ExitStack() as stack:
-            for clone in self._twins:
+            for clone in self._cached_module:
                 stack.enter_context(in_training_mode(clone))
             for name, tensor in self._store.tensors.items():
                 tensor.copy_(take(f'module.{name}', tensor))
@@ -354,9 +356,6 @@ class TrackedAverage(AveragedModel):
         self._begin_with(live, names)
         self._bind(live)
 
-    def copied_names(self) -> set[str]:
-        return {name for name in self._store.tensors if not self._store.is_averaged(name)}
-
     def own_state(self) -> dict[str, Any]:
         left_out = {f'module.{name}' for name in self._left_out}
         return {key: value for key, value in self.state_dict().items() if key not in left_out}
@@ -365,7 +364,7 @@ class TrackedAverage(AveragedModel):
     def sample_with(self, others: Sequence[TrackedAverage], shares: Sequence[float]) -> None:
         """A later sample for like averages of one model, which is checked and gathered once."""
         averages, live = (self, *others), self._live
-        if any(each._twins for each in averages):
+        if any(each._cached_module for each in averages):
             for average, share in zip(averages, shares):
                 average.update_parameters(live.model, share)
             return

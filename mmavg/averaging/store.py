@@ -20,7 +20,7 @@ _BLOCK_ELEMENTS = 1 << 22
 _SMALL_ELEMENTS = 512
 
 
-class _Kind(NamedTuple):
+class BlockKind(NamedTuple):
     """What the tensors of one block have in common."""
 
     source_device: torch.device
@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
 class _Spec(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
-    kind: _Kind
+    kind: BlockKind
     tied_to: str
 
 
@@ -78,7 +78,7 @@ def transfer(flat: Tensor, device: torch.device) -> Tensor:
 
 
 class Block:
-    def __init__(self, kind: _Kind, specs: dict[str, _Spec]) -> None:
+    def __init__(self, kind: BlockKind, specs: dict[str, _Spec]) -> None:
         self.kind = kind
         self.specs = specs
         self.sizes = [spec.shape.numel() for spec in specs.values()]
@@ -182,7 +182,7 @@ class Store:
             )
         if specs != self._specs:
             self._lay_out(specs, sources)
-        direct: dict[_Kind, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        direct: dict[BlockKind, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for block in self.blocks:
             block.bind([sources[name] for name in block.specs])
             if block.kind.is_direct:
@@ -190,9 +190,9 @@ class Store:
                 direct[block.kind][1].extend(block.sources)
         self._direct = list(direct.values())
 
-    def _kind_of(self, tensor: Tensor, copied: bool, guarded: bool) -> _Kind:
+    def _kind_of(self, tensor: Tensor, copied: bool, guarded: bool) -> BlockKind:
         narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-        return _Kind(
+        return BlockKind(
             tensor.device,
             tensor.dtype,
             self.device or tensor.device,
@@ -209,7 +209,7 @@ class Store:
             block.bind([])
 
     def _lay_out(self, specs: dict[str, _Spec], sources: Mapping[str, Tensor]) -> None:
-        kinds: dict[_Kind, list[str]] = defaultdict(list)
+        kinds: dict[BlockKind, list[str]] = defaultdict(list)
         for name, spec in specs.items():
             if spec.tied_to == name:
                 kinds[spec.kind].append(name)

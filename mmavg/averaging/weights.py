@@ -9,9 +9,8 @@ from typing import AbstractSet, Any, Iterator, Mapping, Protocol, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.isolation import preserved, resting
+from mmavg.averaging.isolation import optimizers_held_still, preserved, private_random_streams
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
-from mmavg.averaging.randomness import private_random_streams
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.modules import renamed, unwrap, without_wrappers
 from mmavg.utils.ranks import failing_together, on_rank_zero, world_size
@@ -25,7 +24,7 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class Saved:
+class FileWeights:
     """A file's weights. Those that it lacks must be frozen, as after an adapter's training."""
 
     state_dict: Mapping[str, Any]
@@ -41,7 +40,7 @@ class Saved:
             missing, unexpected = model.load_state_dict(own, strict=False) or ((), ())
         except RuntimeError as error:
             raise self._misfit(describe_mismatch(error)) from None
-        untrained = _needless(model, loaded) if missing else set()
+        untrained = _may_be_missing(model, loaded) if missing else set()
         for key in unexpected:
             raise self._misfit(f'the model has no {key}.')
         for key in set(map(without_wrappers, missing)) - untrained:
@@ -65,7 +64,7 @@ class Saved:
         )
 
 
-def _needless(model: nn.Module, loaded: set[str]) -> set[str]:
+def _may_be_missing(model: nn.Module, loaded: set[str]) -> set[str]:
     """What a file may lack: frozen tensors, and the other names of a tied one."""
     live = LiveTensors(model)
     filled = {id(tensor) for name, tensor in live.registered.items() if name in loaded}
@@ -109,7 +108,7 @@ def swapped_in(
             stack.enter_context(private_random_streams(model, sources=generators))
             stack.enter_context(preserved(model))
             stack.enter_context(restored(model, backup_device, untouched))
-            stack.enter_context(resting(optimizers))
+            stack.enter_context(optimizers_held_still(optimizers))
             model.train()
             weights.copy_to(model)
         if world_size() > 1:

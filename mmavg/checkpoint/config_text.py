@@ -6,7 +6,7 @@ import ast
 import re
 from typing import Any, Collection, Dict, Iterable, Iterator, Mapping
 
-Settings = Dict[str, Any]
+ConfigValues = Dict[str, Any]
 _TRACKER = re.compile(
     r'VisBackend$|(Wand[bB]|M[lL][fF]low|ClearML|Neptune|Comet|D(vcl|VCL)ive|Pavi|Segmind)\w*Hook$'
 )
@@ -18,7 +18,7 @@ _PRIVATE = re.compile(
 _NEEDED = re.compile(r'default_scope|model|metainfo|\w+_(dataloader|pipeline|cfg|evaluator)')
 
 
-def parse_settings(text: str) -> Settings:
+def parse_settings(text: str) -> ConfigValues:
     """Values that are not written out as literals are None."""
     try:
         body = ast.parse(text).body
@@ -28,7 +28,7 @@ def parse_settings(text: str) -> Settings:
     return {getattr(node.targets[0], 'id', ''): _value(node.value) for node in assignments}
 
 
-def saved_settings(checkpoint: Mapping[str, Any]) -> Settings:
+def saved_settings(checkpoint: Mapping[str, Any]) -> ConfigValues:
     """Of the config in a checkpoint's meta; empty if it has none."""
     text = (checkpoint.get('meta') or {}).get('cfg')
     return parse_settings(text) if isinstance(text, str) else {}
@@ -49,7 +49,7 @@ def _value(node: ast.AST) -> object:
         return None
 
 
-def hook_configs(cfg: Any) -> Iterator[Settings]:
+def hook_configs(cfg: Any) -> Iterator[ConfigValues]:
     hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
     return (hook for hook in hooks if isinstance(hook, Mapping))  # type: ignore[misc]
 

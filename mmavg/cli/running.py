@@ -41,18 +41,19 @@ def _keywords(args: Namespace, *left_out: str) -> dict[str, Any]:
 
 
 def _train(args: Namespace) -> None:
-    from mmavg.integrations.mmengine.train import train
+    from mmavg.integrations.mmengine.scripts.train import train
 
     train(args)
 
 
 def _test(args: Namespace) -> None:
-    from mmavg.integrations.mmengine import scripts, test
+    from mmavg.integrations.mmengine.scripts.setup import check_exists, running
+    from mmavg.integrations.mmengine.scripts.test import test
 
-    scripts.check_exists(args.checkpoint)
-    with scripts.running(args) as cfg:
+    check_exists(args.checkpoint)
+    with running(args) as cfg:
         target = resolve(args.checkpoint)
-        metrics = test.test(cfg, target.path, args)
+        metrics = test(cfg, target.path, args)
     if metrics and is_rank_zero():
         target.note_test('test with TTA' if args.tta else 'test', metrics)
 
@@ -64,7 +65,7 @@ def _report(args: Namespace) -> Result:
 
 
 def _search(args: Namespace) -> Result:
-    from mmavg.integrations.mmengine.scripts import config_of
+    from mmavg.integrations.mmengine.scripts.setup import config_of
 
     with redirect_stdout(sys.stderr):
         cfg = config_of(args)

@@ -11,9 +11,9 @@ from mmavg.averaging.methods import Power, Uniform
 from mmavg.checkpoint.format import REFRESHED
 from mmavg.commands.combining import OF_MMENGINE, Average, average_files, average_from_state
 from mmavg.commands.rebuilding import Stored, rebuild
-from mmavg.commands.selection import step_of
+from mmavg.commands.selection import known_step_of
 from mmavg.commands.sources import Reader
-from mmavg.training.search import Search, greedy_soup, try_widths
+from mmavg.training.budget import BudgetedSearch, greedy_soup, try_widths
 
 _WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
 
@@ -37,7 +37,7 @@ class Candidate:
             'last': f'mean of the last {count}',
             'power': f'power EMA, sigma_rel {self.sigma_rel}',
             'rebuilt': f'power EMA, sigma_rel {self.sigma_rel}, from the stored averages',
-            'soup': 'soup of ' + ', '.join(str(step_of(path)) for path in self.paths),
+            'soup': 'soup of ' + ', '.join(str(known_step_of(path)) for path in self.paths),
             'stock': f"the trainer's EMA in {newest}",
         }[self.kind]
 
@@ -54,7 +54,7 @@ class Candidate:
 
     @property
     def step(self) -> int:
-        return 0 if self.kind == 'runs' else step_of(self.paths[-1])
+        return 0 if self.kind == 'runs' else known_step_of(self.paths[-1])
 
     def build(self, read: Reader, stored: Sequence[Stored], trust: bool) -> Average:
         if self.kind == 'rebuilt' and self.sigma_rel:
@@ -78,13 +78,13 @@ def explore(
     by_logged_score: Sequence[Path],
     stored_widths: Sequence[float],
     has_own_ema: bool,
-    search: Search[Candidate],
+    search: BudgetedSearch[Candidate],
 ) -> None:
     """Try candidates until the budget of `search` is spent."""
     means = _means(paths)
 
     def mean_of(chosen: tuple[Path, ...]) -> float:
-        chosen = tuple(sorted(chosen, key=step_of))
+        chosen = tuple(sorted(chosen, key=known_step_of))
         fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
         return search(next((each for each in means if each.paths == chosen), fresh))
 
@@ -110,7 +110,7 @@ def explore(
         mean_of(chosen)
 
 
-def explore_runs(paths: Sequence[Path], search: Search[Candidate]) -> None:
+def explore_runs(paths: Sequence[Path], search: BudgetedSearch[Candidate]) -> None:
     def mean_of(chosen: tuple[Path, ...]) -> float:
         return search(Candidate('runs', chosen))
 

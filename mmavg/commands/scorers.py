@@ -12,7 +12,7 @@ from typing import Any, Callable, ContextManager, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.weights import Saved, Weights
+from mmavg.averaging.weights import FileWeights, Weights
 from mmavg.checkpoint.model_folders import split_parts
 from mmavg.commands.sources import Source
 from mmavg.integrations.huggingface.host import FolderWeights, TrainerHost
@@ -177,8 +177,8 @@ class _ThroughAFolder:
 def weights_for(host: ScoringHost, source: Source, name: object) -> Weights:
     """Of a folder with several models, the one that fits the host's."""
     if source.folder is None:
-        return Saved(source.weights, name)
+        return FileWeights(source.weights, name)
     keys = set(map(without_wrappers, unwrap(host.model).state_dict()))
     parts = split_parts(source.weights)
     fitting = [parts[part] for part in sorted(parts, key=len) if parts[part].keys() <= keys]
-    return Saved(fitting[0], name) if fitting else _ThroughAFolder(source, host)
+    return FileWeights(fitting[0], name) if fitting else _ThroughAFolder(source, host)

@@ -20,7 +20,7 @@ from mmavg.commands.selection import by_score, checkpoints_in
 from mmavg.commands.similarity import Similarity
 from mmavg.commands.sources import NonFiniteError, Source, check_finite, read_source
 from mmavg.commands.targets import resolve
-from mmavg.training.search import Search
+from mmavg.training.budget import BudgetedSearch
 from mmavg.utils.errors import InputError, check_int
 from mmavg.utils.files import PathLike
 from mmavg.utils.ranks import on_rank_zero
@@ -152,7 +152,7 @@ class _Checkpoints:
     def build(self, candidate: Candidate) -> Average:
         return candidate.build(self._read, self._stored, self._trust)
 
-    def explore(self, search: Search[Candidate]) -> None:
+    def explore(self, search: BudgetedSearch[Candidate]) -> None:
         widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
         explore(self.paths, self._logged, widths, self._has_own_ema, search)
 
@@ -188,7 +188,7 @@ class _Runs:
     def build(self, candidate: Candidate) -> Average:
         return candidate.build(self._read, (), trust=False)
 
-    def explore(self, search: Search[Candidate]) -> None:
+    def explore(self, search: BudgetedSearch[Candidate]) -> None:
         explore_runs(self.paths, search)
 
     def tag_of_its_file(self, candidate: Candidate) -> str | None:

@@ -17,8 +17,8 @@ from mmavg.commands.result import Result, for_json
 from mmavg.commands.scorers import weights_for
 from mmavg.commands.sources import read_source
 from mmavg.training.averager import Averager
+from mmavg.training.budget import BudgetedSearch
 from mmavg.training.scoring import ScoringHost
-from mmavg.training.search import Search
 from mmavg.utils.errors import InputError, WriteError, one_line
 from mmavg.utils.files import atomic_write, fingerprint, is_remote
 from mmavg.utils.ranks import on_rank_zero
@@ -55,7 +55,7 @@ class Candidates(Protocol):
 
     def build(self, candidate: Candidate) -> Average: ...
 
-    def explore(self, search: Search[Candidate]) -> None: ...
+    def explore(self, search: BudgetedSearch[Candidate]) -> None: ...
 
     def tag_of_its_file(self, candidate: Candidate) -> str | None:
         """Which weights the candidate is, if testing its one file gives its score."""
@@ -103,7 +103,9 @@ class _SearchCommand:
         self._mismatch = ''
         self._aliases: dict[str, str] = {}  # The host's name for the run's key.
         self._run_s_best: tuple[File, Path, Metrics] | None = None  # If it must compete anew.
-        self._search: Search[Candidate] = Search(settings.budget, self._try, self._choose)
+        self._search: BudgetedSearch[Candidate] = BudgetedSearch(
+            settings.budget, self._try, self._choose
+        )
         for folder in (settings.out_dir, averager.work_dir):
             on_rank_zero(partial(folder.mkdir, parents=True, exist_ok=True))
         record, _ = on_rank_zero(lambda: host.read_record(averager.work_dir))

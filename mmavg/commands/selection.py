@@ -50,7 +50,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
         raise InputError(f'{folder} has both {both} files. Name the files, or move one kind away.')
     paths = series[names[0]]
     newest = of_newest_run(paths, folder)
-    if others := sorted(set(paths) - set(newest), key=step_of):
+    if others := sorted(set(paths) - set(newest), key=known_step_of):
         notices.warning(f'Left out {span(others)}: from an earlier run, or outdated by a resume.')
     return newest
 
@@ -72,15 +72,15 @@ def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Pa
                 f'Nothing in {span(paths)} tells which is the newest. Name just those to average.'
             )
         return list(paths)
-    ordered = sorted(paths, key=step_of)
+    ordered = sorted(paths, key=known_step_of)
     is_one_series = len({p.parent for p in paths}) == 1 and not read_header(paths[0]).is_result
     newest = of_newest_run(ordered, paths[0].parent) if is_one_series else ordered
-    if others := sorted(set(ordered) - set(newest), key=step_of):
+    if others := sorted(set(ordered) - set(newest), key=known_step_of):
         notices.warning(f'The files mix two runs: {span(others)} did not lead to the newest one.')
     return ordered
 
 
-def step_of(path: Path) -> int:
+def known_step_of(path: Path) -> int:
     if (step := checkpoints.step_of(path)) is None:
         raise InputError(f'{path} has no number in its name. Name the files to average instead.')
     return step
@@ -99,7 +99,7 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
         raise InputError(f'--range {first} {final} is empty. Give the lower end first.')
     names = {path: split_name(path) for path in paths}
     steps = {name.step: path for path, name in names.items() if name}
-    steps = steps if len(steps) == len(paths) else {step_of(path): path for path in paths}
+    steps = steps if len(steps) == len(paths) else {known_step_of(path): path for path in paths}
     # A run saves at multiples of an interval, and once more at its end.
     interval = reduce(math.gcd, sorted(steps)[:-1], 0) or 1
     inner = range(first - first % interval + interval, final, interval)

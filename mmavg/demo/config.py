@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mmavg.checkpoint.config_text import Settings
+from mmavg.checkpoint.config_text import ConfigValues
 from mmavg.demo.shapes import CLASSES
 from mmavg.integrations.mmengine.config import Config
 
@@ -38,7 +38,7 @@ def demo_config(data_root: Path, epochs: int) -> Config:
     )
 
 
-def _model() -> Settings:
+def _model() -> ConfigValues:
     layers = dict(norm_cfg=dict(type='BN'), act_cfg=dict(type='SiLU', inplace=True))
     return dict(
         type='RTMDet',
@@ -86,7 +86,7 @@ def _model() -> Settings:
     )
 
 
-def _split(name: str, root: Path) -> Settings:
+def _split(name: str, root: Path) -> ConfigValues:
     training = name == 'train'
     annotations = str(root / f'{name}.json')
     pipeline = [

@@ -14,18 +14,18 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from mmavg.averaging.isolation import Excerpt
 from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.methods import Method
 from mmavg.averaging.tensors import first_non_finite
 from mmavg.averaging.weights import Weights
-from mmavg.averaging.witness import Excerpt
 from mmavg.checkpoint.format import KEY, ROWS_KEY, AveragedInfo, track_states
 from mmavg.training import shards
+from mmavg.training.budget import BudgetedSearch, Width
 from mmavg.training.host import Host, Writer
 from mmavg.training.learning_rate import RateWatch
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.passes import LIVE, Passes
-from mmavg.training.search import Search, Width
 from mmavg.training.settings import Device, Settings
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, WriteError, check_int, one_line
@@ -744,7 +744,7 @@ class Averager:
             return
         budget = track.budget - 1  # The last pass is the raw weights'.
         batches = self._passes.refresh_batches(track, Width(None, refreshed=True))
-        search: Search[Width] = Search(
+        search: BudgetedSearch[Width] = BudgetedSearch(
             1 + budget,  # The regular width has its scores already.
             lambda width: self._try_width(track, width, batches if width.refreshed else 0),
             lambda metrics: self._criterion(metrics, track.asked),

@@ -9,8 +9,8 @@ from typing import Any, Callable, Mapping, Sequence
 from torch import nn
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
-from mmavg.averaging.randomness import private_random_streams
-from mmavg.averaging.weights import Saved, Weights
+from mmavg.averaging.isolation import private_random_streams
+from mmavg.averaging.weights import FileWeights, Weights
 from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.reading import read_weights
 from mmavg.utils.errors import InputError
@@ -105,7 +105,7 @@ class Host:
 
     def load(self, path: Path) -> Weights:
         """The weights of such a file."""
-        return Saved(read_weights(path), path)
+        return FileWeights(read_weights(path), path)
 
     def mirror(self, written: Sequence[Path], removed: Sequence[Path]) -> None:
         """Repeat these changes in a remote folder, if the trainer keeps one."""

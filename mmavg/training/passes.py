@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any, ContextManager, Iterable, Mapping, Sequence
 
 from mmavg.averaging.batchnorm import training_batchnorms
-from mmavg.averaging.randomness import RandomState
+from mmavg.averaging.isolation import Excerpt, RandomState, Witness, excerpt_of, first_difference
 from mmavg.averaging.tensors import STATISTICS
 from mmavg.averaging.weights import Overlay, Weights, buffers_of, swapped_in
-from mmavg.averaging.witness import Excerpt, Witness, excerpt_of, first_difference
+from mmavg.training.budget import Width
 from mmavg.training.host import REFRESH_BATCHES, Host
-from mmavg.training.search import Width
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.ranks import first_of_any_rank

@@ -21,9 +21,9 @@ from mmavg.averaging.weights import Weights
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import AveragedInfo, StateDict, TrackState, builtin
 from mmavg.training import room, shards
+from mmavg.training.budget import Width
 from mmavg.training.cadence import Cadence
 from mmavg.training.host import REFRESH_BATCHES
-from mmavg.training.search import Width
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.ranks import from_all_ranks
 from mmavg.utils.text import format_size

@@ -1,9 +1,12 @@
-"""Replacing an attribute for a while, where a trainer offers no argument or event for it."""
+"""Changing an object for a while, or a copy of it, where its library has no argument for that."""
 
 from __future__ import annotations
 
+import copy
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Any, Iterator
+
+from torch.utils.data import DataLoader
 
 
 def nothing(*arguments: object, **keywords: object) -> None:
@@ -22,3 +25,12 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, own)
         else:
             delattr(owner, name)
+
+
+def with_own_workers(loader: Any) -> Any:
+    """Persistent workers keep their random streams, which an extra pass would advance."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    clone = copy.copy(loader)
+    vars(clone).update(persistent_workers=False, _iterator=None)
+    return clone

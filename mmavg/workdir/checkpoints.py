@@ -73,11 +73,11 @@ def last_checkpoint(work_dir: Path) -> str | None:
     nearby = [work_dir.joinpath(*each) for each in (parts[-1:], within, parts[-2:], parts[-3:])]
     if found := next(filter(os.path.exists, nearby), None):
         return str(found)
-    is_usable = os.path.exists(target) and not _is_another_s(Path(target).parent, work_dir)
+    is_usable = os.path.exists(target) and not _lies_in_another_run(Path(target).parent, work_dir)
     return target if is_usable else str(nearby[0])
 
 
-def _is_another_s(folder: Path, work_dir: Path) -> bool:
+def _lies_in_another_run(folder: Path, work_dir: Path) -> bool:
     """Whether `folder` lies in another work dir, such as the one that this was copied from."""
     ours, theirs = work_dir.resolve(), folder.resolve()
     outside = {theirs, *theirs.parents} - {ours, *ours.parents}
@@ -93,7 +93,7 @@ def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
     paths = [
         path
         for folder in {folder.resolve(): folder for folder in reversed(folders)}.values()
-        if not _is_another_s(folder, work_dir)
+        if not _lies_in_another_run(folder, work_dir)
         for path in sorted(folder.glob('[!.]*'))
         if _looks_like_weights(path, last.suffix) and not _PUBLISHED.search(path.name)
     ]

@@ -28,14 +28,14 @@ from mmavg.workdir.metrics import AUTO, Metrics, Preference, is_of_validation, s
 _NO_TRAINER_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
 
 
-class Saved(NamedTuple):
+class NumberedCheckpoint(NamedTuple):
     path: Path
     step: int
 
 
 @dataclass(frozen=True)
 class TrainerRun:
-    saved: list[Saved]  # Oldest first.
+    saved: list[NumberedCheckpoint]  # Oldest first.
     scores: dict[int, Metrics] = field(default_factory=dict)  # The raw ones, by step.
     unit: str = 'iteration'
     preference: Preference = AUTO
@@ -54,8 +54,9 @@ def trainer_run(folder: Path) -> TrainerRun | None:
 
 
 def _newest_run(
-    found: Sequence[Saved], leads_to: Callable[[Saved, Saved], bool]
-) -> tuple[list[Saved], list[Path]]:
+    found: Sequence[NumberedCheckpoint],
+    leads_to: Callable[[NumberedCheckpoint, NumberedCheckpoint], bool],
+) -> tuple[list[NumberedCheckpoint], list[Path]]:
     """Times count only where the files themselves tell of several runs, since a copy loses them."""
     newest = max(found, key=lambda each: (each.path.stat().st_mtime_ns, each.step))
     own = [a for a in found if leads_to(*sorted([a, newest], key=lambda each: each.step))]
@@ -75,11 +76,11 @@ def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     for path in (each for each in paths if not (each / FOLDER_META).exists()):
         with suppress(OSError, ValueError, KeyError):  # A kill may have cut it short.
             state = json.loads((path / 'trainer_state.json').read_bytes())
-            states[Saved(path, state['global_step'])] = state
+            states[NumberedCheckpoint(path, state['global_step'])] = state
     if not states:
         return None
 
-    def leads_to(earlier: Saved, later: Saved) -> bool:
+    def leads_to(earlier: NumberedCheckpoint, later: NumberedCheckpoint) -> bool:
         first, second = (states[each].get('log_history', []) for each in (earlier, later))
         return json.dumps(first) == json.dumps(second[: len(first)])  # A loss may be NaN.
 
@@ -87,7 +88,7 @@ def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     state = states[saved[-1]]
     scores: dict[int, Metrics] = {}
     with suppress(OSError, ValueError):  # `save_state` tells of the steps after that checkpoint.
-        last = Saved(folder, 0)
+        last = NumberedCheckpoint(folder, 0)
         states[last] = json.loads((folder / 'trainer_state.json').read_bytes())
         state = states[last] if leads_to(saved[-1], last) else state
     for row in state.get('log_history', []):
@@ -136,12 +137,12 @@ def _monitors(path: Path, content: str | None) -> list[_Monitor]:
 
 def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     steps = {path: read_header(path).stated_step for path in paths if path.suffix == '.ckpt'}
-    found = [Saved(path, step) for path, step in steps.items() if step is not None]
+    found = [NumberedCheckpoint(path, step) for path, step in steps.items() if step is not None]
     if not found:
         return None
     monitors = {each: _monitors(each.path.absolute(), fingerprint(each.path)) for each in found}
 
-    def leads_to(earlier: Saved, later: Saved) -> bool:
+    def leads_to(earlier: NumberedCheckpoint, later: NumberedCheckpoint) -> bool:
         if len({read_header(each.path).run_id for each in (earlier, later)} - {None}) > 1:
             return False
         # A file that a monitor kept stays in its list until it is deleted.
@@ -149,7 +150,7 @@ def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
         return all(name in lists.get(m.key, [name]) for m in monitors[earlier] if name in m.kept)
 
     saved, others = _newest_run(found, leads_to)
-    saved, rewritten = _without_namesakes(saved)
+    saved, rewritten = _one_for_each_step(saved)
     scores = _lightning_curve(folder, [(each, m) for each in saved for m in monitors[each]])
     newest = read_trained(saved[-1].path)
     preference = next((Preference(m.key, m.rule) for m in monitors[saved[-1]]), AUTO)
@@ -157,10 +158,12 @@ def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     return TrainerRun(saved, scores, 'iteration', preference, None, others + rewritten, ema)
 
 
-def _without_namesakes(saved: Sequence[Saved]) -> tuple[list[Saved], list[Path]]:
+def _one_for_each_step(
+    saved: Sequence[NumberedCheckpoint],
+) -> tuple[list[NumberedCheckpoint], list[Path]]:
     """One file for each step. A run that finds a name taken adds `-v1`, and is the newer one."""
 
-    def version(each: Saved) -> int:
+    def version(each: NumberedCheckpoint) -> int:
         return int(''.join(re.findall(r'-v(\d+)$', each.path.stem)) or 0)
 
     first = max((each for each in saved if not _is_a_copy(each)), key=version, default=saved[0])
@@ -177,11 +180,13 @@ def _without_namesakes(saved: Sequence[Saved]) -> tuple[list[Saved], list[Path]]
     ]
 
 
-def _is_a_copy(saved: Saved) -> bool:
+def _is_a_copy(saved: NumberedCheckpoint) -> bool:
     return saved.path.name.startswith(('last', 'model_best'))
 
 
-def _lightning_curve(folder: Path, known: Sequence[tuple[Saved, _Monitor]]) -> dict[int, Metrics]:
+def _lightning_curve(
+    folder: Path, known: Sequence[tuple[NumberedCheckpoint, _Monitor]]
+) -> dict[int, Metrics]:
     """From the CSVLogger's file, and from the score that a monitored checkpoint has of itself."""
     own = {s.step: {m.key: m.kept[s.path.name]} for s, m in known if s.path.name in m.kept}
     keys, scores = {monitor.key for _, monitor in known}, {}
@@ -227,7 +232,9 @@ def _csv_rows(path: Path) -> list[Metrics]:
 def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     steps = {path: read_header(path).stated_step for path in paths if path.suffix == '.tar'}
     found = [
-        Saved(p, step) for p, step in steps.items() if step is not None and 'recovery' not in p.name
+        NumberedCheckpoint(p, step)
+        for p, step in steps.items()
+        if step is not None and 'recovery' not in p.name
     ]
     if not found:
         return None
@@ -251,7 +258,9 @@ def _accelerate(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
         both = ' and '.join(series)
         raise InputError(f'{folder} has both {both} folders. Name them, or move one kind away.')
     for name, numbered in series.items():
-        saved = [Saved(path, int(re.findall(r'\d+', path.name)[-1])) for path in numbered]
+        saved = [
+            NumberedCheckpoint(path, int(re.findall(r'\d+', path.name)[-1])) for path in numbered
+        ]
         return TrainerRun(saved, unit='epoch' if name.startswith('epoch') else 'iteration')
     return None
 

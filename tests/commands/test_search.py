@@ -9,7 +9,7 @@ from support.toy import At, Fit, Toy
 
 from mmavg.cli import main
 from mmavg.commands.candidates import explore
-from mmavg.training.search import Search
+from mmavg.training.budget import BudgetedSearch
 from mmavg.workdir.metrics import Criterion
 
 
@@ -116,7 +116,9 @@ def test_a_bad_request_gives_one_line(search, tmp_path, capsys, options, words):
 
 
 def explored(paths, budget, goodness):
-    search = Search(budget, lambda each: {'y': goodness(each)}, lambda _: Criterion('y', 'greater'))
+    search = BudgetedSearch(
+        budget, lambda each: {'y': goodness(each)}, lambda _: Criterion('y', 'greater')
+    )
     explore(tuple(paths), [], [], False, search)
     return list(search.scores)
 

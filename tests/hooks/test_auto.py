@@ -13,8 +13,8 @@ from support.toy import Fit, Toy
 from torch import nn
 
 from mmavg import Power, report
+from mmavg.training.budget import Width
 from mmavg.training.cadence import ThinningCadence
-from mmavg.training.search import Width
 from mmavg.training.tracks import WidthsTrack
 
 

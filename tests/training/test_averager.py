@@ -14,7 +14,7 @@ from support.plain import STEPS, Net, averager, batches, loss_of, sgd, snapshot,
 from support.reference import assert_close, assert_same
 
 import mmavg
-from mmavg.averaging.randomness import private_random_streams
+from mmavg.averaging.isolation import private_random_streams
 
 
 def train(net, averaging, epochs=2):

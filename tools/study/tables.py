@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean, median, stdev
 from typing import List, Sequence
 
-from mmavg.integrations.mmengine.schedulers import DEFAULT_SHARE
+from mmavg.integrations.mmengine.phase_lr import DEFAULT_SHARE
 from study.design import (
     HOOKS,
     PHASE_PEAKS,

@@ -180,7 +180,7 @@ class AutoAverage(TrainerCallback):
     def _note_loaded(self, outcome: Outcome) -> None:
         args, state, best = self._trainer.args, self._trainer.state, outcome.best
         self._loaded = len(state.log_history), {**outcome.metrics, 'step': best.step}
-        if not _is_the_trainer_s(best, state):
+        if not _is_the_trainers_own_best(best, state):
             state.best_model_checkpoint, state.best_global_step = best.path, best.step
             key = eval_key(args.metric_for_best_model or '')
             state.best_metric = outcome.metrics.get(key, best.score)
@@ -341,7 +341,7 @@ class AutoAverage(TrainerCallback):
                 self.load_best()
 
 
-def _is_the_trainer_s(best: Best, state: Any) -> bool:
+def _is_the_trainers_own_best(best: Best, state: Any) -> bool:
     """Whether its own best checkpoint has the same weights."""
     name = Path(state.best_model_checkpoint or '').name
     return best.weights == RAW and name == f'checkpoint-{best.step}'

@@ -11,9 +11,9 @@ from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from mmavg.averaging.isolation import private_random_streams
 from mmavg.averaging.live import LiveTensors
-from mmavg.averaging.randomness import private_random_streams
-from mmavg.averaging.weights import Saved, Weights
+from mmavg.averaging.weights import FileWeights, Weights
 from mmavg.checkpoint.format import builtin, on_host, save_torch
 from mmavg.checkpoint.layouts import without_adapter_name
 from mmavg.checkpoint.model_folders import save_folder_meta
@@ -58,7 +58,7 @@ class FolderWeights:
                 f"{self.path} lacks the weights of the prompt's encoder. Open it with "
                 'PeftModel.from_pretrained.'
             )
-        Saved(read_checkpoint(self.path / _PROMPT_ENCODER), self.path).copy_to(model)
+        FileWeights(read_checkpoint(self.path / _PROMPT_ENCODER), self.path).copy_to(model)
 
     def _copy_adapters(self, model: Any) -> None:
         from peft import set_peft_model_state_dict
@@ -68,7 +68,7 @@ class FolderWeights:
                 pairs = ((without_adapter_name(key, name), key) for key in model.state_dict())
                 keys = {short: key for short, key in pairs if short != key}
                 saved = self._adapter(name)
-                Saved({keys.get(k, k): v for k, v in saved.items()}, self.path).copy_to(model)
+                FileWeights({keys.get(k, k): v for k, v in saved.items()}, self.path).copy_to(model)
             return
         if callable(model.active_adapters):  # `add_adapter` made it, and saves the active one.
             weights = {
@@ -87,7 +87,7 @@ class FolderWeights:
         is_renamed = not weights.keys() <= model.state_dict().keys()
         if is_renamed and hasattr(model, 'config'):  # Only its class knows the old names.
             weights = type(model).from_pretrained(self.path, config=model.config).state_dict()
-        Saved(weights, self.path).copy_to(model)
+        FileWeights(weights, self.path).copy_to(model)
 
 
 def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
@@ -132,7 +132,7 @@ class TrainerHost(Host):
         self.preference = _configured(trainer, settings.metric)
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
-        with failing_together(), internals.unheard(self._trainer):
+        with failing_together(), internals.without_callbacks(self._trainer):
             metrics = self._evaluate_again()
         return scores_in(metrics)
 
@@ -158,7 +158,7 @@ class TrainerHost(Host):
         if self._refresh is not None:
             return super().run_training_batches()
         trainer = self._trainer
-        with internals.unheard(trainer), trainer.compute_loss_context_manager():
+        with internals.without_callbacks(trainer), trainer.compute_loss_context_manager():
             for batch in internals.training_batches(trainer, REFRESH_BATCHES):
                 trainer.compute_loss(self.model, batch, num_items_in_batch=None)
 

@@ -70,7 +70,7 @@ def before_loading_the_best(trainer: Any, action: Callable[[], None]) -> Context
 
 
 @contextmanager
-def unheard(trainer: Any) -> Iterator[None]:
+def without_callbacks(trainer: Any) -> Iterator[None]:
     """No callback hears of the block, and it leaves no row in the history and no worker."""
     accelerator, handler = trainer.accelerator, trainer.callback_handler
     shared = trainer, handler, accelerator, accelerator.gradient_state

@@ -133,8 +133,8 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
         # No hook runs in a process that spawns its ranks, so they leave word here of their run.
-        self._word = Path(tempfile.gettempdir(), f'mmavg-{uuid.uuid4().hex}.json')
-        weakref.finalize(self, self._word.unlink, missing_ok=True)
+        self._note_for_parent = Path(tempfile.gettempdir(), f'mmavg-{uuid.uuid4().hex}.json')
+        weakref.finalize(self, self._note_for_parent.unlink, missing_ok=True)
 
     @property
     def best(self) -> Best | None:
@@ -145,8 +145,8 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
     def _result(self) -> Outcome | None:
         if self._averager is not None:
             return self._averager.outcome_so_far()
-        if self._word.is_file():
-            folder, run = json.loads(self._word.read_bytes())
+        if self._note_for_parent.is_file():
+            folder, run = json.loads(self._note_for_parent.read_bytes())
             return Outcome.on_disk(Path(folder), run)
         return self._outcome
 
@@ -185,7 +185,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         with ExitStack() as stack:
             stack.callback(self._close)
             stack.enter_context(
-                internals.before_each_validation(trainer, lambda: self._lead(trainer))
+                internals.before_each_validation(trainer, lambda: self._score_averages(trainer))
             )
             if self._constant is not None:
                 stack.enter_context(_stepping_at(self._constant, trainer))
@@ -223,9 +223,11 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         averager.open(_position(trainer, trainer.current_epoch))
         self._averager, self._host, self._state = averager, host, {}
         if not is_a(trainer.strategy.launcher, '_MultiProcessingLauncher'):
-            self._word.unlink(missing_ok=True)
+            self._note_for_parent.unlink(missing_ok=True)
         elif trainer.is_global_zero:
-            self._word.write_text(json.dumps([str(averager.work_dir), averager.folder.start.run]))
+            self._note_for_parent.write_text(
+                json.dumps([str(averager.work_dir), averager.folder.start.run])
+            )
         if averager.has_an_unknown_past and trainer.enable_validation:
             savers = (s for s in trainer.checkpoint_callbacks if getattr(s, 'monitor', None))
             for path in filter(os.path.isfile, dict.fromkeys(s.best_model_path for s in savers)):
@@ -276,7 +278,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
                 'optimizers that self.optimizers() returns, without use_pl_optimizer=False.'
             )
 
-    def _lead(self, trainer: Any) -> None:
+    def _score_averages(self, trainer: Any) -> None:
         self._sample()
         if self._averager is not None:
             _check_loaders(trainer)  # They may have been made only now.

@@ -14,7 +14,7 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 from torch import nn
 
-from mmavg.averaging.weights import Saved, Weights
+from mmavg.averaging.weights import FileWeights, Weights
 from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations.lightning import internals
@@ -55,7 +55,7 @@ class CheckpointWeights:
             weights[f'{key}_mask'] = torch.ones_like(own[f'{key}_mask'])
         if weights.keys() != own.keys():
             getattr(model, 'on_load_checkpoint', nothing)(checkpoint)
-        Saved(checkpoint['state_dict'], self.path).copy_to(model)
+        FileWeights(checkpoint['state_dict'], self.path).copy_to(model)
 
 
 class LightningHost(Host):

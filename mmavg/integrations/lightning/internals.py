@@ -16,8 +16,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 from mmavg.averaging.isolation import attributes_restored, preserved, undo_sending
 from mmavg.utils.errors import InputError
-from mmavg.utils.loaders import with_own_workers
-from mmavg.utils.patching import nothing, replaced
+from mmavg.utils.patching import nothing, replaced, with_own_workers
 from mmavg.utils.sharding import is_a
 
 _NEEDED = (
@@ -116,7 +115,7 @@ def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
 
 
 @contextmanager
-def _unheard(trainer: Any) -> Iterator[None]:
+def _without_logging(trainer: Any) -> Iterator[None]:
     """Hooks read the trainer's metrics and its loggers' folders, and write to neither."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     with attributes_restored(trainer, trainer.state, *schedulers):
@@ -149,7 +148,7 @@ def silent_validation(trainer: Any, listeners: Sequence[object]) -> dict[str, An
     for result in epoch_loop.val_loop._results.values():
         if is_a(metric := getattr(result, 'value', None), 'Metric'):  # It may hold the raw pass.
             metric.reset()  # type: ignore[union-attr]
-    with _unheard(trainer), ExitStack() as stack:
+    with _without_logging(trainer), ExitStack() as stack:
         stack.enter_context(preserved(*listeners))
         stack.callback(undo_sending(trainer.strategy.model))
         stack.enter_context(replaced(epoch_loop, 'val_loop', loop))
@@ -200,7 +199,7 @@ def training_batches(trainer: Any, count: int) -> Iterator[Iterator[Any]]:
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
-    with _unheard(trainer), ExitStack() as stack:
+    with _without_logging(trainer), ExitStack() as stack:
         stack.callback(loaders.reset)
         trainer.training = True
         yield (on_device(batch) for batch, _, _ in islice(loaders, count))

@@ -9,10 +9,10 @@ from typing import Any, Iterator, Sequence
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook, LoggerHook
 from mmengine.runner import Runner, get_priority
 
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.config import check_strategy
+from mmavg.integrations.mmengine.phase_lr import all_schedulers
 from mmavg.integrations.mmengine.refresh import check_refreshable
-from mmavg.integrations.mmengine.schedulers import all_schedulers
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.sharding import first_sharded, has_flat_parameters, is_a
@@ -37,7 +37,7 @@ def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
         prefix = track.prefix
         if [other.prefix.lower() for other in tracks].count(prefix.lower()) > 1:
             raise InputError(f"Two hooks have prefix={prefix!r}. Give one another, as 'ema_'.")
-        for key in (each.key for each in facts.saver_preferences(runner)):
+        for key in (each.key for each in runner_state.saver_preferences(runner)):
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
@@ -54,7 +54,7 @@ def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
 
 
 def _check_file_names(runner: Runner, prefix: str) -> None:
-    for saver in facts.checkpoint_hooks(runner):
+    for saver in runner_state.checkpoint_hooks(runner):
         name = saver.filename_tmpl.format(1)
         if re.fullmatch(
             rf'({re.escape(prefix)}(model_\d+|best)|raw_best)\.pth', name, re.IGNORECASE
@@ -90,7 +90,7 @@ def check_track(runner: Runner, track: Track) -> None:
     if not steps:
         raise InputError(
             f'With begin={track.begin} and interval={cadence.interval}, the first sample is due at '
-            f'{facts.unit_name(track.by_epoch)} {cadence.first}, but the run has '
+            f'{runner_state.unit_name(track.by_epoch)} {cadence.first}, but the run has '
             f'{cadence.last}. Lower begin or interval.'
         )
     if len(steps) < track.min_samples:
@@ -122,20 +122,20 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
         raise InputError(
             f"{who} needs a score at each validation. Leave eval_hook's interval at 1."
         )
-    in_epochs = facts.counts_epochs(runner)
-    coming_looks = facts.validation_steps(runner, after=facts.file_step(runner))
+    in_epochs = runner_state.counts_epochs(runner)
+    coming_looks = runner_state.validation_steps(runner, after=runner_state.file_step(runner))
     looks = (s for s in coming_looks if (s if in_epochs else 0) in active)
     first_look = next(looks, None)
     if first_look is None:
         return
     in_hook_unit = first_look
     if in_epochs and not track.by_epoch:
-        in_hook_unit = facts.iteration_at(runner, first_look)
+        in_hook_unit = runner_state.iteration_at(runner, first_look)
     coming = track.cadence.steps(after=runner.epoch if track.by_epoch else runner.iter)
     in_time = sum(step <= in_hook_unit for step in islice(coming, track.min_samples))
     if track.n_averaged + in_time < track.min_samples:
         raise InputError(
-            f'{who} would fail at {facts.unit_name(in_epochs)} {first_look}, where that key '
+            f'{who} would fail at {runner_state.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "
             'val_begin, or monitor the raw key.'
         )
@@ -146,7 +146,7 @@ def announce(runner: Runner, track: Track) -> None:
     runner.logger.info(
         track.about(
             f'{track.describe(track.is_scored and runner.val_loop is not None)} The usual '
-            f'keys and checkpoints stay the {RAW_NAMES[facts.raw_tag(runner)]}; the '
+            f'keys and checkpoints stay the {RAW_NAMES[runner_state.raw_tag(runner)]}; the '
             f'average goes to {prefix} keys, {prefix}best.pth and {prefix}model_N.pth.'
         )
     )

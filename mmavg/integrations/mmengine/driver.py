@@ -14,7 +14,7 @@ from mmengine.runner import Runner, get_priority
 from mmavg.averaging.weights import Overlay, Weights
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState, track_states
 from mmavg.checkpoint.headers import Header, read_header
-from mmavg.integrations.mmengine import checks, facts, internals, publishing, resuming
+from mmavg.integrations.mmengine import checks, internals, publishing, resuming, runner_state
 from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
 from mmavg.integrations.mmengine.config import UNSUPPORTED_STRATEGIES
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
@@ -39,7 +39,7 @@ class RecordHook(Hook):
         self.averager: Averager | None = None
         self.adoption: resuming.EMAAdoption | None = None
         let_mmengine_load_its_checkpoints()
-        internals.around_every_resume(_safely_if_ours)
+        internals.around_every_resume(_resuming_safely_with_our_hooks)
 
     def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track | None:
         return None
@@ -149,16 +149,18 @@ class Driver(Hook):
         for tag in (host.raw_tag, *(track.prefix for track in tracks)):
             host.fetch(Path(runner.work_dir, f'{best_stem(tag)}.pth'))
         self._averager, self._is_over = Averager(host, work_dir=runner.work_dir), False
-        averager, unit = self._averager, facts.unit_name(facts.counts_epochs(runner))
-        at = Position(runner.iter, runner.epoch, facts.last_step(runner), unit, unit)
+        averager, unit = self._averager, runner_state.unit_name(runner_state.counts_epochs(runner))
+        at = Position(runner.iter, runner.epoch, runner_state.last_step(runner), unit, unit)
         averager.open(at, tracks)
         self._training = self._training or ExitStack()
         self._training.callback(averager.close)
         self._training.callback(internals.around_saving(runner, self._saving))
         for member in self._members:
             member.averager = averager
-        if facts.validation_is_due(runner):  # MMEngine does not repeat one that a kill cut short.
-            averager.catch_up(Overlay(facts.mmengine_ema_tensors(runner)))
+        if runner_state.validation_is_due(
+            runner
+        ):  # MMEngine does not repeat one that a kill cut short.
+            averager.catch_up(Overlay(runner_state.mmengine_ema_tensors(runner)))
         if tracks and runner.val_loop is not None:
             _add_baselines(runner, averager, earlier_best)
 
@@ -194,17 +196,17 @@ class Driver(Hook):
         averager = self._averager
         if averager is None:
             return
-        old, new = averager.folder.start.phase_begin, facts.phase_begin(runner)
+        old, new = averager.folder.start.phase_begin, runner_state.phase_begin(runner)
         if old is None or new is None or old == new:
             return
         for track in averager.tracks:
             if track.by_epoch and track.begin == old:
                 first = track.cadence.first + new - old
                 track.begin = new
-                track.cadence = facts.cadence(runner, True, first, track.cadence.interval)
+                track.cadence = runner_state.cadence(runner, True, first, track.cadence.interval)
         start = averager.folder.start
         averager.folder.start = replace(
-            start, phase_begin=new, phase_shift=facts.phase_shift(runner)
+            start, phase_begin=new, phase_shift=runner_state.phase_shift(runner)
         )
         on_rank_zero(lambda: averager.folder.add(averager.folder.start))
         averager.advance(averager.at._replace(total=runner.max_epochs))
@@ -235,8 +237,10 @@ class Driver(Hook):
     def _validated_weights(self, runner: Runner) -> Weights:
         """MMEngine's EMAHook, if it comes later in the order, still has its average swapped in."""
         place = runner.hooks.index
-        is_swapped_in = any(place(hook) > place(self) for hook in facts.mmengine_emas(runner))
-        return LIVE if is_swapped_in else Overlay(facts.mmengine_ema_tensors(runner))
+        is_swapped_in = any(
+            place(hook) > place(self) for hook in runner_state.mmengine_emas(runner)
+        )
+        return LIVE if is_swapped_in else Overlay(runner_state.mmengine_ema_tensors(runner))
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         if self._averager is None:
@@ -244,14 +248,16 @@ class Driver(Hook):
         start = self._averager.folder.start
         checkpoint['meta'].update({START_KEY: start.id, ROWS_KEY: format_rows([start])})
         name = self._file_being_saved
-        is_for_resuming = 'optimizer' in checkpoint or facts.is_training_checkpoint(runner, name)
+        is_for_resuming = 'optimizer' in checkpoint or runner_state.is_training_checkpoint(
+            runner, name
+        )
         if is_for_resuming and (states := self._averager.state_dict()[KEY]):
             checkpoint[KEY] = states
 
     def after_train(self, runner: Runner) -> None:
         if self._averager is not None:
             self._is_over = True
-            self._averager.conclude(Overlay(facts.mmengine_ema_tensors(runner)))
+            self._averager.conclude(Overlay(runner_state.mmengine_ema_tensors(runner)))
 
     def before_test(self, runner: Runner) -> None:
         if self._loaded is not None:
@@ -263,19 +269,19 @@ def _add_baselines(
 ) -> None:
     """What the user has without this run, where its folder's record knows nothing of that."""
     source, is_new = internals.load_source(runner), averager.folder.start.parent is None
-    if source and facts.phase_begin(runner) == runner.epoch:
+    if source and runner_state.phase_begin(runner) == runner.epoch:
         is_scored = on_rank_zero(lambda: averager.folder.scores(averager.host.raw_tag)) is not None
         if is_new or not is_scored:
-            weights = Overlay(facts.mmengine_ema_tensors(runner))
+            weights = Overlay(runner_state.mmengine_ema_tensors(runner))
             averager.add_baseline(os.path.expanduser(source), runner.epoch, weights)
     if not is_new:
         return
     for path, scores in earlier_best.items():
         header = read_header(path)
-        step = header.epoch if facts.counts_epochs(runner) else header.iteration
+        step = header.epoch if runner_state.counts_epochs(runner) else header.iteration
         averager.add_baseline(path, step or 0, known=scores)
 
 
-def _safely_if_ours(runner: Runner) -> ContextManager[None]:
+def _resuming_safely_with_our_hooks(runner: Runner) -> ContextManager[None]:
     is_ours = any(isinstance(hook, RecordHook) for hook in runner.hooks)
     return resuming.resuming_safely() if is_ours else nullcontext()

@@ -17,7 +17,7 @@ from mmavg.averaging.isolation import preserved
 from mmavg.averaging.live import restored
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import save_torch, weights_file
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.internals import can_run_forward
 from mmavg.integrations.mmengine.loading import exists_remotely
 from mmavg.integrations.mmengine.passes import run_pass
@@ -46,7 +46,7 @@ class RunnerHost(Host):
         super().__init__(runner.model)
         self.runner = runner
         self.logger = runner.logger
-        self.raw_tag = facts.raw_tag(runner)
+        self.raw_tag = runner_state.raw_tag(runner)
 
     @property
     def refresh_batches(self) -> int:
@@ -95,7 +95,7 @@ class RunnerHost(Host):
         """The hooks do that, since a runner can save some sharded models."""
 
     def validation_setup(self) -> ValidationSetup:
-        return facts.validation_setup(self.runner)
+        return runner_state.validation_setup(self.runner)
 
     def read_record(self, work_dir: Path) -> tuple[RunRecord, list[Row]]:
         """Trainings without a record, which MMEngine's logs tell of, are added to it once."""
@@ -110,8 +110,8 @@ class RunnerHost(Host):
         record = with_logged_setups(upgraded(record))
         return replace(record, exists_remotely=exists_remotely), found
 
-    def _remotes(self) -> list[facts.OutDir]:
-        folders = facts.out_dirs(self.runner) if is_rank_zero() else []
+    def _remotes(self) -> list[runner_state.OutDir]:
+        folders = runner_state.out_dirs(self.runner) if is_rank_zero() else []
         return [each for each in folders if is_remote(each.path)]
 
     def mirror(self, written: Sequence[Path], removed: Sequence[Path]) -> None:

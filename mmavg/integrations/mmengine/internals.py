@@ -16,9 +16,8 @@ from mmengine.config import Config
 from mmengine.runner import FlexibleRunner, Runner
 from torch.utils.data import DataLoader
 
-from mmavg.utils.loaders import with_own_workers
 from mmavg.utils.modules import unwrap
-from mmavg.utils.patching import replaced
+from mmavg.utils.patching import replaced, with_own_workers
 from mmavg.utils.sharding import FSDP, is_a
 
 

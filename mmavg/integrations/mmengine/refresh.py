@@ -16,8 +16,7 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
-from mmavg.averaging.isolation import preserved
-from mmavg.averaging.randomness import private_random_streams
+from mmavg.averaging.isolation import preserved, private_random_streams
 from mmavg.integrations.mmengine.internals import (
     can_run_forward,
     forward_loss,

@@ -15,7 +15,7 @@ from mmengine.runner import Runner, load_state_dict
 
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.config_text import (
-    Settings,
+    ConfigValues,
     hook_configs,
     is_averaging_hook,
     parse_settings,
@@ -31,9 +31,9 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.headers import Header, header_of, read_header
-from mmavg.integrations.mmengine import facts, internals
-from mmavg.integrations.mmengine.finding import NOT_RESUMABLE, find_resumable
+from mmavg.integrations.mmengine import internals, runner_state
 from mmavg.integrations.mmengine.loading import reading_safely, teach_loader
+from mmavg.integrations.mmengine.resumable import NOT_RESUMABLE, find_resumable
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import is_remote
@@ -90,20 +90,20 @@ def resuming_safely() -> Iterator[None]:
 def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
     header, ema = header_of(checkpoint), None
-    _disarm(checkpoint.get('meta') or {})
+    _replace_config_code(checkpoint.get('meta') or {})
     # `resume` maps the whole file to the GPU, a window of snapshots included.
     for entry in checkpoint.get(KEY, {}).values():
         for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
             if average:
                 average.update(on_host(average))
-    if header.mmengine_ema and facts.raw_tag(runner) == RAW:
+    if header.mmengine_ema and runner_state.raw_tag(runner) == RAW:
         weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
         ema = MMEngineEMA(*weights, layouts.mmengine_ema_steps(checkpoint))
     text = str((checkpoint.get('meta') or {}).get('cfg'))
     return Loaded(header, track_states(checkpoint), layouts.describe_weights(checkpoint), ema, text)
 
 
-def _disarm(meta: dict[str, object]) -> None:
+def _replace_config_code(meta: dict[str, object]) -> None:
     """`Runner.resume` runs `meta['config']` as Python, only to count its `gpu_ids`."""
     if 'config' in meta:
         text = str(meta['config'])
@@ -113,7 +113,7 @@ def _disarm(meta: dict[str, object]) -> None:
         meta['config'] = f'gpu_ids = {list(range(count))}'
 
 
-def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[Settings]:
+def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[ConfigValues]:
     """The configs of the resumed run's hooks that a flag had added, and that are now missing.
 
     Beside other averaging hooks, one that is not `--average`'s was taken out on purpose.
@@ -138,7 +138,7 @@ def resume_newest(runner: Runner) -> None:
     MMEngine trusts `last_checkpoint`, even if that file has moved or is truncated.
     """
     folder = Path(runner.work_dir)
-    found = on_rank_zero(lambda: find_resumable(folder, facts.out_dirs(runner)))
+    found = on_rank_zero(lambda: find_resumable(folder, runner_state.out_dirs(runner)))
     internals.set_load_source(runner, found or internals.load_source(runner), resume=bool(found))
     if found is None:
         runner.logger.info(f'{folder} has no checkpoint to resume, so training starts.')
@@ -152,7 +152,7 @@ def settle_source(runner: Runner) -> None:
     if source is None or not internals.will_resume(runner):
         return
     if is_remote(source):
-        folders = (each for each in facts.out_dirs(runner) if source.startswith(each.path))
+        folders = (each for each in runner_state.out_dirs(runner) if source.startswith(each.path))
         teach_loader(source, next((each.backend_args for each in folders), None))
     elif not all(from_all_ranks(os.path.exists(os.path.expanduser(source)))):
         raise InputError(
@@ -174,7 +174,7 @@ def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
     """Those that the resumed run's CheckpointHook has saved and that still exist, with scores."""
     stored, found = runner.message_hub.runtime_info, {}
     beside = Path(internals.load_source(runner) or '').parent  # The folder may have moved.
-    for saver in facts.checkpoint_hooks(runner):
+    for saver in runner_state.checkpoint_hooks(runner):
         for key in getattr(saver, 'key_indicators', ()):
             suffix = f'_{key}' if len(saver.key_indicators) > 1 else ''
             path, score = stored.get(f'best_ckpt{suffix}'), stored.get(f'best_score{suffix}')
@@ -185,7 +185,7 @@ def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
 
 def resume_run(runner: Runner, loaded: Loaded) -> None:
     # CheckpointHook deletes its previous best file by a stored path, wherever that is.
-    if all(each.path == runner.work_dir for each in facts.out_dirs(runner)):
+    if all(each.path == runner.work_dir for each in runner_state.out_dirs(runner)):
         for key, path in list(runner.message_hub.runtime_info.items()):
             if key.startswith('best_ckpt') and isinstance(path, str):
                 here = os.path.join(runner.work_dir, os.path.basename(path))

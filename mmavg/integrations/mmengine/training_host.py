@@ -9,7 +9,7 @@ from mmengine.runner import Runner
 from mmengine.visualization import LocalVisBackend
 
 from mmavg.checkpoint.headers import Header
-from mmavg.integrations.mmengine import checks, facts
+from mmavg.integrations.mmengine import checks, runner_state
 from mmavg.integrations.mmengine.host import RunnerHost
 from mmavg.integrations.mmengine.internals import visual_backends
 from mmavg.integrations.trackers import add_texts
@@ -29,23 +29,25 @@ class TrainingHost(RunnerHost):
     def __init__(self, runner: Runner, tracks: Sequence[Track], resumed: Header | None) -> None:
         super().__init__(runner)
         self._resumed = resumed
-        self.preference = facts.preference(runner, (track.asked for track in tracks))
+        self.preference = runner_state.preference(runner, (track.asked for track in tracks))
         is_name_taken = any(best_stem(each.prefix) == best_stem(self.raw_tag) for each in tracks)
         self.can_save_raw = not (is_name_taken or checks.unsaveable_part(runner))
-        savers = facts.checkpoint_hooks(runner)
+        savers = runner_state.checkpoint_hooks(runner)
         self.keeps_checkpoints = all(s.max_keep_ckpts <= 0 and not s.save_best for s in savers)
 
     @property
     def can_validate(self) -> bool:  # type: ignore[override]
         runner = self.runner
-        return runner.val_loop is not None and facts.file_step(runner) >= facts.val_begin(runner)
+        return runner.val_loop is not None and runner_state.file_step(
+            runner
+        ) >= runner_state.val_begin(runner)
 
     def generators(self) -> Sequence[object]:
         return [getattr(self.runner.val_loop, 'dataloader', None)]
 
     def new_start(self, record: RunRecord, at: Position) -> Start:
         start = replace(super().new_start(record, at), log=self.runner.timestamp)
-        begin, shift = facts.phase_begin(self.runner), facts.phase_shift(self.runner)
+        begin, shift = runner_state.phase_begin(self.runner), runner_state.phase_shift(self.runner)
         start = replace(start, phase_begin=begin, phase_shift=shift)
         if (resumed := self._resumed) is None:
             return start
@@ -55,7 +57,7 @@ class TrainingHost(RunnerHost):
         return replace(start, run=parent.run, parent=parent.id)
 
     def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
-        step = facts.file_step(self.runner)
+        step = runner_state.file_step(self.runner)
         for backend in visual_backends(self.runner) if is_rank_zero() else ():
             try:
                 # The local log holds validations, and tools would take this row for one.

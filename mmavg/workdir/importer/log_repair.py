@@ -6,7 +6,7 @@ import math
 import re
 from typing import Iterator, Sequence
 
-from mmavg.checkpoint.config_text import Settings, type_name
+from mmavg.checkpoint.config_text import ConfigValues, type_name
 from mmavg.checkpoint.headers import Header
 from mmavg.utils.text import notices
 from mmavg.workdir.importer.logs import Log, LoggedValidation
@@ -57,7 +57,7 @@ def _epoch_of(row: LoggedValidation, log: Log, headers: Sequence[Header]) -> int
     return row.before.epoch or log.validations.index(row) + 1
 
 
-def _planned(loop: Settings) -> Iterator[int]:
+def _planned(loop: ConfigValues) -> Iterator[int]:
     last = int(loop.get('max_iters') or 0)
     intervals = [(0, loop.get('val_interval') or 1000), *(loop.get('dynamic_intervals') or ())]
     for step in range(loop.get('val_begin') or 1, last + 1):

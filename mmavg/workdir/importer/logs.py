@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Mapping, NamedTuple
 
 from mmavg.checkpoint.config_text import (
-    Settings,
+    ConfigValues,
     hook_configs,
     is_averaging_hook,
     parse_settings,
@@ -51,7 +51,7 @@ class LoggedValidation:
 class Log:
     name: str  # The start's time stamp.
     folder: Path | None = None
-    settings: Settings = field(default_factory=dict)
+    settings: ConfigValues = field(default_factory=dict)
     validations: list[LoggedValidation] = field(default_factory=list)
     progress: list[TrainingRow] = field(default_factory=list)  # Thinned out in a long log.
     resumed: TrainingRow | None = None
@@ -74,11 +74,11 @@ class Log:
         return own if own and all(templates) else own | DEFAULT_SERIES
 
 
-def _savers(settings: Settings) -> list[Settings]:
+def _savers(settings: ConfigValues) -> list[ConfigValues]:
     return [hook for hook in hook_configs(settings) if type_name(hook) == 'CheckpointHook']
 
 
-def preference_of(settings: Settings) -> Preference:
+def preference_of(settings: ConfigValues) -> Preference:
     """The key and the rule that a config ranks its checkpoints by."""
     wanted = Preference(scope=shipped_half(settings.get('model')))
     for hook in filter(is_averaging_hook, hook_configs(settings)):
@@ -126,7 +126,7 @@ def _scalars(folder: Path) -> Path:
     return folder / 'vis_data' / 'scalars.json'
 
 
-def _settings(path: Path) -> Settings:
+def _settings(path: Path) -> ConfigValues:
     return parse_settings(path.read_text('utf-8-sig', 'replace')) if path.is_file() else {}
 
 
@@ -134,7 +134,7 @@ def _logged_config(work_dir: Path, stamp: str) -> Path:
     return log_folders(work_dir).get(stamp, work_dir) / 'vis_data' / 'config.py'
 
 
-def logged_settings(work_dir: Path, stamp: str) -> Settings:
+def logged_settings(work_dir: Path, stamp: str) -> ConfigValues:
     return _settings(_logged_config(work_dir, stamp))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 
-from mmavg.checkpoint.config_text import Settings, saved_settings
+from mmavg.checkpoint.config_text import ConfigValues, saved_settings
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.utils.errors import InputError
 from mmavg.workdir.importer.logs import Log, log_folders, read_log
@@ -46,7 +46,7 @@ def _log_of(record: RunRecord, start: Start) -> Log:
     return read_log(folder, start.log) if folder else Log(start.log)
 
 
-def _settings_in_files(record: RunRecord, start: Start) -> Settings:
+def _settings_in_files(record: RunRecord, start: Start) -> ConfigValues:
     """The config in the start's latest file, for a run whose log is gone."""
     files = (file for file in record.files if file.start == start.id)
     if latest := max(files, key=lambda file: file.step or 0, default=None):

@@ -6,7 +6,7 @@ import torch
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Power
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.training.cadence import ThinningCadence
@@ -52,6 +52,6 @@ class AutoAverageHook(AveragingHook):
         self.budget = check_int('budget', budget, 0)
 
     def _as_given(self, runner: Runner) -> Sampling:
-        accumulation = facts.accumulation(runner)
+        accumulation = runner_state.accumulation(runner)
         cadence = ThinningCadence(1, 1, runner.max_iters, accumulation, min(OTHER_WIDTHS))
         return Sampling(self.method, self.mode, False, 0, cadence)

@@ -13,12 +13,12 @@ from mmavg.averaging.methods import Method, Uniform
 from mmavg.averaging.model import MODES, AveragedModel, resolve_device
 from mmavg.averaging.tensors import check_patterns
 from mmavg.checkpoint.format import TrackState
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.driver import RecordHook
 from mmavg.integrations.mmengine.hooks import arguments
 from mmavg.integrations.mmengine.hooks.evaluation import build_eval_hook
+from mmavg.integrations.mmengine.phase_lr import all_schedulers
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedulers import all_schedulers
 from mmavg.training.cadence import Cadence, check_begin
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, check_bool, check_choice, check_int, check_prefix
@@ -126,7 +126,7 @@ class AveragingHook(RecordHook):
             sampling = self._as_given(runner)
         else:
             sampling = self._as_saved(runner, fixed) if fixed else self._fitted(runner)
-        if sampling.by_epoch and not facts.counts_epochs(runner):
+        if sampling.by_epoch and not runner_state.counts_epochs(runner):
             raise InputError(
                 f'{type(self).__name__} has by_epoch=True, but the training loop counts '
                 'iterations. Set by_epoch=False, and give begin and interval in iterations.'
@@ -144,7 +144,7 @@ class AveragingHook(RecordHook):
             is_fitted=self.fits_the_run and not fixed,
             name=type(self).__name__,
             prefix=self.prefix,
-            asked=facts.with_direction(runner, asked),
+            asked=runner_state.with_direction(runner, asked),
             is_scored=scoring is not None,
             eval_interval=scoring.interval if scoring else 1,
             keeps_best=scoring is not None and scoring.save_best is not None,
@@ -157,11 +157,11 @@ class AveragingHook(RecordHook):
             return self.max_keep_ckpts or -1  # To CheckpointHook too, 0 is no limit.
         if saved is not None and saved.keeps_all_files:
             return -1  # A default must not delete what the resumed run has kept.
-        return max(1, facts.checkpoints_kept(runner))
+        return max(1, runner_state.checkpoints_kept(runner))
 
     def _as_given(self, runner: Runner) -> Sampling:
         begin = self._resolve_begin(runner)
-        cadence = facts.cadence(runner, self.by_epoch, self._first_due(begin), self.interval)
+        cadence = runner_state.cadence(runner, self.by_epoch, self._first_due(begin), self.interval)
         method = self._make_method(runner, cadence)
         return Sampling(method, self.mode, self.by_epoch, begin, cadence)
 
@@ -178,21 +178,21 @@ class AveragingHook(RecordHook):
     def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
         first, latest = saved.sampled
         interval = max(1, (latest - first) // max(1, saved.n_averaged - 1))
-        cadence = facts.cadence(runner, saved.by_epoch, first, interval)
+        cadence = runner_state.cadence(runner, saved.by_epoch, first, interval)
         return Sampling(self.method, self.mode, saved.by_epoch, first - 1, cadence)
 
     def _spread(self, runner: Runner, begin: int, samples: int) -> Sampling:
         """About so many samples, from the iteration `begin` to the end of the run."""
-        last = facts.last_iteration(runner)
+        last = runner_state.last_iteration(runner)
         interval = max(1, round((last - begin) / samples))
-        cadence = Cadence.ending_at(last, begin, interval, facts.accumulation(runner))
+        cadence = Cadence.ending_at(last, begin, interval, runner_state.accumulation(runner))
         return Sampling(self.method, self.mode, False, begin, cadence)
 
     def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
         return self.method
 
     def _resolve_begin(self, runner: Runner) -> int:
-        return facts.resolve_begin(runner, self.begin, self.by_epoch)
+        return runner_state.resolve_begin(runner, self.begin, self.by_epoch)
 
     def _first_due(self, begin: int) -> int:
         return begin + self.interval
@@ -212,5 +212,5 @@ class AveragingHook(RecordHook):
             return
         if self.write_back and self.track.is_ready:
             self.track.averages[0].copy_to(runner.model)
-            for optimizer in facts.optimizers(runner) if self.reset_optimizer else ():
+            for optimizer in runner_state.optimizers(runner) if self.reset_optimizer else ():
                 optimizer.state.clear()

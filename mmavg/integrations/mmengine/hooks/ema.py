@@ -14,7 +14,7 @@ from mmavg.averaging.methods import (
     Uniform,
 )
 from mmavg.checkpoint.format import TrackState
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.arguments import refuse_method, refuse_together
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
@@ -121,9 +121,9 @@ class EMAHook(AveragingHook):
                 f'begin_epoch={self.begin_epoch}, but the run has {runner.max_epochs} epoch(s). '
                 'Lower it, or give begin_iter in an iteration-based loop.'
             )
-        if self.by_epoch or not facts.counts_epochs(runner):
+        if self.by_epoch or not runner_state.counts_epochs(runner):
             return self.begin_epoch - 1
-        return facts.iteration_at(runner, self.begin_epoch - 1)
+        return runner_state.iteration_at(runner, self.begin_epoch - 1)
 
     def _first_due(self, begin: int) -> int:
         return begin + 1

@@ -7,7 +7,7 @@ from mmengine.runner import Runner
 
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import TrackState
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.arguments import leaves_timing_open, refuse_method
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
 from mmavg.integrations.mmengine.registry import HOOKS
@@ -37,7 +37,7 @@ class LAWAHook(AveragingHook):
         self.fits_the_run = k is None and min_samples is None and leaves_timing_open(shared)
 
     def _fitted(self, runner: Runner) -> Sampling:
-        if self._is_followed(runner) and facts.counts_epochs(runner):
+        if self._is_followed(runner) and runner_state.counts_epochs(runner):
             return self._as_given(runner)
         return self._spread(runner, 0, self.k * _WINDOWS_IN_A_RUN)
 

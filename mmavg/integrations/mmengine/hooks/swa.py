@@ -5,15 +5,15 @@ from typing import Any
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Uniform
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.arguments import (
     leaves_timing_open,
     refuse_method,
     refuse_together,
 )
 from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
+from mmavg.integrations.mmengine.phase_lr import all_schedulers
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedulers import all_schedulers
 from mmavg.integrations.mmengine.schedules.constant_lr import ConstantLRHook
 from mmavg.utils.errors import check_bool
 
@@ -49,16 +49,16 @@ class SWAHook(AveragingHook):
         self.fits_the_run = leaves_timing_open(shared)
 
     def _fitted(self, runner: Runner) -> Sampling:
-        begin = facts.phase_begin(runner)
-        if begin is None and self._is_followed(runner) and facts.counts_epochs(runner):
+        begin = runner_state.phase_begin(runner)
+        if begin is None and self._is_followed(runner) and runner_state.counts_epochs(runner):
             begin = 0
         elif begin is None:
             share = _EIGHTH if _is_scheduled_after(runner, _QUARTER) else _QUARTER
-            begin = facts.resolve_begin(runner, share, by_epoch=True)
-            if not facts.counts_epochs(runner) or runner.max_epochs - begin < _FEWEST_EPOCHS:
-                begin = facts.resolve_begin(runner, share, by_epoch=False)
+            begin = runner_state.resolve_begin(runner, share, by_epoch=True)
+            if not runner_state.counts_epochs(runner) or runner.max_epochs - begin < _FEWEST_EPOCHS:
+                begin = runner_state.resolve_begin(runner, share, by_epoch=False)
                 return self._spread(runner, begin, _SAMPLES_BY_ITERATION)
-        cadence = facts.cadence(runner, True, begin + 1, 1)
+        cadence = runner_state.cadence(runner, True, begin + 1, 1)
         return Sampling(self.method, self.mode, True, begin, cadence)
 
 

@@ -1,6 +1,6 @@
 """MMEngine's learning rates for averaging: the SWA phase, and the constant one."""
 
-from mmavg.integrations.mmengine.schedulers import ConstantSWALR, CyclicSWALR
+from mmavg.integrations.mmengine.phase_lr import ConstantSWALR, CyclicSWALR
 from mmavg.integrations.mmengine.schedules.constant_lr import hold_lr
 from mmavg.integrations.mmengine.schedules.phase import add_swa_phase
 from mmavg.integrations.mmengine.schedules.phase_hook import SWAPhaseHook

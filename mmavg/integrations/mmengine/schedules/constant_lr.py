@@ -10,13 +10,13 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmavg.checkpoint.config_text import Settings, saved_settings
+from mmavg.checkpoint.config_text import ConfigValues, saved_settings
 from mmavg.checkpoint.format import Checkpoint
-from mmavg.integrations.mmengine import facts
+from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.config import add_auto_average
 from mmavg.integrations.mmengine.internals import will_resume
+from mmavg.integrations.mmengine.phase_lr import PhaseLR
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedulers import PhaseLR
 from mmavg.training.learning_rate import constant_lr, saved_state
 from mmavg.utils.errors import check_fraction
 
@@ -26,7 +26,7 @@ _MARK = 'lr_is_held'
 _FLAG = '--hold-fraction {}'
 
 
-def hold_lr(cfg: Config | Settings, fraction: float | None = None) -> Config:
+def hold_lr(cfg: Config | ConfigValues, fraction: float | None = None) -> Config:
     """A copy of the config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
 
     An SWA phase and the schedules of other values stay.
@@ -70,24 +70,24 @@ class ConstantLRHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if runner.iter > 0 and self._loaded:
             self._constant, self._loaded = constant_lr(self.hold_lr, self._loaded, _FLAG), None
-        for phase in facts.phases(runner):
+        for phase in runner_state.phases(runner):
             phase.follow_constant(self._constant)
-        for optimizer in facts.optimizers(runner):  # A later hook may set a rate too.
+        for optimizer in runner_state.optimizers(runner):  # A later hook may set a rate too.
             handle = optimizer.register_step_pre_hook(lambda *_: self._hold(runner))
             self._step_hooks.callback(handle.remove)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
         # An SWA phase may start from the rate before it.
-        phase_begins = runner.epoch == facts.phase_begin(runner) and batch_idx == 0
+        phase_begins = runner.epoch == runner_state.phase_begin(runner) and batch_idx == 0
         self._hold(runner, or_phase_begins=phase_begins)
         for name, rates in runner.optim_wrapper.get_lr().items():
             runner.message_hub.update_scalar(f'train/{name}', rates[0])
 
     def _hold(self, runner: Runner, or_phase_begins: bool = False) -> None:
-        phase_begin = facts.phase_begin(runner)
+        phase_begin = runner_state.phase_begin(runner)
         is_before_the_phase = phase_begin is None or runner.epoch < phase_begin
         if self._constant is not None and (is_before_the_phase or or_phase_begins):
-            self._constant.hold(facts.optim_wrappers(runner))
+            self._constant.hold(runner_state.optim_wrappers(runner))
 
     def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
         if self._constant is not None:

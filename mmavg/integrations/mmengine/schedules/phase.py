@@ -10,14 +10,14 @@ from typing import Any, Mapping
 from mmengine.config import Config
 from mmengine.logging import print_log
 
-from mmavg.checkpoint.config_text import Settings, hook_configs, is_averaging_hook, type_name
+from mmavg.checkpoint.config_text import ConfigValues, hook_configs, is_averaging_hook, type_name
 from mmavg.utils.errors import InputError, check_between, check_choice, check_int
 
 _POLICIES = {'cyclic': 'CyclicSWALR', 'constant': 'ConstantSWALR'}
 
 
 def add_swa_phase(
-    cfg: Config | Settings,
+    cfg: Config | ConfigValues,
     epochs: int = 12,
     lr: float | None = None,
     policy: str = 'cyclic',
@@ -72,7 +72,7 @@ def add_swa_phase(
     return cfg
 
 
-def phase_settings(cfg: Config) -> Settings:
+def phase_settings(cfg: Config) -> ConfigValues:
     """`begin`, `epochs`, `lr` and `policy` of the config's SWA phase; empty if it has none."""
     schedulers: Any = cfg.get('param_scheduler')
     if is_per_optimizer(schedulers):
@@ -107,7 +107,7 @@ def as_list(schedulers: Any) -> list[Any]:
     return [schedulers] if isinstance(schedulers, Mapping) else list(schedulers or ())
 
 
-def _extended(schedulers: Any, begin: int, phase: Settings) -> list[Settings]:
+def _extended(schedulers: Any, begin: int, phase: ConfigValues) -> list[ConfigValues]:
     """The phase comes last, since MMEngine restores the others' state by position."""
     kept = []
     for scheduler in as_list(schedulers) if begin else ():
@@ -130,7 +130,7 @@ def _extended(schedulers: Any, begin: int, phase: Settings) -> list[Settings]:
     return [*kept, dict(phase)]
 
 
-def _keep_timing(hook: Settings, old_total: int, new_total: int, skipped: int) -> None:
+def _keep_timing(hook: ConfigValues, old_total: int, new_total: int, skipped: int) -> None:
     """Keep a hook's events where they were, though the end moves or the start is `skipped`."""
     name = type_name(hook)
     if name == 'YOLOXModeSwitchHook':

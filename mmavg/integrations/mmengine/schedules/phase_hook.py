@@ -12,10 +12,10 @@ from mmengine.runner import Runner
 from mmavg.checkpoint.config_text import saved_settings
 from mmavg.checkpoint.format import Checkpoint
 from mmavg.checkpoint.headers import Header, header_of
-from mmavg.integrations.mmengine import facts, internals
+from mmavg.integrations.mmengine import internals, runner_state
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
+from mmavg.integrations.mmengine.phase_lr import PhaseLR, all_schedulers
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
 from mmavg.integrations.mmengine.schedules.phase import phase_settings
 from mmavg.utils.errors import InputError
 from mmavg.utils.ranks import on_rank_zero
@@ -49,8 +49,8 @@ class SWAPhaseHook(Hook):
 
     def before_run(self, runner: Runner) -> None:
         """Add the hook that sets the phase's rate after all others."""
-        if not any(isinstance(hook, _LastWord) for hook in runner.hooks):
-            runner.register_hook(_LastWord())
+        if not any(isinstance(hook, _FinalRateHook) for hook in runner.hooks):
+            runner.register_hook(_FinalRateHook())
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         """Note how the checkpoint was trained. Only `before_train` shows whether it is resumed."""
@@ -60,7 +60,7 @@ class SWAPhaseHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         """Place the phase, and end the other schedulers where it begins."""
-        planned, loaded = facts.phase_begin(runner), self._loaded
+        planned, loaded = runner_state.phase_begin(runner), self._loaded
         if planned is None:
             return
         if loaded is not None and loaded.iteration == runner.iter > 0:
@@ -86,7 +86,7 @@ class SWAPhaseHook(Hook):
         """Turn early stopping into the beginning of the phase, or overrule it within the phase."""
         if not (self._may_go_on and _is_stopping(runner)):
             return
-        begin = facts.phase_begin(runner)
+        begin = runner_state.phase_begin(runner)
         if begin is None or runner.epoch >= runner.max_epochs:
             return
         runner.train_loop.stop_training = False
@@ -122,8 +122,8 @@ def _earlier_end(runner: Runner, resumed: Header, planned: int) -> int:
 
 def _move_phase(runner: Runner, begin: int) -> None:
     """Begin the phase after `begin` epochs, and validate each of its epochs."""
-    length = runner.max_epochs - (facts.phase_begin(runner) or 0)
-    for phase in facts.phases(runner):
+    length = runner.max_epochs - (runner_state.phase_begin(runner) or 0)
+    for phase in runner_state.phases(runner):
         phase.move_to(begin)
     internals.set_max_epochs(runner, begin + length)
     loop = runner.train_loop
@@ -141,7 +141,7 @@ def _move_phase(runner: Runner, begin: int) -> None:
 
 def _hand_over(runner: Runner) -> None:
     """End the other schedulers where the phase begins, and bring the phase to the present."""
-    for phase in facts.phases(runner):
+    for phase in runner_state.phases(runner):
         for other in all_schedulers(runner):
             if other.optimizer is phase.optimizer and not isinstance(other, PhaseLR):
                 other.end = min(other.end, phase.begin_epoch if other.by_epoch else phase.begin)
@@ -149,7 +149,7 @@ def _hand_over(runner: Runner) -> None:
         phase.seek(runner.epoch * phase.epoch_length)
 
 
-class _LastWord(Hook):
+class _FinalRateHook(Hook):
     """Sets the phase's rate again, after every other hook."""
 
     priority = 'LOWEST'
@@ -159,7 +159,7 @@ class _LastWord(Hook):
 
 
 def _set_rates(runner: Runner, batch_idx: int) -> None:
-    for phase in facts.phases(runner):
+    for phase in runner_state.phases(runner):
         before = runner.optim_wrapper.get_lr()
         phase.seek(runner.epoch * phase.epoch_length + batch_idx)
         if (rates := runner.optim_wrapper.get_lr()) != before:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from mmavg.averaging.live import LiveTensors
 from mmavg.integrations.mmengine.internals import accumulation_of, validation_settings
-from mmavg.integrations.mmengine.schedulers import PhaseLR, all_schedulers
+from mmavg.integrations.mmengine.phase_lr import PhaseLR, all_schedulers
 from mmavg.training.cadence import Cadence, steps_left_out
 from mmavg.utils.modules import unwrap, without_wrappers
 from mmavg.utils.sharding import first_sharded

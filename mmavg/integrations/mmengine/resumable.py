@@ -11,7 +11,7 @@ from mmengine import fileio
 from mmengine.logging import print_log
 
 from mmavg.checkpoint.headers import read_header
-from mmavg.integrations.mmengine.facts import OutDir
+from mmavg.integrations.mmengine.runner_state import OutDir
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import is_remote
 from mmavg.workdir import checkpoints

@@ -13,7 +13,6 @@ from mmengine.device import get_device
 from mmavg.checkpoint.config_text import hook_configs, is_averaging_hook
 from mmavg.checkpoint.headers import header_of
 from mmavg.checkpoint.reading import read_checkpoint
-from mmavg.integrations.mmengine import scripts
 from mmavg.integrations.mmengine.annotations import Annotations
 from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
 from mmavg.integrations.mmengine.config import (
@@ -23,17 +22,18 @@ from mmavg.integrations.mmengine.config import (
     check_safe_loading,
 )
 from mmavg.integrations.mmengine.driver import keep_record
-from mmavg.integrations.mmengine.finding import NOT_RESUMABLE
+from mmavg.integrations.mmengine.resumable import NOT_RESUMABLE
 from mmavg.integrations.mmengine.resuming import resume_newest
 from mmavg.integrations.mmengine.schedules.constant_lr import hold_lr
 from mmavg.integrations.mmengine.schedules.phase import add_swa_phase, phase_settings
 from mmavg.integrations.mmengine.schedules.phase_hook import SamePhaseHook
+from mmavg.integrations.mmengine.scripts.setup import check_exists, running
 from mmavg.utils.errors import InputError, check_int
 from mmavg.utils.files import locked
 
 
 def train(args: argparse.Namespace) -> None:
-    with scripts.running(args, '_swa_from' if args.swa_from else '') as cfg:
+    with running(args, '_swa_from' if args.swa_from else '') as cfg:
         refuse_dropped_hooks(cfg)
         cfg = _with_flags(cfg, args)
         source = _source(cfg, args)
@@ -42,7 +42,7 @@ def train(args: argparse.Namespace) -> None:
             cfg.load_from = source
         cfg.resume = bool(source) and (source != 'auto' or not cfg.get('load_from'))
         if source != 'auto':
-            scripts.check_exists(cfg.get('load_from'))
+            check_exists(cfg.get('load_from'))
         check_hooks(cfg)
         if source or cfg.get('load_from'):
             check_safe_loading(cfg, args.trust_checkpoints)

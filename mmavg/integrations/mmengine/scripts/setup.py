@@ -13,7 +13,7 @@ from mmengine.config import Config
 from mmavg.integrations.mmengine.annotations import naming_unreadable_files
 from mmavg.integrations.mmengine.config import load_config
 from mmavg.integrations.mmengine.loading import reading_safely
-from mmavg.integrations.mmengine.quiet import quiet_terminal
+from mmavg.integrations.mmengine.scripts.quiet import quiet_terminal
 from mmavg.utils.errors import InputError
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mmavg.training.search import Search, greedy_soup, try_widths
+from mmavg.training.budget import BudgetedSearch, greedy_soup, try_widths
 from mmavg.workdir.metrics import Criterion
 
 ANCHORS = (0.05, 0.02, 0.125)
@@ -52,7 +52,7 @@ def test_a_soup_keeps_only_what_raises_its_score():
 
 def test_a_search_scores_once_and_keeps_its_budget():
     losses, scored = dict(a=3, b=4, c=1, d=1, e=0), []
-    search = Search(
+    search = BudgetedSearch(
         4,
         lambda name: scored.append(name) or {'loss': losses[name]},
         lambda metrics: Criterion(next(iter(metrics)), 'less'),

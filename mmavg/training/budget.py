@@ -21,7 +21,7 @@ class Width(NamedTuple):
 
 
 @dataclass
-class Search(Generic[T]):
+class BudgetedSearch(Generic[T]):
     """Scores each candidate once, within a budget.
 
     Calling it gives a candidate's signed score. When the budget is spent, new ones are the worst.
