@@ -86,6 +86,9 @@ class Overlay:
         put(model, self.tensors)
 
 
+LIVE = Overlay({})  # The weights that the model has.
+
+
 @contextmanager
 def swapped_in(
     model: nn.Module,

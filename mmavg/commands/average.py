@@ -194,11 +194,11 @@ def _fitted(
 ) -> Average:
     """Checked against the config's model, and refreshed if that was asked for."""
     require('mmengine', '--config')
-    from mmavg.integrations.mmengine.scoring import config_for, open_host
+    from mmavg.integrations.mmengine.scoring import config_for, open_scoring
 
     cfg = config_for(config, options)
-    with open_host(cfg, trust) as host:
-        weights_for(host, result.source, result.name).copy_to(host.model)
-        result = result.refreshed(host, batches) if batches else result
+    with open_scoring(cfg, trust) as scoring:
+        weights_for(scoring, result.source, result.name).copy_to(scoring.host.model)
+        result = result.refreshed(scoring, batches) if batches else result
     meta = {'cfg': cfg.pretty_text, **result.source.meta}
     return replace(result, source=replace(result.source, meta=meta))

@@ -30,7 +30,7 @@ from mmavg.commands.sources import (
     tensors_of,
     untrained_names,
 )
-from mmavg.training.scoring import ScoringHost
+from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import without_wrappers
 from mmavg.utils.patching import nothing
@@ -54,11 +54,11 @@ class Average:
     def computed(self) -> Average:
         return replace(self, source=self.source.computed())
 
-    def refreshed(self, host: ScoringHost, batches: int) -> Average:
+    def refreshed(self, scoring: Scoring, batches: int) -> Average:
         """With BatchNorm statistics from the training data."""
         source = self.source.computed()
-        found = host.statistics(
-            weights_for(host, source, self.name),
+        found = scoring.statistics(
+            weights_for(scoring, source, self.name),
             batches,
             self.info.step or 0,
             source.meta.get('epoch'),

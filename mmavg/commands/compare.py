@@ -19,11 +19,11 @@ from mmavg.commands.coco_matches import (
     matches_behind,
 )
 from mmavg.commands.result import Result, preference
-from mmavg.commands.scorers import host_for, weights_for
+from mmavg.commands.scorers import scoring_with, weights_for
 from mmavg.commands.similarity import Similarity
 from mmavg.commands.sources import Source, check_finite, read_source
 from mmavg.commands.targets import Target, resolve
-from mmavg.training.scoring import ScoringHost
+from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError, check_choice, check_int
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import format_table, notices
@@ -98,7 +98,7 @@ def compare(
         raise InputError(f'--draws takes up to {_MOST_DRAWS}, not {draws}. 1000 are enough.')
     splits, asked = [check_choice('--split', split, ('val', 'test'))], preference(metric, rule)
     openings = [
-        host_for(each, cfg_options, trust_checkpoints, splits, test_dataset)
+        scoring_with(each, cfg_options, trust_checkpoints, splits, test_dataset)
         for each in ([config] if config_b is None else [config, config_b])
     ]
     targets = [resolve(each, asked) for each in (a, b)]
@@ -113,11 +113,11 @@ def compare(
         for target, source, opening in zip_longest(targets, sources, openings):
             if opening is not None:
                 stack.close()  # One model at a time.
-                host = stack.enter_context(opening)
+                scoring = stack.enter_context(opening)
             if both:
                 asked = Preference(both[0].criterion.key, both[0].criterion.rule)
-                _check_same_data(both[0].setup, host.split_setup(split), split, allow_mismatch)
-            both.append(_score(host, source, target.path, split, asked, of_runs))
+                _check_same_data(both[0].setup, scoring.split_setup(split), split, allow_mismatch)
+            both.append(_score(scoring, source, target.path, split, asked, of_runs))
     criterion = both[0].criterion
     if criterion.warning:
         notices.warning(criterion.warning)
@@ -151,17 +151,17 @@ def compare(
 
 
 def _score(
-    host: ScoringHost, source: Source, path: str, split: str, asked: Preference, of_runs: Preference
+    scoring: Scoring, source: Source, path: str, split: str, asked: Preference, of_runs: Preference
 ) -> _Scored:
-    if host.only_formats(split):
+    if scoring.only_formats(split):
         raise InputError(f'The {split} evaluator has format_only=True. Use a split with labels.')
     with collected_evaluations() as evaluations:
-        metrics = host.score(weights_for(host, source, path), split)
+        metrics = scoring.score(weights_for(scoring, source, path), split)
     # A function need not have the run's key, and then gives no cause for a warning.
-    setup = host.split_setup(split)
+    setup = scoring.split_setup(split)
     is_known = of_runs.key in metrics or setup.data
     criterion = choose_criterion(
-        [metrics], asked, host.preference.over(of_runs if is_known else AUTO)
+        [metrics], asked, scoring.preference.over(of_runs if is_known else AUTO)
     )
     if criterion is None or criterion.score(metrics) is None:
         files = ', '.join(setup.files) or f'the {split} split'
@@ -171,7 +171,7 @@ def _score(
         )
     notices.info(f'Scored {path}')
     matches = matches_behind(criterion.key, metrics, evaluations)
-    return _Scored(metrics, criterion, setup, matches, host.examples(criterion.key))
+    return _Scored(metrics, criterion, setup, matches, scoring.examples(criterion.key))
 
 
 def _differences(first: ValidationSetup, second: ValidationSetup) -> list[str]:

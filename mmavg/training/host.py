@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
@@ -19,14 +20,28 @@ from mmavg.utils.sharding import check_reachable, whole_state_dict
 from mmavg.utils.text import training_logger
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import AUTO, Metrics, Preference, prefixed, scalars
-from mmavg.workdir.record import RunRecord, read_record, recover, upgraded
-from mmavg.workdir.rows import RAW, Row, Start
+from mmavg.workdir.reading import read_record, recover_from_files
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import RAW, Start
 from mmavg.workdir.validation_id import ValidationSetup
 
 # Writes a file or a folder at a path, with these entries in its meta. Rank 0 alone calls it.
 Writer = Callable[[Path, Mapping[str, Any]], None]
 # Enough for BatchNorm's statistics to settle, and less work than most validation passes.
 REFRESH_BATCHES = 100
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The fixed facts about a trainer that the engine goes by."""
+
+    name: str = 'Averager'  # In messages.
+    option_names: tuple[str, str] = ('metric', 'rule')  # Its users' words for key and direction.
+    key_remedy: str = ''  # For a key that only the trainer's own validation gives.
+    preference: Preference = AUTO  # The key and the direction that the trainer was given.
+    raw_tag: str = RAW  # Which weights the trainer's own validation scores.
+    can_save_raw: bool = True
+    keeps_checkpoints: bool = False  # Whether it never deletes or rewrites one of its own.
 
 
 class Host:
@@ -43,15 +58,8 @@ class Host:
         generators: Those that `evaluate` or `refresh` draw from, or loaders that hold them.
     """
 
-    name = 'Averager'  # In messages.
-    option_names = ('metric', 'rule')  # What its users call the key and the direction.
-    key_remedy = ''  # For a key that only the trainer's own validation gives.
     ending = '.pth'  # Of its files; '' for folders.
-    preference: Preference = AUTO  # The key and the direction that the trainer was given.
-    can_validate = True
-    raw_tag = RAW  # Which weights the trainer's own validation scores.
-    can_save_raw = True
-    keeps_checkpoints = False  # Whether it never deletes or rewrites one that it has recorded.
+    traits = Traits()
 
     def __init__(
         self,
@@ -74,6 +82,10 @@ class Host:
         numbers = on_rank_zero(lambda: _checked_scores(metrics))  # Other values may not pickle.
         own = metrics if isinstance(metrics, Mapping) else {}
         return {**{str(key): value for key, value in own.items()}, **numbers}
+
+    def can_validate(self) -> bool:
+        """Tell whether `evaluate` has anything to score on."""
+        return True
 
     def generators(self) -> Sequence[object]:
         """What a pass draws from beside the global streams: generators, loaders or collators."""
@@ -121,11 +133,9 @@ class Host:
         """Refuse a set-up that would fail later."""
         check_reachable(self.model)
 
-    def read_record(self, work_dir: Path) -> tuple[RunRecord, list[Row]]:
-        """On rank 0: what happened in the work dir so far, and the rows that its file lacks."""
-        record = read_record(work_dir)
-        found = recover(record)
-        return upgraded(record), found
+    def read_record(self, work_dir: Path) -> RunRecord:
+        """Read what has happened in the work dir so far. On rank 0."""
+        return read_record(work_dir, recover_from_files)
 
     def new_start(self, record: RunRecord, at: Position) -> Start:
         """On rank 0: the record's row for this launch."""
@@ -135,7 +145,7 @@ class Host:
             run=identity,
             unit=at.unit,
             setup=self.validation_setup(),
-            **vars(self.preference),
+            **vars(self.traits.preference),
         )
 
     def validation_setup(self) -> ValidationSetup:

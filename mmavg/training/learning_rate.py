@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping
 
 from torch import nn
 from torch.optim import Optimizer
 
 from mmavg.utils.errors import InputError, check_fraction
-from mmavg.workdir.rows import Milestone
+from mmavg.workdir.earlier_releases import constant_lr_state
 
 # A peak that was tuned for a decay is often too high to hold. docs/accuracy.md has the figures.
 DEFAULT_FRACTION = 0.5
@@ -72,12 +72,11 @@ def constant_lr(
         return None
     if not saved:
         return ConstantLR(fraction, fraction)
-    # A state without peaks is of a release that put the fraction into the optimizer's rate.
-    factor = saved.get('factor', fraction if 'peaks' in saved else 1)
-    return ConstantLR(fraction, factor, list(saved.get('peaks', ())))
+    state = constant_lr_state(saved)
+    return ConstantLR(fraction, state['factor'], list(state['peaks']))
 
 
-def saved_state(constant: ConstantLR | None) -> dict[str, Any]:
+def constant_lr_state_of(constant: ConstantLR | None) -> dict[str, Any]:
     """For a checkpoint, as `constant_lr` takes it."""
     if constant is None:
         return {'held': None}
@@ -87,8 +86,8 @@ def saved_state(constant: ConstantLR | None) -> dict[str, Any]:
 class RateWatch:
     """The latest learning rate with which a model was stepped."""
 
-    def __init__(self, model: nn.Module, earlier: Sequence[Milestone]) -> None:
-        self.rate = earlier[-1].rate if earlier else None
+    def __init__(self, model: nn.Module) -> None:
+        self.rate: float | None = None
         # All that have stepped the model, in that order.
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._model = model

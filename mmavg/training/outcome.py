@@ -13,7 +13,7 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.ranking import Best, Ranking, rank_files
-from mmavg.workdir.record import read_record, upgraded
+from mmavg.workdir.reading import read_record
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Outcome:
     def on_disk(cls, work_dir: Path, run: str) -> Outcome | None:
         """Of a run that has not ended, or that another process has trained."""
         try:
-            return cls.of(rank_files(upgraded(read_record(work_dir)).on_disk(), run=run))
+            return cls.of(rank_files(read_record(work_dir).on_disk(), run=run))
         except InputError:  # There is no key to rank by.
             return None
 

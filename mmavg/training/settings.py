@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 from mmavg.averaging.methods import Method, Power
@@ -11,7 +11,14 @@ from mmavg.averaging.model import resolve_device
 from mmavg.averaging.tensors import check_patterns
 from mmavg.training.cadence import Cadence, ThinningCadence, check_begin, steps_left_out
 from mmavg.training.host import Host
-from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Track, WidthsTrack
+from mmavg.training.tracks import (
+    DEFAULT_WIDTH,
+    OTHER_WIDTHS,
+    Sampling,
+    Track,
+    TrackConfig,
+    WidthsTrack,
+)
 from mmavg.utils.errors import InputError, check_choice, check_int, check_prefix
 from mmavg.workdir.metrics import Preference
 
@@ -71,21 +78,28 @@ class Settings:
         return first
 
     def track(self, host: Host, total_steps: int | None) -> Track:
-        shared: dict[str, Any] = dict(
-            name=host.name,
+        """Make the track that these settings ask for, in a run of that length."""
+        config = TrackConfig(
+            self._sampling(total_steps),
+            name=host.traits.name,
             prefix=self.prefix,
-            asked=self.preference,
             device=resolve_device(self.device),
             copy=check_patterns(self.copy),
-            max_keep=1,
+            asked=self.preference,
             eval_interval=self.eval_interval,
+            max_keep=1,
         )
+        if self.method is None:
+            return WidthsTrack(host.model, replace(config, budget=self.budget))
+        if self.refresh is not None:
+            config = replace(config, update_bn=1)  # The function is one call, however long.
+        return Track(host.model, config)
+
+    def _sampling(self, total_steps: int | None) -> Sampling:
         if self.method is None:
             # No end is set, so that a longer resume samples as an unbroken run does.
             thinning = ThinningCadence(1, 1, sys.maxsize, sigma_rel=min(OTHER_WIDTHS))
-            power = Power(DEFAULT_WIDTH)
-            return WidthsTrack(host.model, power, thinning, budget=self.budget, **shared)
+            return Sampling(Power(DEFAULT_WIDTH), thinning)
         first = self.first_sample(total_steps)
         cadence = Cadence(first, self.interval, total_steps or sys.maxsize)
-        begin, update_bn = first - self.interval, int(self.refresh is not None)
-        return Track(host.model, self.method, cadence, begin=begin, update_bn=update_bn, **shared)
+        return Sampling(self.method, cadence, begin=first - self.interval)

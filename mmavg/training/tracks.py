@@ -1,13 +1,10 @@
-"""One average, or a set of widths, through a run: its samples, its candidates and its state."""
+"""An average through a run: its samples, its candidates and its state."""
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from dataclasses import dataclass, field, replace
-from itertools import islice
-from numbers import Real
-from typing import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Sequence
 
 import torch
 from torch import nn
@@ -16,89 +13,120 @@ from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.methods import Exponential, Method, Power, Uniform, method_in_words
 from mmavg.averaging.model import TrackedAverage
-from mmavg.averaging.tensors import matching
-from mmavg.averaging.weights import Weights
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import AveragedInfo, StateDict, TrackState, builtin
 from mmavg.training import room, shards
-from mmavg.training.budget import Width
 from mmavg.training.cadence import Cadence
-from mmavg.training.host import REFRESH_BATCHES
+from mmavg.training.candidate import Candidate, Role
 from mmavg.utils.errors import InputError, describe_mismatch
-from mmavg.utils.ranks import from_all_ranks
-from mmavg.utils.text import format_size
-from mmavg.workdir.metrics import AUTO, Metrics, Preference
+from mmavg.utils.ranks import collective, from_all_ranks
+from mmavg.workdir.metrics import AUTO, Preference
 
-# A model that still learns fast does best near the narrow one, and a settled one near the wide.
-# Each is 2.5 times the last, which is close enough for mixes to fill the gaps.
-DEFAULT_WIDTH, OTHER_WIDTHS = 0.05, (0.02, 0.125)
-_MOST_OF_THE_FIRST_SAMPLE = 0.05
+# A width is the `sigma_rel` of a power EMA. A model that still learns fast does best near the
+# narrow one, and a settled one near the wide. Each is 2.5 times the last, which is close enough
+# for `mmavg search` to rebuild those in between.
+DEFAULT_WIDTH = 0.05
+OTHER_WIDTHS = (0.02, 0.125)
 _CPU = torch.device('cpu')
 _REMEDY = 'Restore the setting, or give the average another prefix to start a new one.'
+_TITLES = {Uniform: 'SWA', Window: 'LAWA', Exponential: 'EMA', Power: 'EMA'}
 
 
-@dataclass
-class Track:
-    """One average through a run: when it samples, and what is scored and kept of it."""
+@dataclass(frozen=True)
+class Sampling:
+    """How and when an average takes its samples in one run."""
 
-    model: nn.Module
     method: Method
     cadence: Cadence
-    by_epoch: bool = False  # Whether the cadence counts epochs.
     mode: str = 'state_dict'
+    by_epoch: bool = False  # Whether `cadence` and `begin` count epochs.
+    begin: int = 0  # The steps that are left out.
+    is_fitted: bool = False  # Whether mmavg chose the timing or the method to fit the run.
+
+
+@dataclass(frozen=True)
+class TrackConfig:
+    """All that is fixed about one average of a run."""
+
+    sampling: Sampling
+    name: str = ''  # Of its hook or callback, for messages.
+    prefix: str = 'swa_'
     device: torch.device | None = None
     copy: Sequence[str] = ()
-    begin: int = 0
     min_samples: int = 1
     update_bn: int = 0
     budget: int = 0  # Of passes at the end, the last of which is the raw weights'.
-    is_fitted: bool = False  # Whether its timing or method was chosen to fit the run.
-    name: str = ''  # In messages.
-    prefix: str = 'swa_'
     asked: Preference = AUTO  # The key that the user gave mmavg.
     is_scored: bool = True
     eval_interval: int = 1  # It is scored at every such validation, and at the last.
     keeps_best: bool = True
-    max_keep: int = -1  # Of its numbered files.
-    momentum_remedy: str = 'mmavg.Power(0.05) fits a run of any length.'
-    # Empty until the first sample. The first is that of `method`.
-    averages: list[TrackedAverage] = field(default_factory=list)
-    sampled: list[int] = field(default_factory=list)  # The first and the latest sampled step.
+    max_keep: int = -1  # Of its numbered files; -1 keeps all.
 
-    def __post_init__(self) -> None:
-        self.frozen = Frozen(self.model)
-        self._checks_left = 2
-        self._is_placed = self.device is not None
+
+class Track:
+    """One average of a model through a run and its resumes."""
+
+    def __init__(self, model: nn.Module, config: TrackConfig) -> None:
+        self.model = model
+        self.config = config
+        self.frozen = Frozen(model)
+        self.device = config.device  # The CPU, if the model's GPU turns out to have no room.
+        self.averages: list[
+            TrackedAverage
+        ] = []  # One for each of `methods`, from the first sample.
+        self.sampled: list[int] = []  # The first and the latest sampled step.
+        self._is_placed = config.device is not None
+        self._frozen_checks_left = 2
+
+    @property
+    def prefix(self) -> str:
+        """What its keys and its files begin with."""
+        return self.config.prefix
+
+    @property
+    def sampling(self) -> Sampling:
+        """How and when it samples."""
+        return self.config.sampling
 
     @property
     def methods(self) -> list[Method]:
-        return [self.method]
+        """The methods that it averages by. Each validation scores the first."""
+        return [self.sampling.method]
 
     @property
     def title(self) -> str:
         """Its short name in the log: its method's, or the prefix that the user gave it."""
         if self.prefix != 'swa_':
             return self.prefix.rstrip('_')
-        for title, kind in (('SWA', Uniform), ('LAWA', Window), ('EMA', (Exponential, Power))):
-            if isinstance(self.method, kind):
+        for kind, title in _TITLES.items():
+            if isinstance(self.sampling.method, kind):
                 return title
         return 'average'
 
-    def about(self, message: str) -> str:
-        return f'{self.name} ({self.prefix}): {message}'
-
     @property
     def n_averaged(self) -> int:
+        """The number of samples so far."""
         return int(self.averages[0].n_averaged) if self.averages else 0
 
     @property
     def is_ready(self) -> bool:
-        return self.n_averaged >= self.min_samples
+        """Whether it has enough samples to be used."""
+        return self.n_averaged >= self.config.min_samples
+
+    def about(self, message: str) -> str:
+        """Put its name before a message."""
+        return f'{self.config.name} ({self.prefix}): {message}'
+
+    # Sampling.
 
     def sample(self, step: int) -> None:
-        # A teacher shows in the first samples. Later ones by iteration must not wait for a GPU.
-        if self._checks_left or self.by_epoch:
-            self._checks_left = max(0, self._checks_left - 1)
+        """Take the model's present weights into the average."""
+        # A frozen parameter that another hook writes to, as of a mean teacher, shows in the first
+        # samples. Looking for one waits for the GPU, which later samples by iteration must not.
+        if self._frozen_checks_left > 0:
+            self._frozen_checks_left -= 1
+            self.follow_changed()
+        elif self.sampling.by_epoch:
             self.follow_changed()
         self.follow_unfrozen()
         if not self._is_placed:
@@ -106,146 +134,163 @@ class Track:
         if self.averages:
             self._update(step)
         else:
-            self._begin([step, step])
+            self._make_averages([step, step])
             for average in self.averages:
                 average.update_parameters(self.model)
         self.sampled[1] = step
 
-    def _place(self) -> None:
-        """On the model's GPUs if they have room, which shows only once the training has stepped."""
-        self._is_placed = True
-        copies = len(self.methods) + 1  # With the back-up of the raw weights while scoring.
-        sizes = self._bytes_by_device(self.frozen.names).items()
-        if not all(room.has_room(d, copies, size) for d, size in sizes if d.type == 'cuda'):
-            self.device = _CPU
-        for average in self.averages:
-            average.move(self.device)
-
     def _update(self, step: int) -> None:
         self.averages[0].update_parameters(self.model)
 
-    def _begin(self, sampled: list[int]) -> None:
+    def _place(self) -> None:
+        """Keep the averages on the model's GPUs if those have room, which a first step shows."""
+        self._is_placed = True
+        copies = len(self.methods) + 1  # With the back-up of the raw weights while scoring.
+        for device, size in self.bytes_by_device().items():
+            if device.type == 'cuda' and not room.has_room(device, copies, size):
+                self.device = _CPU
+        for average in self.averages:
+            average.move(self.device)
+
+    def _make_averages(self, sampled: list[int]) -> None:
         device = self.device if self._is_placed else _CPU  # A resumed one waits for `_place`.
-        settings = dict(device=device, mode=self.mode, copy=self.copy)
+        settings = dict(device=device, mode=self.sampling.mode, copy=self.config.copy)
         self.averages = [
             TrackedAverage(self.model, self.frozen.names, method=method, **settings)
             for method in self.methods
         ]
         self.sampled = sampled
 
+    def bytes_by_device(self) -> Counter[torch.device]:
+        """Measure one copy of the tensors that are not frozen, by the device that they are on."""
+        tensors, frozen = LiveTensors(self.model).tensors, self.frozen.names
+        held = {id(tensor): tensor for name, tensor in tensors.items() if name not in frozen}
+        sizes: Counter[torch.device] = Counter()
+        for tensor in held.values():
+            sizes[tensor.device] += tensor.numel() * max(4, tensor.element_size())
+        return sizes
+
     def follow_unfrozen(self) -> None:
-        """Before an optimizer's step, a unfrozen parameter still has the value of all samples."""
-        self._follow(self.frozen.unfrozen())
+        """Begin to average the parameters that were unfrozen.
+
+        Before the optimizer's next step, each still has the value that it had at all samples.
+        """
+        self._take_in(self.frozen.unfrozen())
 
     def follow_changed(self) -> None:
-        self._follow(self.frozen.changed())
+        """Begin to average the frozen parameters that something has written to."""
+        self._take_in(self.frozen.changed())
 
-    def _follow(self, names: set[str]) -> None:
+    def _take_in(self, names: set[str]) -> None:
         if names:
             self.frozen.release(names)
             for average in self.averages:
                 average.take_in(names)
 
     def forget(self) -> None:
+        """Drop the average, so that the next sample starts a new one."""
         self.averages, self.sampled = [], []
 
     def first_non_finite(self) -> str | None:
-        return next(filter(None, (average.first_non_finite() for average in self.averages)), None)
-
-    @property
-    def regular(self) -> Width:
-        """What each validation scores."""
-        return Width(None, refreshed=self.update_bn > 0)
-
-    @property
-    def guess(self) -> Width | None:
-        """What to offer as the best where nothing can be scored, if anything."""
+        """Name a tensor of the average that holds NaN or infinity, if there is one."""
+        for average in self.averages:
+            if name := average.first_non_finite():
+                return name
         return None
 
-    def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
-        """Try the candidates for the end of the run, `regular` first."""
+    # Scoring.
 
-    def method_of(self, width: Width) -> Method:
-        return self.method
-
-    def weights_of(self, width: Width) -> Weights:
-        return self.averages[0]
-
-    def info(self, width: Width, batches: int, step: int, metrics: Metrics) -> AveragedInfo:
-        """What a file of that width says of itself."""
-        return AveragedInfo(
-            method=builtin(self.method_of(width).describe()),
-            mode=self.mode,
+    def candidate(self, step: int, index: int = 0, role: Role = Role.VALIDATION) -> Candidate:
+        """Offer one of the averages, by its `index` in `methods`, to be scored and kept."""
+        config, method = self.config, self.methods[index]
+        info = AveragedInfo(
+            method=builtin(method.describe()),
+            mode=self.sampling.mode,
             n_averaged=self.n_averaged,
             sampled=list(self.sampled),
             step=step,
-            update_bn=batches,
-            metrics=metrics,
-            by_epoch=self.by_epoch,
+            by_epoch=self.sampling.by_epoch,
             prefix=self.prefix,
-            given_as=self.method.given_as,
+            given_as=method.given_as,
+        )
+        return Candidate(
+            self.prefix,
+            self.averages[index],
+            role,
+            label=info.label,
+            title=self.title,
+            info=info,
+            asked=config.asked,
+            may_be_best=config.keeps_best,
+            numbered_files=0 if role is Role.FINAL else config.max_keep,
         )
 
+    # Saving and resuming.
+
+    @collective
     def state(self, with_average: bool) -> TrackState:
+        """Make its entry for a checkpoint. Other ranks take part only if the model is sharded."""
         self.follow_changed()
-        if with_average and shards.are_gathered(self.model):  # Each rank sees only its own change.
-            self._follow(self.frozen.names - set.intersection(*from_all_ranks(self.frozen.names)))
-        average = shards.stored(self.averages[0], self.model) if with_average else None
-        method = builtin(self.method.describe())
-        sampled = list(self.sampled)
-        state = TrackState(method, self.mode, self.n_averaged, self.by_epoch, sampled, average)
-        return replace(
-            state,
-            is_fitted=self.is_fitted,
-            given_as=self.method.given_as,
-            keeps_all_files=self.max_keep < 0,
+        stored: list[StateDict] = []
+        if with_average:
+            if shards.are_gathered(self.model):  # Each rank sees only the changes of its shard.
+                frozen_everywhere = set.intersection(*from_all_ranks(self.frozen.names))
+                self._take_in(self.frozen.names - frozen_everywhere)
+            stored = [shards.stored(average, self.model) for average in self.averages]
+        sampling = self.sampling
+        return TrackState(
+            method=builtin(sampling.method.describe()),
+            mode=sampling.mode,
+            n_averaged=self.n_averaged,
+            by_epoch=sampling.by_epoch,
+            sampled=list(self.sampled),
+            average=stored[0] if stored else None,
+            other_widths=self._other_widths(stored[1:]),
+            is_fitted=sampling.is_fitted,
+            given_as=sampling.method.given_as,
+            keeps_all_files=self.config.max_keep < 0,
         )
 
+    def _other_widths(self, stored: list[StateDict]) -> dict[float, StateDict] | None:
+        return None
+
+    @collective
     def resume(self, state: TrackState, position: int) -> list[str]:
         """Go on from a saved average, and return what to warn of.
 
         If all of its samples lie before `begin`, a new average starts instead.
         """
+        sampling = self.sampling
         first, latest = state.sampled
-        if state.by_epoch != self.by_epoch:
-            first, latest = min(self.cadence.first, position), position
-        if latest <= self.begin:
+        if state.by_epoch != sampling.by_epoch:
+            first, latest = min(sampling.cadence.first, position), position
+        if latest <= sampling.begin:
             return []
-        saved, wanted = state.method, builtin(self.method.describe())
-        old = method_in_words(saved, given_as=state.given_as)
-        new = method_in_words(wanted, given_as=self.method.given_as)
-        if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
-            raise InputError(
-                f'The saved average is the {old}, but the config has another method: the {new}. '
-                f'{_REMEDY}'
-            )
-        warnings = []
-        if method_in_words(saved) != method_in_words(wanted) and old != new:
-            warnings.append(f'the average was made with the {old} and goes on with the {new}.')
-        if state.mode != self.mode:
-            warnings.append(f'the average was made with {state.mode} and goes on with {self.mode}.')
-        if not self.is_fitted:  # Or else the user gave neither of these two.
-            if state.by_epoch != self.by_epoch:
+        warnings = _changes_of_method(state, sampling)
+        if not sampling.is_fitted:  # Or else the user gave neither by_epoch nor begin.
+            if state.by_epoch != sampling.by_epoch:
                 warnings.append(
                     'by_epoch has changed, so old and new samples are spaced differently.'
                 )
-            if first <= self.begin:
+            if first <= sampling.begin:
                 warnings.append(
                     f'the average goes on with its samples since {first}, although begin is later.'
                 )
         self.load(state, [first, latest])
         return warnings
 
+    @collective
     def load(self, state: TrackState, sampled: list[int], strict: bool = False) -> None:
-        """Unless `strict`, a tensor that only one side has is no error: models grow buffers."""
+        """Take over the saved averages.
+
+        Unless `strict`, a tensor that only one side has is no error, since models grow buffers.
+        """
         saved = [shards.local(each, self.model) for each in self._saved_averages(state)]
         live = LiveTensors(self.model).tensors
-        self.frozen.release(
-            name
-            for name in self.frozen.names
-            if any(_differs(each.get(f'module.{name}'), live[name]) for each in saved)
-        )
-        self._begin(sampled)
+        for name in self.frozen.names:  # It may have trained before it was frozen.
+            if any(_differs(each.get(f'module.{name}'), live[name]) for each in saved):
+                self.frozen.release([name])
+        self._make_averages(sampled)
         for average, tensors in zip(self.averages, saved):
             try:
                 average.load_state_dict(tensors, strict=strict)
@@ -258,119 +303,15 @@ class Track:
     def _saved_averages(self, state: TrackState) -> list[StateDict]:
         return [state.average or {}]
 
-    @property
-    def copies(self) -> int:
-        """Of the weights that train, in memory and in each training checkpoint."""
-        return len(self.methods) + self.method.n_snapshots
-
-    @property
-    def bytes_per_copy(self) -> int:
-        return sum(self._bytes_by_device(left_out=self.frozen.names).values())
-
-    def _bytes_by_device(self, left_out: set[str]) -> Counter[torch.device]:
-        tensors = LiveTensors(self.model).tensors
-        held = {id(tensor): tensor for name, tensor in tensors.items() if name not in left_out}
-        sizes: Counter[torch.device] = Counter()
-        for each in held.values():
-            sizes[each.device] += each.numel() * max(4, each.element_size())
-        return sizes
-
-    def check(self) -> None:
-        """Refuse a method that would fail later."""
-        self._check_memory()
-        goes_by_weight = type(self.method).update is Method.update
-        for n_averaged in (1, max(1, self._samples - 1)) if goes_by_weight else ():
-            try:
-                weight = self.method.weight(n_averaged)
-            except NotImplementedError:
-                raise InputError(f'{self.method} must define weight(n_averaged).') from None
-            if not isinstance(weight, Real) or not 0 <= float(weight) <= 1:
-                raise InputError(
-                    f'{self.method}.weight({n_averaged}) is {weight!r}, but a share is a number '
-                    'from 0 to 1.'
-                )
-
-    @property
-    def _samples(self) -> int:
-        """That the run will take; 0 if its length is not known."""
-        return self.cadence.count if self.cadence.last < sys.maxsize else 0
-
-    def _check_memory(self) -> None:
-        samples = min(self.method.n_snapshots, self.cadence.count)
-        needed, memory = (samples + 1) * self.bytes_per_copy, room.memory_of_a_rank()
-        if samples and needed > memory:
-            raise InputError(
-                f'A window of {samples} samples takes {format_size(needed)} of memory on each '
-                f'rank, and this machine has {format_size(memory)} for each. Lower k, or use '
-                'an EMA.'
-            )
-
-    def describe(self, is_scored: bool) -> str:
-        """Say what is averaged and what that costs, for the run's first line."""
-        unit = 'epoch' if self.by_epoch else 'iteration'
-        every = unit if self.cadence.interval == 1 else f'{self.cadence.interval} {unit}s'
-        method = method_in_words(self.method.describe(), given_as=self.method.given_as)
-        return (
-            f'the {method}, sampled every {every} from the end of {unit} '
-            f'{max(self.cadence.first, 1)}. {self._describe_memory()}'
-        )
-
-    def _describe_memory(self) -> str:
-        sizes = self._bytes_by_device(self.frozen.names)
-        per_copy = sum(sizes.values())
-        device = self.device or ' and '.join(map(str, sizes))
-        held = f'{format_size(len(self.methods) * per_copy)} on {device}'
-        if snapshots := self.method.n_snapshots:
-            held += f' and {format_size(snapshots * per_copy)} on cpu for the window'
-        growth = format_size(self.copies * per_copy)
-        return f'Averaging takes {held}, and each training checkpoint grows by {growth}.'
-
-    def warnings(self) -> Iterator[str]:
-        """Of settings that will disappoint."""
-        if len(list(islice(self.cadence.steps(), 2))) == 1:
-            yield (
-                'the run takes only one sample, so the average will be the raw model. Lower begin '
-                'or interval, or use --average.'
-            )
-        names = LiveTensors(self.model).tensors.keys()
-        for pattern in (each for each in self.copy if not matching(names, each)):
-            yield f'copy has {pattern!r}, which matches no tensor of the model.'
-        if isinstance(self.method, Exponential) and (flaw := self._flaw_of(self.method)):
-            yield f'{flaw} {self.momentum_remedy}'
-
-    def _flaw_of(self, method: Exponential) -> str | None:
-        momentum, first_share = method.momentum, 1.0
-        setting = method.given_as or f'momentum {momentum:g}'
-        if momentum > 0.5 and method.given_as:
-            return f'with {setting}, each new sample has the weight {momentum:g}.'
-        if momentum > 0.5:
-            return (
-                f'each new sample has the weight {momentum:g}, so almost nothing is averaged. For '
-                f'a decay of {momentum:g}, set momentum={1 - momentum:g}.'
-            )
-        for n_averaged in range(1, self._samples):
-            first_share *= 1 - method.weight(n_averaged)
-            if first_share <= _MOST_OF_THE_FIRST_SAMPLE:
-                return None
-        flaw = (
-            f'with {setting}, the first of {self._samples} samples will still make up '
-            f'{first_share:.0%} of the average when training ends.'
-        )
-        return flaw if self._samples else None
-
-
-def _differs(saved: torch.Tensor | None, live: torch.Tensor) -> bool:
-    return saved is not None and not torch.equal(saved.to(live), live)
-
 
 class WidthsTrack(Track):
-    """Power EMAs of several widths, weighted by time so that samples may be spaced at will."""
+    """Power EMAs of three widths, weighted by time so that samples may be spaced at will."""
 
-    widths = (DEFAULT_WIDTH, *OTHER_WIDTHS)
-    _powers = tuple(map(Power, widths))
+    _powers = tuple(Power(width) for width in (DEFAULT_WIDTH, *OTHER_WIDTHS))
 
     @property
     def methods(self) -> list[Method]:
+        """The power EMAs, the default width first."""
         return list(self._powers)
 
     def _update(self, step: int) -> None:
@@ -378,44 +319,32 @@ class WidthsTrack(Track):
         shares = [power.weight_between(previous, step) for power in self._powers]
         self.averages[0].sample_with(self.averages[1:], shares)
 
-    @property
-    def regular(self) -> Width:
-        return Width(DEFAULT_WIDTH)
-
-    @property
-    def guess(self) -> Width:
-        return Width(DEFAULT_WIDTH, refreshed=True)
-
-    def explore(self, score_of: Callable[[Width], float], can_refresh: bool) -> None:
-        best = max(self.widths, key=lambda sigma_rel: score_of(Width(sigma_rel)))
-        if can_refresh:
-            score_of(Width(best, refreshed=True))
-
-    def method_of(self, width: Width) -> Method:
-        return Power(width.sigma_rel or DEFAULT_WIDTH)
-
-    def weights_of(self, width: Width) -> Weights:
-        return self.averages[self.widths.index(width.sigma_rel or DEFAULT_WIDTH)]
-
-    def state(self, with_average: bool) -> TrackState:
-        state = super().state(with_average)
-        others = zip(OTHER_WIDTHS, self.averages[1:] if with_average else ())
-        stored = {width: shards.stored(average, self.model) for width, average in others}
-        return replace(state, other_widths=stored)
+    def _other_widths(self, stored: list[StateDict]) -> dict[float, StateDict]:
+        return dict(zip(OTHER_WIDTHS, stored))
 
     def _saved_averages(self, state: TrackState) -> list[StateDict]:
-        return [(state.other_widths or {}).get(each) or state.average or {} for each in self.widths]
+        """List the saved average of each width. One that is missing begins as the default's."""
+        others, default = state.other_widths or {}, state.average or {}
+        return [others.get(power.sigma_rel) or default for power in self._powers]
 
-    def describe(self, is_scored: bool) -> str:
-        widths = ', '.join(map(str, sorted(self.widths)))
-        words = f'power EMAs of the widths {widths}. {self._describe_memory()}'
-        if not is_scored:
-            return words
-        interval = self.eval_interval
-        each = 'each validation' if interval == 1 else f'every {interval} validations'
-        # The other widths, the refresh, and the raw weights once more.
-        final_passes = min(self.budget, len(OTHER_WIDTHS) + 2)
-        return (
-            f'{words} Scoring takes one extra pass for {each} and at most {final_passes} more at '
-            f'the end, one of them after a BatchNorm refresh on up to {REFRESH_BATCHES} batches.'
+
+def _changes_of_method(state: TrackState, sampling: Sampling) -> list[str]:
+    """List how a resume changes the method's settings, and refuse another method or window."""
+    saved, wanted = state.method, builtin(sampling.method.describe())
+    old = method_in_words(saved, given_as=state.given_as)
+    new = method_in_words(wanted, given_as=sampling.method.given_as)
+    if any(saved.get(key) != wanted.get(key) for key in ('name', 'k')):
+        raise InputError(
+            f'The saved average is the {old}, but the config has another method: the {new}. '
+            f'{_REMEDY}'
         )
+    changes = []
+    if old != new and method_in_words(saved) != method_in_words(wanted):  # Not only in spelling.
+        changes.append(f'the average was made with the {old} and goes on with the {new}.')
+    if state.mode != sampling.mode:
+        changes.append(f'the average was made with {state.mode} and goes on with {sampling.mode}.')
+    return changes
+
+
+def _differs(saved: torch.Tensor | None, live: torch.Tensor) -> bool:
+    return saved is not None and not torch.equal(saved.to(live), live)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
@@ -13,7 +13,14 @@ import torch.distributed as dist
 from mmavg.utils.errors import one_line
 
 T = TypeVar('T')
+Function = TypeVar('Function', bound=Callable[..., Any])
 _gpus: list[torch.device] = []  # At most one: a process talks to the others through one GPU.
+
+
+def collective(function: Function) -> Function:
+    """Mark a function that every rank must call, at the same point. One alone would hang."""
+    function.is_collective = True  # type: ignore[attr-defined]
+    return function
 
 
 def talk_through(tensor: torch.Tensor | None) -> None:
@@ -70,13 +77,6 @@ def on_rank_zero(action: Callable[[], T]) -> T:
     if failure is not None:
         raise failure
     return result
-
-
-@contextmanager
-def entered_on_rank_zero(context: ContextManager[object]) -> Iterator[None]:
-    with ExitStack() as stack:
-        on_rank_zero(lambda: stack.enter_context(context))
-        yield
 
 
 def from_all_ranks(value: T) -> list[T]:

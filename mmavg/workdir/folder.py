@@ -16,8 +16,10 @@ from mmavg.workdir.checkpoints import SET_ASIDE
 from mmavg.workdir.keeping import Changes, leaders
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.ranking import Ranking, rank_files
-from mmavg.workdir.record import RunRecord, read_record, time_of, upgraded
+from mmavg.workdir.reading import read_record
+from mmavg.workdir.record import RunRecord, time_of
 from mmavg.workdir.rows import (
+    TRAINING,
     Baseline,
     File,
     Milestone,
@@ -58,22 +60,35 @@ class Position(NamedTuple):
         return self.total is not None and self.done >= self.total
 
 
+class ScoredWeights(NamedTuple):
+    """Tells apart the weights that are scored at one position."""
+
+    tag: str
+    final_label: str | None = None  # The method of a final evaluation.
+
+
 class RunFolder:
     """One start's rows and files. A file that is the only copy of a best is never overwritten.
 
-    Every rank has one, with the same `start`. Only rank 0 calls `open`, and the methods below it.
+    Every rank has one, with the same `start` and `at`. Only rank 0 calls its methods.
     """
 
     def __init__(
-        self, path: Path, start: Start, at: Position, ending: str, logger: logging.Logger
+        self,
+        record: RunRecord,
+        start: Start,
+        at: Position,
+        ending: str,
+        logger: logging.Logger,
+        out_dir: Path | None = None,
     ) -> None:
         self.start, self.at = start, at
-        self.out_dir = path  # For its files. A search may put them elsewhere.
+        self.out_dir = out_dir or record.folder  # For its files.
         self._first_iteration = at.iteration
         self._ending = ending
         self._logger = logger
-        self._record = RunRecord(path)
-        self._unwritten: list[Row] = []
+        self._record = record
+        self._unwritten = list(record.unwritten)
         self._noted: Milestone | None = None
         self._next_milestone = 0.0
 
@@ -94,9 +109,9 @@ class RunFolder:
             title=title,
         )
 
-    def open(self, record: RunRecord, unwritten: Sequence[Row], tags: Sequence[str]) -> None:
+    def open(self, tags: Sequence[str]) -> None:
         """Record the start, and delete what killed writers of these weights left."""
-        self._record, self._unwritten = record, list(unwritten)
+        record = self._record
         record.files = list(filter(record.exists, record.files))
         self.add(self.start)
         folders = [record.folder, *record.folder.glob(f'{SET_ASIDE}/*')]
@@ -116,10 +131,9 @@ class RunFolder:
 
     def ranking(self, asked: Preference = AUTO) -> Ranking:
         """As a reader finds it, with what other commands have added."""
-        record = read_record(self._record.folder)
+        record = read_record(self._record.folder, lambda stored: stored.add(*self._unwritten))
         record.exists_remotely = self._record.exists_remotely
-        record.add(*self._unwritten)
-        return rank_files(upgraded(record).on_disk(), asked, self.start.run)
+        return rank_files(record.on_disk(), asked, self.start.run)
 
     def files(self) -> list[File]:
         """Those on disk, with their scores. Only best files are opened to be sure of that."""
@@ -161,13 +175,14 @@ class RunFolder:
         parent = self._record.starts.get(self.start.parent or '')
         return parent is not None and bool(parent.log) and not self._validations(tag)
 
-    def scores(self, tag: str, final_label: str | None = None) -> Metrics | None:
-        """What the present weights have scored already: in a validation, or a final evaluation."""
-        for row in reversed(self._validations(tag)):
-            label = row.label if row.is_final else None
-            if (label, row.validation_id) == (final_label, self.start.validation_id):
-                return row.metrics
-        return None
+    def known_scores(self) -> dict[ScoredWeights, Metrics]:
+        """Collect what the present weights have scored already, on the present validation."""
+        known = {}
+        for tag in {row.tag for row in self._record.validations}:
+            for row in self._validations(tag):
+                if row.validation_id == self.start.validation_id:
+                    known[ScoredWeights(tag, row.label if row.is_final else None)] = row.metrics
+        return known
 
     def has_file(self, tag: str) -> bool:
         """Whether a numbered file or a checkpoint of the present weights is on disk."""
@@ -233,16 +248,17 @@ class RunFolder:
         except InputError:  # There is no key to rank by.
             return None
 
-    def _leaders(self, like: File) -> list[File]:
-        """Each of them is checked to be on disk as it was written."""
-        files, criterion = self._record.scored_files(), self._criterion_of(like)
+    def _leaders(self, like: File, criterion: Criterion | None) -> list[File]:
+        """List the best files of the same kind as `like` that are on disk as they were written."""
+        files = self._record.scored_files()
         while gone := [f for f in leaders(files, like, criterion) if not self._record.exists(f)]:
             files = [file for file in files if file not in gone]
         return leaders(files, like, criterion)
 
     def raw_at_risk(self, tag: str) -> File | None:
         """The checkpoint with the run's best raw score, if no file of ours has that too."""
-        found = self._leaders(self.file_row(tag, {}))
+        own = self.file_row(tag, {})
+        found = self._leaders(own, self._criterion_of(own))
         is_safe = any(row.is_best_file or is_remote(row.path) for row in found)
         return None if is_safe or not found else found[0]
 
@@ -250,7 +266,9 @@ class RunFolder:
         """Delete `raw_best` if a checkpoint is as good."""
         path, own = self.out_dir / f'{best_stem(tag)}{self._ending}', self.file_row(tag, {})
         kinds = [(row.run, row.validation_id) for row in self._rows_at(path)]
-        found = self._leaders(own) if kinds == [(own.run, own.validation_id)] else []
+        if kinds != [(own.run, own.validation_id)]:
+            return []
+        found = self._leaders(own, self._criterion_of(own))
         # A baseline may lie in another folder, without which this one must still stand.
         if all(each.is_best_file or isinstance(each, Baseline) for each in found):
             return []
@@ -266,18 +284,18 @@ class RunFolder:
                 (each.run, each.tag) == (row.run, row.tag) and (each.step or 0) > (row.step or 0)
                 for each in self._record.files
             )
-            if is_last or row in self._leaders(row):
+            if is_last or row in self._leaders(row, self._criterion_of(row)):
                 self._set_aside(path)
                 return
 
     def apply(
-        self, changes: Changes, row: File, writer: DescribedWriter
+        self, changes: Changes, row: File, criterion: Criterion | None, writer: DescribedWriter
     ) -> tuple[list[Path], list[Path], WriteError | None]:
         """Returns what was written and removed. A name that fails costs only its own file."""
         written, removed, failure = [], [], None
         for path in (self.out_dir / f'{stem}{self._ending}' for stem in changes.write):
             try:
-                self._write(writer, replace(row, path=path.name), path)
+                self._write(writer, replace(row, path=path.name), criterion, path)
                 written.append(path)
             except WriteError as error:
                 failure = error
@@ -286,12 +304,14 @@ class RunFolder:
             remove(removed[-1])
         return written, removed, failure
 
-    def _write(self, writer: DescribedWriter, row: File, path: Path) -> None:
+    def _write(
+        self, writer: DescribedWriter, row: File, criterion: Criterion | None, path: Path
+    ) -> None:
         displaced = None
         with staged(path) as partial:
             writer(partial, format_rows([self.start, row]))
             if fingerprint(path) is not None:
-                if not self._is_replaceable(path, row):
+                if not self._is_replaceable(path, row, criterion):
                     self._set_aside(path)
                 elif path.is_dir():  # No rename replaces a folder.
                     displaced = self._set_aside(path, is_lasting=False)
@@ -304,17 +324,23 @@ class RunFolder:
                 if not any(folder.iterdir()):
                     folder.rmdir()
 
-    def _is_replaceable(self, path: Path, new: File) -> bool:
-        """Not a stranger's file, another run's, or a best that `new` is not known to match."""
+    def _is_replaceable(self, path: Path, new: File, criterion: Criterion | None) -> bool:
+        """Tell whether `new` may overwrite the file at `path`.
+
+        That must be no stranger's file, no other run's, and no best that `new` may fall short of.
+        """
         rows = self._rows_at(path)
         if not rows or any(row.run != new.run for row in rows):
             return False
-        for old in (row for row in rows if row in self._leaders(row)):
-            criterion = self._criterion_of(old)
-            if criterion is None or new.validation_id != old.validation_id:
-                return False
-            if criterion.signed_score(new.metrics) < criterion.signed_score(old.metrics):
-                return False
+        if self.start.kind != TRAINING:  # A search may rank by another key than its run.
+            criterion = self._criterion_of(new)
+        for old in rows:
+            is_comparable = criterion is not None and old.validation_id == new.validation_id
+            if old in self._leaders(old, criterion if is_comparable else self._criterion_of(old)):
+                if criterion is None or not is_comparable:
+                    return False
+                if criterion.signed_score(new.metrics) < criterion.signed_score(old.metrics):
+                    return False
         return True
 
     def _set_aside(self, path: Path, is_lasting: bool = True) -> Path:
@@ -334,7 +360,7 @@ class RunFolder:
         return target
 
 
-def placed(start: Start, record: RunRecord, at: Position) -> Start:
+def completed_start(start: Start, record: RunRecord, at: Position) -> Start:
     """A new start with its step, a time after all earlier ones, and its validation's id."""
     clock = time_of(start.log) or time.time()
     identity = start.validation_id or validation_id_for(start, record)

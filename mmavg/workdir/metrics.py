@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from numbers import Real
 from typing import Any, Dict, Iterable, Mapping
 
@@ -130,8 +129,13 @@ def choose_criterion(
     class's, `map` beats `map_50`, and of a teacher and its student the one that predicts counts.
     COCO's -1 is no score, so the next usable key then takes over.
     """
-    keys = tuple((key, _is_score(key, value)) for key, value in merged(scores).items())
+    keys = usable_keys(merged(scores))
     return _choose(keys, asked, configured, names) if keys else None
+
+
+def usable_keys(scores: Metrics) -> dict[str, bool]:
+    """Tell for each key whether its value is a score, and not NaN or COCO's -1."""
+    return {key: _is_score(key, value) for key, value in scores.items()}
 
 
 def merged(scores: Iterable[Metrics]) -> Metrics:
@@ -142,14 +146,12 @@ def merged(scores: Iterable[Metrics]) -> Metrics:
     return found
 
 
-@lru_cache(maxsize=64)
 def _choose(
-    usability: tuple[tuple[str, bool], ...],
+    keys: dict[str, bool],
     asked: Preference,
     configured: Preference,
     names: tuple[str, str],
 ) -> Criterion:
-    keys = dict(usability)
     wanted = asked.over(configured)
     fallback = replace(asked, scope=wanted.scope)
     try:

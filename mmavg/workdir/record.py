@@ -10,9 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Callable
 
-from mmavg.checkpoint.headers import read_header
 from mmavg.utils.files import PathLike, fingerprint, is_remote
-from mmavg.workdir.checkpoints import RECORD_NAME, trainer_folder
+from mmavg.workdir.checkpoints import trainer_folder
 from mmavg.workdir.rows import (
     RAW_TAGS,
     TRAINING,
@@ -24,8 +23,6 @@ from mmavg.workdir.rows import (
     Row,
     Start,
     Validation,
-    parse_rows,
-    read_rows,
 )
 
 
@@ -47,6 +44,8 @@ class RunRecord:
     milestones: list[Milestone] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
     is_damaged: bool = False
+    # Rows that were made up for on reading, and that the next training adds to the file.
+    unwritten: list[Row] = field(default_factory=list)
     # Only the trainer that wrote a remote file can tell whether it is still there.
     exists_remotely: Callable[[str], bool] | None = None
 
@@ -161,57 +160,3 @@ class RunRecord:
     def on_disk(self) -> RunRecord:
         """This record with only the files that exist, as `scored_files` gives them."""
         return replace(self, files=list(filter(self.exists, self.scored_files())), baselines=[])
-
-
-def read_record(folder: Path) -> RunRecord:
-    """The rows as they are stored. `upgraded` makes them fit for ranking."""
-    record, path = RunRecord(folder), folder / RECORD_NAME
-    if path.is_file():
-        with open(path, 'rb') as stream:
-            rows = read_rows(stream, str(path))
-        record.add(*filter(None, rows))
-        named = {row.start for row in record.validations} | {row.start for row in record.files}
-        record.is_damaged = None in rows or not named <= record.starts.keys()
-    return record
-
-
-def recover(record: RunRecord) -> list[Row]:
-    """Add and return the lost rows of mmavg's own files, each of which has a copy of them."""
-    known = {(f.path, f.fingerprint) for f in record.files if f.start in record.starts}
-    found: list[Row] = []
-    for path in (*record.folder.glob('[!.]*_best*'), *record.folder.glob('[!.]*model_[0-9]*')):
-        content = fingerprint(path)
-        if content is None or (path.name, content) in known:
-            continue
-        rows = parse_rows(read_header(path).rows, str(path))
-        # Under any other name it is a user's own file, which may have been edited.
-        for file in (row for row in rows if isinstance(row, File) and row.path == path.name):
-            starts = [r for r in rows if isinstance(r, Start) and r.id not in record.starts]
-            found += [*starts, replace(file, fingerprint=content)]
-            record.add(*starts, found[-1])
-    return found
-
-
-def upgraded(record: RunRecord) -> RunRecord:
-    """A copy in which every start and every score has its validation's id.
-
-    Logs and the first records have none. There, the newest run counts as one validation, and
-    each other run by its stored set-up.
-    """
-    old = [start for start in record.starts.values() if start.validation_id is None]
-    last = {start.run: start.old_setup or start.run for start in old[-1:]}
-    ids = {
-        start.id: start.validation_id or last.get(start.run) or start.old_setup or start.run
-        for start in record.starts.values()
-    }
-
-    def with_id(row: Any) -> Any:
-        lacks_it = row.validation_id is None and row.metrics is not None
-        return replace(row, validation_id=ids.get(row.start)) if lacks_it else row
-
-    return replace(
-        record,
-        starts={key: replace(each, validation_id=ids[key]) for key, each in record.starts.items()},
-        validations=list(map(with_id, record.validations)),
-        files=list(map(with_id, record.files)),
-    )

@@ -8,8 +8,8 @@ from support.runs import NOISY, Case, averaged, loader
 from support.toy import At, Fit, Toy
 
 from mmavg.cli import main
-from mmavg.commands.candidates import explore
-from mmavg.training.budget import BudgetedSearch
+from mmavg.commands.search.budget import BudgetedSearch
+from mmavg.commands.search.recipes import explore
 from mmavg.workdir.metrics import Criterion
 
 

@@ -13,9 +13,8 @@ from support.toy import Fit, Toy
 from torch import nn
 
 from mmavg import Power, report
-from mmavg.training.budget import Width
 from mmavg.training.cadence import ThinningCadence
-from mmavg.training.tracks import WidthsTrack
+from mmavg.training.tracks import Sampling, TrackConfig, WidthsTrack
 
 
 def power_ema(states, sigma_rel):
@@ -115,13 +114,13 @@ def test_nothing_is_refreshed_where_no_batchnorm_trains(auto):
 def test_a_long_run_is_sampled_rarely_and_still_gives_each_width():
     model, steps = nn.Linear(1, 1, bias=False), 20_000
     cadence = ThinningCadence(1, 1, steps, sigma_rel=0.02)
-    track = WidthsTrack(model, Power(0.05), cadence, False)
+    track = WidthsTrack(model, TrackConfig(Sampling(Power(0.05), cadence)))
     for step in cadence.steps():
         model.weight.data.fill_(step / steps)
         track.sample(step)
     assert track.n_averaged < steps / 7 and track.sampled == [1, steps]
-    for width in (0.02, 0.05, 0.125):
-        track.weights_of(Width(width)).copy_to(model)
+    for index, width in enumerate((0.05, 0.02, 0.125)):
+        track.candidate(steps, index).weights.copy_to(model)
         gamma = Power(width).gamma
         assert model.weight.item() == pytest.approx((gamma + 1) / (gamma + 2), abs=0.002)
 

@@ -53,7 +53,8 @@ def test_a_run_without_mmavg_is_searched_compared_and_shipped(tmp_path, name):
     for split, data in (('val', 'val'), ('test', 'other')):
         gain = loss_of(opened(winner), data) - loss_of(opened(before.deploy.path), data)
         assert found.difference[split] == pytest.approx(gain, abs=1e-6)
-    assert str(found).endswith(f'{gain:+.4f} on test.') and found.difference['val'] < 0
+    assert f', {gain:+.4f} against {found.baseline["name"]}.' in str(found)
+    assert f'\nUse {winner}: ' in str(found) and found.difference['val'] < 0
 
     compared = mmavg.compare(scorer, before.deploy.path, winner)
     assert compared.difference == pytest.approx(found.difference['val'], abs=1e-6)

@@ -20,9 +20,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support.plain import Killed
 
 import mmavg
-from mmavg.commands.search import candidates_of
-from mmavg.commands.searching import SearchSettings, run_search
-from mmavg.training.scoring import ScoringHost
+from mmavg.commands.search.inputs import SearchSettings, inputs_of
+from mmavg.commands.search.job import run_search
+from mmavg.training.scoring import Scoring
 from mmavg.workdir import rows
 from mmavg.workdir.validation_id import ValidationSetup
 
@@ -40,7 +40,7 @@ def accuracy_of(path, data):
     return accuracy(torch.load(path, weights_only=True)['state_dict']['weight'], data)
 
 
-class Trainer(ScoringHost):
+class Trainer(mmavg.Host):
     """A host that knows what it validates on. A search can score with it too."""
 
     def __init__(self, data):
@@ -53,9 +53,6 @@ class Trainer(ScoringHost):
 
     def validation_setup(self):
         return ValidationSetup(self.data, self.data, 'accuracy', 'vector', files=[self.data])
-
-    def conditions(self, is_refreshed):
-        return ''
 
     def train(self, folder, is_plain, resumed, epochs, keeps_all, seed, secured):
         """As a plain loop, or as a trainer whose checkpoints compete. It saves before it validates.
@@ -71,12 +68,13 @@ class Trainer(ScoringHost):
             self.model.load_state_dict(checkpoint['state_dict'])
             averager.load_state_dict(checkpoint['averager'])
         with closing(averager):
+            run = None if is_plain else averager.open()
             for epoch in range(done + 1, done + epochs + 1):
                 for _ in range(8):
                     self.model.weight.data = torch.randn(1, 2, generator=stream)
                     averager.step()
                 path, state = folder / f'epoch_{epoch}.pth', averager.state_dict()
-                with ExitStack() if is_plain else averager.saving_checkpoint(path):
+                with ExitStack() if is_plain else run.saving_checkpoint(path):
                     meta = {} if is_plain else {'iter': 8 * epoch, 'mmavg_start': state['start']}
                     weights = self.model.state_dict()
                     torch.save({'meta': meta, 'state_dict': weights, 'averager': state}, path)
@@ -126,7 +124,7 @@ class FolderLife(RuleBasedStateMachine):
         self.stack = ExitStack()
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         self.stack.enter_context(mock.patch('os.fsync'))
-        self.stack.enter_context(mock.patch('mmavg.commands.searching.find_spec', lambda _: None))
+        self.stack.enter_context(mock.patch('mmavg.commands.search.job.find_spec', lambda _: None))
         self.names = count()
         self.folder, self.data = self.root / 'run', 'near'
         self.folder.mkdir()
@@ -134,6 +132,7 @@ class FolderLife(RuleBasedStateMachine):
         self.floors = {}  # By validation set, the best score that must be on disk.
         self.own = None  # The scores of the run that must be named, if that is known.
         self.originals = []
+        self.may_lack_scores = False  # A new run was killed before its first validation.
 
     @initialize(is_plain=st.booleans())
     def choose_the_trainer(self, is_plain):
@@ -165,8 +164,10 @@ class FolderLife(RuleBasedStateMachine):
         resumed = newest if resumes and newest and newest.is_file() else None
         self.may_rule.add(self.data)
         self.own = None
+        self.may_lack_scores |= resumed is None
 
         def secured():
+            self.may_lack_scores = False
             self.own = None if resumed else trainer.scores
             self.raise_floor(trainer.scores)
             self.may_rule = {self.data}
@@ -200,7 +201,7 @@ class FolderLife(RuleBasedStateMachine):
     def drop_in_a_stranger_s_file(self, name):
         torch.save({'state_dict': {'weight': torch.full((1, 2), 50.0)}}, self.folder / name)
 
-    @precondition(lambda self: self.floors)
+    @precondition(lambda self: self.floors and self.best())
     @rule(name=st.sampled_from(['model_v1.pth', 'model_v2.pth', 'epoch_77.pth']))
     def export_into_it(self, name):
         before = self.best()
@@ -210,7 +211,7 @@ class FolderLife(RuleBasedStateMachine):
 
     def searched(self, folders, out_dir):
         request = SearchSettings(out_dir, budget=3)
-        return run_search(Trainer(self.data), candidates_of(folders, request), request)
+        return run_search(Scoring(Trainer(self.data)), inputs_of(folders, request), request)
 
     @precondition(lambda self: self.floors and not self.is_plain)
     @rule(last_write=deaths)
@@ -261,7 +262,7 @@ class FolderLife(RuleBasedStateMachine):
         for data, floor in self.floors.items():
             assert any(accuracy_of(path, data) >= floor for path in files)
         if (best := self.best()) is None:
-            assert not self.floors
+            assert not self.floors or self.may_lack_scores
             return
         (data,) = self.data_of(best)
         assert self.folder in Path(best.path).parents and data in self.may_rule

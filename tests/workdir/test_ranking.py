@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from mmavg.workdir.earlier_releases import with_validation_ids
 from mmavg.workdir.metrics import Preference
 from mmavg.workdir.ranking import Best, rank_files, summary
-from mmavg.workdir.record import RunRecord, upgraded
+from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import File, Problem, Start, Validation
 from mmavg.workdir.validation_id import ValidationSetup
 from mmavg.workdir.wording import format_ranking
@@ -40,7 +41,7 @@ def scored(step, score, tag='raw', of='a'):
 def ranking_of(*rows, **settings):
     record = RunRecord(Path('run'))
     record.add(*rows)
-    return rank_files(upgraded(record), **settings)
+    return rank_files(with_validation_ids(record), **settings)
 
 
 def lines(result):

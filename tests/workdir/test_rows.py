@@ -9,7 +9,9 @@ import pytest
 from mmavg import InputError
 from mmavg.utils.files import fingerprint
 from mmavg.workdir import rows
-from mmavg.workdir.record import RunRecord, read_record, time_of, upgraded
+from mmavg.workdir.earlier_releases import with_validation_ids
+from mmavg.workdir.reading import read_record
+from mmavg.workdir.record import RunRecord, time_of
 from mmavg.workdir.rows import (
     Evaluation,
     File,
@@ -120,7 +122,7 @@ def test_starts_of_an_earlier_release_share_a_validation_id_by_set_up_or_by_the_
     old.insert(1, ('c', 'c', 't'))
     starts = [Start(name, run, 'epoch', old_setup=setup) for name, run, setup in old]
     record = record_of(tmp_path, *starts, Start('e', 'c', 'epoch', validation_id='y'))
-    ids = {name: start.validation_id for name, start in upgraded(record).starts.items()}
+    ids = {name: start.validation_id for name, start in with_validation_ids(record).starts.items()}
     assert ids == dict(a='s', b='b', c='s', d='s', e='y', f='u')
 
 

@@ -62,7 +62,7 @@ def _on_a_rank(rank: int, ranks: int, folder: str) -> None:
         averager = mmavg.Averager(
             _sharded(nn.Sequential(*layers), sharding), dict, Path(folder, sharding)
         )
-        averager.open(averager.at)
+        averager.open()
         before = _settled()
         averager.step()
         held = _settled() - before

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from mmavg.averaging.methods import Method
-from mmavg.checkpoint.format import FOLDER_META, SAVED_CONTENT, SAVED_NAMES, STATE_NAME, save_torch
+from mmavg.checkpoint.format import SAVED_CONTENT, SAVED_NAMES, STATE_NAME, save_torch
 from mmavg.checkpoint.reading import is_state_of, read_checkpoint, saved_content
 from mmavg.integrations.huggingface import internals
 from mmavg.integrations.huggingface.host import FolderWeights, TrainerHost, has_summary, saved_names
-from mmavg.training.averager import Averager
-from mmavg.training.learning_rate import ConstantLR, constant_lr, saved_state
+from mmavg.training.learning_rate import constant_lr
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, check_bool, install_hint
@@ -22,11 +21,11 @@ from mmavg.utils.files import PathLike, absolute, staged
 from mmavg.utils.patching import replaced
 from mmavg.utils.ranks import on_rank_zero
 from mmavg.utils.sharding import has_shards
-from mmavg.workdir.checkpoints import RECORD_NAME, SET_ASIDE, UNPUSHED
+from mmavg.workdir.checkpoints import RECORD_NAME, UNPUSHED
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import merged, scalars
 from mmavg.workdir.ranking import Best
-from mmavg.workdir.record import read_record
+from mmavg.workdir.reading import read_record
 from mmavg.workdir.rows import RAW
 from mmavg.workdir.trainers import eval_key, scores_in
 
@@ -35,6 +34,10 @@ if find_spec('transformers') is None:
 
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
+
+from mmavg.training.callback_run import CallbackRun
+from mmavg.training.run import Run
+from mmavg.workdir.earlier_releases import move_into_subfolder
 
 __all__ = ['auto_average']
 
@@ -141,16 +144,13 @@ class AutoAverage(TrainerCallback):
         hold_lr: bool | float,
         stop_on_average: bool,
     ) -> None:
-        self._outcome: Outcome | None = None
         self._trainer = trainer
         self._settings = settings
         self._work_dir = absolute(work_dir)
-        self._hold_lr = hold_lr
+        self._training = CallbackRun(settings, hold_lr)
         self._stops_on_average = check_bool('stop_on_average', stop_on_average)
-        self._constant: ConstantLR | None = None
-        self._averager: Averager | None = None
         self._host: TrainerHost | None = None
-        self._run = ExitStack()  # What lasts until `train` returns.
+        self._patches = ExitStack()  # What lasts until `train` returns.
         self._state: Mapping[str, Any] | None = None  # To resume, until the training begins.
         self._is_evaluating = self._is_concluded = False
         self._ignored_keys: list[str] | None = None
@@ -158,21 +158,18 @@ class AutoAverage(TrainerCallback):
         # No event names the resumed folder, frames a whole evaluation, or comes before a rotation.
         self._train, self._evaluate = trainer.train, trainer.evaluate
         self._save_model, self._create_card = trainer.save_model, trainer.create_model_card
-        trainer.train, trainer.evaluate = self._training, self._evaluating
+        trainer.train, trainer.evaluate = self._train_with_averaging, self._evaluating
         trainer.save_model, trainer.create_model_card = self._saving, self._creating_card
 
     @property
     def best(self) -> Best | None:
         """The best folder so far. After a hyperparameter search, that of the last trial."""
-        outcome = self._result()
+        outcome = self._training.outcome()
         return outcome.best if outcome else None
-
-    def _result(self) -> Outcome | None:
-        return self._averager.outcome_so_far() if self._averager else self._outcome
 
     def load_best(self) -> None:
         """Put that folder's weights into the trainer's model, and say so in its state."""
-        trainer, outcome = self._trainer, self._result()
+        trainer, outcome = self._trainer, self._training.outcome()
         load_into(trainer.model, outcome, lambda path: FolderWeights(trainer, path))
         assert outcome is not None
         self._note_loaded(outcome)
@@ -194,16 +191,18 @@ class AutoAverage(TrainerCallback):
         with replaced(state, 'log_history', history):
             return self._create_card(*args, **kwargs)
 
-    def _training(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _train_with_averaging(
+        self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         trainer, handler = self._trainer, self._trainer.callback_handler
         _check(trainer, self._settings)
         if self._stops_on_average and not _stoppers(trainer):
             raise InputError(
                 'stop_on_average needs an EarlyStoppingCallback. Give the trainer one.'
             )
-        self._outcome = self._loaded = None
+        self._loaded = None
         self._state = self._saved_state(resume_from_checkpoint)
-        self._constant = constant_lr(self._hold_lr, self._state)
+        self._training.prepare(self._state)
         self._ignored_keys, step_end = kwargs.get('ignore_keys_for_eval'), handler.on_step_end
 
         def end_step_and_sample(*arguments: object, **keywords: object) -> object:
@@ -217,16 +216,14 @@ class AutoAverage(TrainerCallback):
             stack.enter_context(internals.before_loading_the_best(trainer, self._conclude))
             stack.enter_context(replaced(handler, 'on_step_end', end_step_and_sample))
             output = self._train(resume_from_checkpoint, *args, **kwargs)
-            if self._averager is not None:
-                self._averager.check_written()
+            if self._training.run is not None:
+                self._training.run.check_written()
         return output
 
     def _close(self) -> None:
-        self._run.close()
-        if self._averager is not None:
-            self._outcome = self._averager.outcome_so_far()
-            self._averager.close()
-        self._averager = self._host = None
+        self._patches.close()
+        self._training.stop()
+        self._host = None
 
     def _saved_state(self, source: Any) -> Mapping[str, Any] | None:
         source = get_last_checkpoint(self._trainer.args.output_dir) if source is True else source
@@ -236,28 +233,23 @@ class AutoAverage(TrainerCallback):
         return state if state and is_state_of(state, path.parent) else None
 
     def _used_rate(self, scheduled: float) -> float:
-        constant = self._constant
+        constant = self._training.constant
         return constant.factor * max([scheduled, *constant.peaks[:1]]) if constant else scheduled
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._close()  # auto_find_batch_size starts over.
         self._host = host = TrainerHost(self._trainer, self._evaluate_again, self._settings)
-        averager = Averager(
-            host,
-            work_dir=self._folder(state),
-            total_steps=state.max_steps or None,
-            **vars(self._settings),
-        )
-        if self._state is not None:
-            averager.load_state_dict(self._state)
+        at, total_steps = _position(args, state), state.max_steps or None
+        run = self._training.start(host, self._folder(state), at, total_steps, self._state)
         if not args.auto_find_batch_size:
             self._state = None
-        averager.open(_position(args, state))
-        self._averager, self._is_concluded = averager, False
-        for stopper in _stoppers(self._trainer) if self._stops_on_average else ():
-            self._run.enter_context(_following_the_average(stopper, host, self._settings.prefix))
-        if averager.has_an_unknown_past and host.can_validate:
-            _add_baseline(averager, args, state)
+        self._is_concluded = False
+        if self._stops_on_average:
+            for stopper in _stoppers(self._trainer):
+                following = _following_the_average(stopper, host, self._settings.prefix)
+                self._patches.enter_context(following)
+        if run.has_an_unknown_past and host.can_validate():
+            _add_baseline(run, args, state)
 
     def _folder(self, state: Any) -> Path:
         output_dir = internals.output_dir(self._trainer)
@@ -266,17 +258,15 @@ class AutoAverage(TrainerCallback):
         return self._work_dir / output_dir.name if state.is_hyper_param_search else self._work_dir
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self._constant is not None:
-            self._constant.hold([self._trainer.optimizer])
+        if self._training.constant is not None:
+            self._training.constant.hold([self._trainer.optimizer])
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self._constant is not None:
-            self._constant.release()
+        if self._training.constant is not None:
+            self._training.constant.release()
 
     def _sample(self) -> None:
-        args, state = self._trainer.args, self._trainer.state
-        if self._averager is not None and state.global_step > self._averager.at.step:
-            self._averager.step(_position(args, state))
+        self._training.step(_position(self._trainer.args, self._trainer.state))
 
     def _whole_evaluation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """With several data sets, `evaluate` calls itself for each."""
@@ -288,17 +278,17 @@ class AutoAverage(TrainerCallback):
 
     def _evaluating(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """It returns no score of ours: a hyperparameter search would add them to its objective."""
-        averager, host = self._averager, self._host
+        run, host = self._training.run, self._host
         is_regular = not (self._is_evaluating or args or kwargs.keys() - {'ignore_keys'})
         is_training = self._trainer.state.global_step > 0 and not self._is_concluded
-        if averager is None or host is None or not (is_regular and is_training):
+        if run is None or host is None or not (is_regular and is_training):
             return self._whole_evaluation(*args, **kwargs)
         self._ignored_keys = kwargs.get('ignore_keys')
         self._sample()
-        if ahead := scalars(averager.before_validation()):
+        if ahead := scalars(run.before_validation()):
             host.log(ahead)
         metrics = self._whole_evaluation(**kwargs)
-        found = scalars(averager.validate(scores_in(metrics)))
+        found = scalars(run.validate(scores_in(metrics)))
         if late := {k: v for k, v in found.items() if k not in metrics and k not in ahead}:
             host.log(late)
         return metrics
@@ -306,14 +296,14 @@ class AutoAverage(TrainerCallback):
     def _saving(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._save_model(output_dir, *args, **kwargs)
         folder, step = Path(output_dir or ''), self._trainer.state.global_step
-        if self._averager is None or self._trainer.args.save_only_model:
+        if self._training.run is None or self._trainer.args.save_only_model:
             return
         is_sharded, saves = has_shards(self._trainer.model), self._trainer.args.should_save
         if folder.name != f'checkpoint-{step}' or not (saves or is_sharded):
             return
         self._sample()
-        with self._averager.contained('Saving the averages'):
-            state = {**self._averager.state_dict(), **saved_state(self._constant)}
+        with self._training.run.failures.survived('Saving the averages'):
+            state = self._training.state_dict()
             if saves:
                 state[SAVED_CONTENT] = saved_content(folder)
                 with suppress(InputError):  # A subclass may save in a layout of its own.
@@ -324,17 +314,17 @@ class AutoAverage(TrainerCallback):
                     save_torch(state, path)
 
     def _conclude(self) -> None:
-        if self._averager is not None and not self._is_concluded:
+        if self._training.run is not None and not self._is_concluded:
             self._is_concluded = True
-            self._averager.conclude()
+            self._training.run.conclude()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         is_pruned = state.is_hyper_param_search and not (self._is_concluded or has_summary(state))
-        if self._averager is None or is_pruned:
+        if self._training.run is None or is_pruned:
             return
         self._conclude()
-        outcome = self._averager.outcome
-        if args.load_best_model_at_end and outcome is not None and self._averager.has_a_result:
+        outcome = self._training.run.outcome
+        if args.load_best_model_at_end and outcome is not None and self._training.run.has_a_result:
             if outcome.best.path == os.path.abspath(state.best_model_checkpoint or ''):
                 self._note_loaded(outcome)  # The Trainer has loaded it.
             else:
@@ -347,7 +337,7 @@ def _is_the_trainers_own_best(best: Best, state: Any) -> bool:
     return best.weights == RAW and name == f'checkpoint-{best.step}'
 
 
-def _add_baseline(averager: Averager, args: Any, state: Any) -> None:
+def _add_baseline(run: Run, args: Any, state: Any) -> None:
     """The Trainer's best checkpoint from before mmavg was added, with the scores that it logged."""
     stored = Path(state.best_model_checkpoint or '')
     places = (stored, Path(args.output_dir, stored.name))  # The folder may have moved.
@@ -355,7 +345,7 @@ def _add_baseline(averager: Averager, args: Any, state: Any) -> None:
     if best is not None:
         step = int(best.name.rpartition('-')[2])
         rows = [scores_in(row) for row in state.log_history if row.get('step') == step]
-        averager.add_baseline(best, step, known=merged(map(scalars, rows)) or None)
+        run.add_baseline(best, step, known=merged(map(scalars, rows)) or None)
 
 
 @contextmanager
@@ -380,16 +370,10 @@ def _stoppers(trainer: Any) -> list[EarlyStoppingCallback]:
 
 
 def _own_folder(output_dir: Path) -> Path:
-    """Files that lie in the output folder itself, as format 1 allows, move in with their record."""
+    """Return mmavg's folder within the Trainer's, with any files of an earlier release in it."""
     folder = output_dir / UNPUSHED
     if (output_dir / RECORD_NAME).is_file() and not (folder / RECORD_NAME).exists():
-        folder.mkdir(exist_ok=True)
-        ours = (each.parent.name for each in output_dir.glob(f'*/{FOLDER_META}'))
-        recorded = {file.path for file in read_record(output_dir).files}
-        # The record last, so that the next start completes a move that a kill has cut short.
-        for name in (*recorded.intersection(ours), SET_ASIDE, RECORD_NAME):
-            if (output_dir / name).exists():
-                (output_dir / name).rename(folder / name)
+        move_into_subfolder(read_record(output_dir), folder)
     return folder
 
 

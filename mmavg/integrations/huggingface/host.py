@@ -20,7 +20,7 @@ from mmavg.checkpoint.model_folders import save_folder_meta
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations.huggingface import internals
 from mmavg.integrations.trackers import add_texts
-from mmavg.training.host import REFRESH_BATCHES, Host, Writer
+from mmavg.training.host import REFRESH_BATCHES, Host, Traits, Writer
 from mmavg.training.settings import Settings
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import unwrap
@@ -31,6 +31,7 @@ from mmavg.workdir.trainers import eval_key, scores_in
 
 # A prompt's adapter holds what its encoder computes, from which no encoder can be restored.
 _PROMPT_ENCODER = 'mmavg_prompt_encoder.pt'
+_KEY_REMEDY = 'Compute it in compute_metrics or in evaluate, since no callback hears that pass.'
 
 
 @dataclass(frozen=True)
@@ -119,17 +120,23 @@ def _read(folder: Path) -> dict[str, Any]:
 class TrainerHost(Host):
     """`evaluate` is the Trainer's own, as its loop calls it."""
 
-    name, ending = 'auto_average', ''
-    key_remedy = 'Compute it in compute_metrics or in evaluate, since no callback hears that pass.'
+    ending = ''
     refresh_batches = 1
 
     def __init__(self, trainer: Any, evaluate: Callable[[], Any], settings: Settings) -> None:
         super().__init__(trainer.model, refresh=settings.refresh)
         self._trainer = trainer
         self._evaluate_again = evaluate
-        has_evaluator = getattr(trainer, 'evaluator', None) is not None
-        self.can_validate = trainer.eval_dataset is not None or has_evaluator
-        self.preference = _configured(trainer, settings.metric)
+        self.traits = Traits(
+            name='auto_average',
+            key_remedy=_KEY_REMEDY,
+            preference=_configured(trainer, settings.metric),
+        )
+
+    def can_validate(self) -> bool:
+        """Tell whether the trainer has an evaluation set, or a Sentence Transformers evaluator."""
+        has_evaluator = getattr(self._trainer, 'evaluator', None) is not None
+        return self._trainer.eval_dataset is not None or has_evaluator
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         with failing_together(), internals.without_callbacks(self._trainer):

@@ -26,8 +26,8 @@ from mmavg.integrations.lightning.host import (
     LightningHost,
     is_averaged_key,
 )
-from mmavg.training.averager import Averager
-from mmavg.training.learning_rate import ConstantLR, constant_lr, saved_state
+from mmavg.training.callback_run import CallbackRun
+from mmavg.training.learning_rate import ConstantLR
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, check_bool, check_choice, install_hint
@@ -35,9 +35,9 @@ from mmavg.utils.files import absolute, is_remote
 from mmavg.utils.patching import replaced
 from mmavg.utils.sharding import has_shards, is_a
 from mmavg.workdir.folder import Position
-from mmavg.workdir.metrics import Metrics, scalars
+from mmavg.workdir.metrics import scalars
 from mmavg.workdir.ranking import Best
-from mmavg.workdir.record import read_record
+from mmavg.workdir.reading import read_record
 
 __all__ = ['AutoAverage']
 
@@ -120,19 +120,17 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         )
         if self._is_averaged(self._settings.metric):
             raise InputError(f'monitor={monitor or metric!r} must be given without {prefix}.')
-        self._hold_lr, self._constant = hold_lr, constant_lr(hold_lr)
+        self._training = CallbackRun(self._settings, hold_lr)
         self._work_dir = work_dir if is_remote(work_dir or '') else absolute(work_dir)
         self._loads_best = check_bool('load_best_at_end', load_best_at_end)
         self._callbacks = _checked_callbacks(callbacks)
-        self._averager: Averager | None = None  # Only during `fit`, since callbacks are pickled.
-        self._host: LightningHost | None = None
+        self._host: LightningHost | None = None  # Only during `fit`, since callbacks are pickled.
         self._unsampled: Position | None = None
         self._state: Mapping[str, Any] = {}
         self._module: nn.Module | None = None
-        self._outcome: Outcome | None = None
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
-        # No hook runs in a process that spawns its ranks, so they leave word here of their run.
+        # No hook runs in a process that spawns its ranks, so they leave a note here of their run.
         self._note_for_parent = Path(tempfile.gettempdir(), f'mmavg-{uuid.uuid4().hex}.json')
         weakref.finalize(self, self._note_for_parent.unlink, missing_ok=True)
 
@@ -143,12 +141,11 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         return outcome.best if outcome else None
 
     def _result(self) -> Outcome | None:
-        if self._averager is not None:
-            return self._averager.outcome_so_far()
-        if self._note_for_parent.is_file():
+        """Find the best file, also if the training ran in spawned processes."""
+        if self._training.run is None and self._note_for_parent.is_file():
             folder, run = json.loads(self._note_for_parent.read_bytes())
             return Outcome.on_disk(Path(folder), run)
-        return self._outcome
+        return self._training.outcome()
 
     def load_best(self, module: nn.Module | None = None) -> None:
         """Put that file's weights into the trained module, or into the given one."""
@@ -174,64 +171,60 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
             self._has_own_folder = getattr(trainer.checkpoint_callback, 'dirpath', None) is not None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._module, self._outcome = pl_module, None
+        """Have the coming training run inside `_fitting`."""
+        self._module = pl_module
         internals.around_fitting(trainer, self, lambda: self._fitting(trainer))
 
     @contextmanager
     def _fitting(self, trainer: Any) -> Iterator[None]:
-        if not self._state.get('step') == trainer.global_step > 0:
+        """Surround a training, so that the work dir is released however it ends."""
+        is_resumed = trainer.global_step > 0 and self._state.get('step') == trainer.global_step
+        if not is_resumed:
             self._state = {}
-        self._constant = constant_lr(self._hold_lr, self._state)
+        training = self._training
+        training.prepare(self._state)
         with ExitStack() as stack:
-            stack.callback(self._close)
+            stack.callback(self._stop)
             stack.enter_context(
                 internals.before_each_validation(trainer, lambda: self._score_averages(trainer))
             )
-            if self._constant is not None:
-                stack.enter_context(_stepping_at(self._constant, trainer))
+            if training.constant is not None:
+                stack.enter_context(_stepping_at(training.constant, trainer))
             yield
-            if self._averager is None and self._state:  # A kill may have cut the run's end short.
+            if training.run is None and is_resumed:  # A kill may have cut the run's end short.
                 self.on_train_start(trainer, trainer.lightning_module)
                 self.on_train_end(trainer, trainer.lightning_module)
-            if self._averager is not None:
-                self._averager.check_written()
-                if self._loads_best and self._averager.has_a_result:
+            if training.run is not None:
+                training.run.check_written()
+                if self._loads_best and training.run.has_a_result:
                     self.load_best()
 
-    def _close(self) -> None:
-        if self._averager is not None:
+    def _stop(self) -> None:
+        """Keep the state for a further `fit`, and let go of the trainer."""
+        if (run := self._training.run) is not None:
             # Gathering shards takes every rank, and an exception may have ended only this one.
-            self._state = {} if has_shards(self._averager.host.model) else self.state_dict()
-            self._outcome = self._averager.outcome_so_far()
-            self._averager.close()
-        self._averager = self._host = None
+            self._state = {} if has_shards(run.host.model) else self.state_dict()
+        self._training.stop()
+        self._host = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Open the work dir, and let the trainer's best checkpoints from before compete."""
         if trainer.fast_dev_run:  # It writes no file, and its one step must displace none.
             return
         _check_loaders(trainer)
         host = LightningHost(trainer, self._settings, _listeners(trainer, self._callbacks))
-        averager = Averager(
-            host,
-            work_dir=self._folder(trainer),
-            total_steps=_total_steps(trainer) if self._settings.method else None,
-            **vars(self._settings),
-        )
-        if self._state:
-            averager.load_state_dict(self._state)
-            host.epoch = self._state.get('epoch', host.epoch)
-        averager.open(_position(trainer, trainer.current_epoch))
-        self._averager, self._host, self._state = averager, host, {}
+        host.epoch = self._state.get('epoch', host.epoch)
+        total_steps = _total_steps(trainer) if self._settings.method else None
+        at = _position(trainer, trainer.current_epoch)
+        run = self._training.start(host, self._folder(trainer), at, total_steps, self._state)
+        self._host, self._state = host, {}
         if not is_a(trainer.strategy.launcher, '_MultiProcessingLauncher'):
             self._note_for_parent.unlink(missing_ok=True)
         elif trainer.is_global_zero:
-            self._note_for_parent.write_text(
-                json.dumps([str(averager.work_dir), averager.folder.start.run])
-            )
-        if averager.has_an_unknown_past and trainer.enable_validation:
-            savers = (s for s in trainer.checkpoint_callbacks if getattr(s, 'monitor', None))
-            for path in filter(os.path.isfile, dict.fromkeys(s.best_model_path for s in savers)):
-                averager.add_baseline(path, read_header(Path(path)).iteration or 0)
+            self._note_for_parent.write_text(json.dumps([str(run.work_dir), run.lineage.run]))
+        if run.has_an_unknown_past and trainer.enable_validation:
+            for path in _best_checkpoints(trainer):
+                run.add_baseline(path, read_header(Path(path)).iteration or 0)
 
     def _folder(self, trainer: Any) -> Path:
         folder = self._work_dir or getattr(trainer.checkpoint_callback, 'dirpath', None)
@@ -246,79 +239,94 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         return Path(folder).expanduser()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._constant is not None:  # Already, so that a monitor logs the rate that is used.
-            self._constant.hold(trainer.optimizers)
+        """Hold the learning rate already, so that a monitor logs the one that is used."""
+        if self._training.constant is not None:
+            self._training.constant.hold(trainer.optimizers)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: object) -> None:
+        """Sample the last step's weights, and hold the learning rate."""
         self._sample()
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if self._constant is not None:
-            self._constant.restore()
-        if self._averager is not None and self._host is not None:
-            self._host.epoch = trainer.current_epoch
-            if trainer.global_step > self._averager.at.step:
-                is_last = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
-                self._unsampled = _position(trainer, trainer.current_epoch + is_last)
+        """Note the position, whose weights the next event samples."""
+        if self._training.constant is not None:
+            self._training.constant.restore()
+        if self._host is not None:
+            self._host.epoch = epochs_done = trainer.current_epoch
+            if trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches:
+                epochs_done += 1
+            self._unsampled = _position(trainer, epochs_done)
 
     def _sample(self) -> None:
-        """As late as can be, since other callbacks and the module may still clip the weights."""
+        """Sample the latest step, as late as can be: callbacks may still clip the weights."""
         at, self._unsampled = self._unsampled, None
-        if self._averager is not None and at is not None:
-            self._averager.step(at)
+        if at is not None:
+            self._training.step(at)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """Sample the epoch's last step, and warn if there was none."""
         self._sample()
-        if self._averager is not None and trainer.global_step == 0:
-            self._averager.warn(
+        if self._training.run is not None and trainer.global_step == 0:
+            self._training.run.failures.warn(
                 'AutoAverage has seen no optimizer step, so nothing is averaged. Step the '
                 'optimizers that self.optimizers() returns, without use_pl_optimizer=False.'
             )
 
     def _score_averages(self, trainer: Any) -> None:
         self._sample()
-        if self._averager is not None:
+        if self._training.run is not None:
             _check_loaders(trainer)  # They may have been made only now.
-            self._averager.before_validation()
+            self._training.run.before_validation()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Note the metrics so far, to tell them from those of this validation."""
         self._before_validation = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.sanity_checking or not (self._averager or trainer.fast_dev_run):
+        """Keep the raw weights, and give the average's scores to the callbacks and the loggers."""
+        run, host = self._training.run, self._host
+        if trainer.sanity_checking or (run is None and not trainer.fast_dev_run):
             return
         raw = internals.logged_since(self._before_validation, trainer)
-        metrics = trainer.callback_metrics
-        named: Metrics = {}
-        if (averager := self._averager) is not None:
-            named = scalars({k: v for k, v in averager.validate(raw).items() if k not in raw})
-            for key in raw:
-                metrics.pop(averager.host.averaged_key(key, self._settings.prefix), None)
-        metrics.update({key: torch.tensor(value) for key, value in named.items()})
-        if named and self._host is not None:
-            self._host.log({**named, 'epoch': trainer.current_epoch})
-            return
+        if run is not None and host is not None:
+            averaged = scalars({k: v for k, v in run.validate(raw).items() if k not in raw})
+            metrics = trainer.callback_metrics
+            for key in raw:  # An earlier validation's score must not pass for this one's.
+                metrics.pop(host.averaged_key(key, self._settings.prefix), None)
+            metrics.update({key: torch.tensor(value) for key, value in averaged.items()})
+            if averaged:
+                host.log({**averaged, 'epoch': trainer.current_epoch})
+                return
         for owner in (*trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs):
             if self._is_averaged(owner.monitor):
                 owner.strict = False  # It then sits this validation out.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Name the best file."""
         self._sample()
-        if self._averager is not None:
-            self._averager.conclude()
+        if self._training.run is not None:
+            self._training.run.conclude()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._averager is None or self._host is None or self._host.is_saving:
+        """Return the averages for a checkpoint of the trainer's."""
+        if self._host is None or self._host.is_saving:
             return dict(self._state)
         self._sample()
-        own = {**saved_state(self._constant), 'epoch': self._host.epoch}
-        return {**self._averager.state_dict(), **own}
+        return {**self._training.state_dict(), 'epoch': self._host.epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a checkpoint's averages until the training begins."""
         self._state = state_dict
+
+
+def _best_checkpoints(trainer: Any) -> list[str]:
+    """List the files that the trainer's `ModelCheckpoint`s have as their best."""
+    savers = [each for each in trainer.checkpoint_callbacks if getattr(each, 'monitor', None)]
+    paths = dict.fromkeys(saver.best_model_path for saver in savers)
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _listeners(trainer: Any, given: Sequence[Any]) -> list[Any]:

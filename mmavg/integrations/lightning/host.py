@@ -19,7 +19,7 @@ from mmavg.checkpoint.format import save_torch, weights_file
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.integrations.lightning import internals
 from mmavg.integrations.trackers import add_texts
-from mmavg.training.host import REFRESH_BATCHES, Host, Writer
+from mmavg.training.host import REFRESH_BATCHES, Host, Traits, Writer
 from mmavg.training.settings import Settings
 from mmavg.utils.patching import nothing, replaced
 from mmavg.utils.ranks import failing_together
@@ -61,8 +61,7 @@ class CheckpointWeights:
 class LightningHost(Host):
     """`listeners` are the callbacks that hear of the extra pass."""
 
-    name, option_names, ending = 'AutoAverage', ('monitor', 'mode'), '.ckpt'
-    key_remedy = 'If a callback logs it, give that in AutoAverage(callbacks=[...]).'
+    ending = '.ckpt'
 
     def __init__(self, trainer: Any, settings: Settings, listeners: Sequence[object]) -> None:
         super().__init__(trainer.lightning_module, refresh=settings.refresh)
@@ -70,8 +69,16 @@ class LightningHost(Host):
         self._listeners = listeners
         self.epoch = trainer.current_epoch  # Of the latest step. At its end the trainer is past it.
         self.is_saving = False
-        self.can_validate = trainer.enable_validation
-        self.preference = _configured(trainer, settings)
+        self.traits = Traits(
+            name='AutoAverage',
+            option_names=('monitor', 'mode'),
+            key_remedy='If a callback logs it, give that in AutoAverage(callbacks=[...]).',
+            preference=_configured(trainer, settings),
+        )
+
+    def can_validate(self) -> bool:
+        """Tell whether the trainer has a validation loop."""
+        return self._trainer.enable_validation
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
         with failing_together(), internals.in_epoch(self._trainer, self.epoch):

@@ -13,6 +13,7 @@ from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.config import check_strategy
 from mmavg.integrations.mmengine.phase_lr import all_schedulers
 from mmavg.integrations.mmengine.refresh import check_refreshable
+from mmavg.training import preflight
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
 from mmavg.utils.sharding import first_sharded, has_flat_parameters, is_a
@@ -41,16 +42,16 @@ def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
-                    f'score. Use the raw key: {track.name} writes {prefix}best.pth itself.'
+                    f'score. Use the raw key: {track.config.name} writes {prefix}best.pth itself.'
                 )
-        if track.asked.key != 'auto' and has_prefix(track.asked.key, prefix):
+        if track.config.asked.key != 'auto' and has_prefix(track.config.asked.key, prefix):
             raise InputError(
-                f'save_best={track.asked.key!r} must be given without the prefix {prefix}.'
+                f'save_best={track.config.asked.key!r} must be given without the prefix {prefix}.'
             )
         _check_file_names(runner, prefix)
-        if track.update_bn:
+        if track.config.update_bn:
             check_refreshable(runner)
-        track.check()
+        preflight.check_method(track)
 
 
 def _check_file_names(runner: Runner, prefix: str) -> None:
@@ -85,17 +86,17 @@ def unsaveable_part(runner: Runner) -> str | None:
 
 def check_track(runner: Runner, track: Track) -> None:
     """The run must be long enough for an average, in time for whatever monitors its keys."""
-    cadence = track.cadence
-    steps = list(islice(cadence.steps(), track.min_samples))
+    cadence = track.sampling.cadence
+    steps = list(islice(cadence.steps(), track.config.min_samples))
     if not steps:
         raise InputError(
-            f'With begin={track.begin} and interval={cadence.interval}, the first sample is due at '
-            f'{runner_state.unit_name(track.by_epoch)} {cadence.first}, but the run has '
-            f'{cadence.last}. Lower begin or interval.'
+            f'With begin={track.sampling.begin} and interval={cadence.interval}, the first sample '
+            f'is due at {runner_state.unit_name(track.sampling.by_epoch)} {cadence.first}, but '
+            f'the run has {cadence.last}. Lower begin or interval.'
         )
-    if len(steps) < track.min_samples:
+    if len(steps) < track.config.min_samples:
         raise InputError(
-            f'min_samples={track.min_samples}, but the run takes only {len(steps)} samples. '
+            f'min_samples={track.config.min_samples}, but the run takes only {len(steps)} samples. '
             'Lower min_samples, begin or interval.'
         )
     if runner.val_loop is not None:
@@ -116,9 +117,9 @@ def strict_monitors(runner: Runner) -> Iterator[tuple[Any, str, range]]:
 
 
 def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: range) -> None:
-    if not track.is_scored:
+    if not track.config.is_scored:
         raise InputError(f'{who} needs scores, which eval_hook=None turns off. Remove that.')
-    if track.eval_interval > 1:
+    if track.config.eval_interval > 1:
         raise InputError(
             f"{who} needs a score at each validation. Leave eval_hook's interval at 1."
         )
@@ -129,11 +130,13 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
     if first_look is None:
         return
     in_hook_unit = first_look
-    if in_epochs and not track.by_epoch:
+    if in_epochs and not track.sampling.by_epoch:
         in_hook_unit = runner_state.iteration_at(runner, first_look)
-    coming = track.cadence.steps(after=runner.epoch if track.by_epoch else runner.iter)
-    in_time = sum(step <= in_hook_unit for step in islice(coming, track.min_samples))
-    if track.n_averaged + in_time < track.min_samples:
+    coming = track.sampling.cadence.steps(
+        after=runner.epoch if track.sampling.by_epoch else runner.iter
+    )
+    in_time = sum(step <= in_hook_unit for step in islice(coming, track.config.min_samples))
+    if track.n_averaged + in_time < track.config.min_samples:
         raise InputError(
             f'{who} would fail at {runner_state.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "
@@ -141,14 +144,15 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
         )
 
 
-def announce(runner: Runner, track: Track) -> None:
-    prefix = track.prefix
+def announce(runner: Runner, track: Track, ema_remedy: str) -> None:
+    """Log what a track averages, what that costs and where it goes, and warn of its settings."""
+    prefix, is_scored = track.prefix, track.config.is_scored and runner.val_loop is not None
+    raw = RAW_NAMES[runner_state.raw_tag(runner)]
     runner.logger.info(
         track.about(
-            f'{track.describe(track.is_scored and runner.val_loop is not None)} The usual '
-            f'keys and checkpoints stay the {RAW_NAMES[runner_state.raw_tag(runner)]}; the '
-            f'average goes to {prefix} keys, {prefix}best.pth and {prefix}model_N.pth.'
+            f'{preflight.describe(track, is_scored)} The usual keys and checkpoints stay the '
+            f'{raw}; the average goes to {prefix} keys, {prefix}best.pth and {prefix}model_N.pth.'
         )
     )
-    for warning in track.warnings():
+    for warning in preflight.warnings_of(track, ema_remedy):
         runner.logger.warning(track.about(warning))

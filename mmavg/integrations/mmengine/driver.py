@@ -1,4 +1,4 @@
-"""How a runner's calls reach its one `Averager`, and in which order."""
+"""How a runner's calls reach its one `Run`, and in which order."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import ContextManager, Iterator, Mapping
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, get_priority
 
-from mmavg.averaging.weights import Overlay, Weights
+from mmavg.averaging.weights import LIVE, Overlay, Weights
 from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState, track_states
 from mmavg.checkpoint.headers import Header, read_header
 from mmavg.integrations.mmengine import checks, internals, publishing, resuming, runner_state
 from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
 from mmavg.integrations.mmengine.config import UNSUPPORTED_STRATEGIES
+from mmavg.integrations.mmengine.host import RunnerHost
 from mmavg.integrations.mmengine.loading import let_mmengine_load_its_checkpoints
 from mmavg.integrations.mmengine.schedules.constant_lr import check_resumed_schedule
-from mmavg.integrations.mmengine.training_host import TrainingHost
-from mmavg.training.averager import Averager
-from mmavg.training.passes import LIVE
+from mmavg.training.candidate import Candidate
+from mmavg.training.preflight import POWER_EMA_REMEDY
+from mmavg.training.run import Run
 from mmavg.training.tracks import Track
-from mmavg.utils.ranks import on_rank_zero
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.rows import best_stem, format_rows
@@ -36,7 +36,8 @@ class RecordHook(Hook):
 
     def __init__(self) -> None:
         self.track: Track | None = None
-        self.averager: Averager | None = None
+        self.run: Run | None = None
+        self.ema_remedy = POWER_EMA_REMEDY  # For an EMA that is too fast or too slow.
         self.adoption: resuming.EMAAdoption | None = None
         let_mmengine_load_its_checkpoints()
         internals.around_every_resume(_resuming_safely_with_our_hooks)
@@ -73,7 +74,7 @@ class Driver(Hook):
         self._loaded: resuming.Loaded | None = None
         self._members: list[RecordHook] = []
         self._waiting: list[RecordHook] = []  # Those whose `before_train` is still to come.
-        self._averager: Averager | None = None
+        self._run: Run | None = None
         self._training: ExitStack | None = None
         self._is_over = False
         self._file_being_saved = ''
@@ -111,8 +112,8 @@ class Driver(Hook):
         finally:
             self._training, self._waiting, self._is_over = None, list(self._members), True
         # Only now, so that every other hook has ended its work.
-        if self._averager is not None and self._averager.write_error is not None:
-            raise self._averager.write_error
+        if self._run is not None and self._run.failures.write_error is not None:
+            raise self._run.failures.write_error
 
     def take_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         self._loaded = resuming.inspect_checkpoint(runner, checkpoint)
@@ -136,39 +137,51 @@ class Driver(Hook):
             return
         self._waiting = list(self._members)
         checks.check_priorities(runner, self._members)
+        resumed = self._resumed(runner)
+        earlier_best = resuming.best_checkpoints(runner) if resumed else {}
+        run = self._open(runner, resumed)
+        # MMEngine does not repeat a validation that a kill cut short.
+        if runner_state.validation_is_due(runner):
+            run.catch_up(_usual_weights(runner))
+        if run.tracks and runner.val_loop is not None:
+            _add_baselines(runner, run, earlier_best)
+
+    def _resumed(self, runner: Runner) -> resuming.Loaded | None:
+        """Find what the training goes on from: the loaded checkpoint, or an earlier `train()`."""
         loaded, self._loaded = self._loaded, None
-        if runner.iter == 0 or (loaded is not None and loaded.header.iteration != runner.iter):
-            loaded = None
-        if loaded is None and runner.iter > 0 and self._averager:  # A second `train()`.
-            state = self._averager.state_dict()
-            header = Header(iteration=runner.iter, start=state['start'], run_ids=(state['run'],))
-            loaded = resuming.Loaded(header, track_states(state))
-        earlier_best = resuming.best_checkpoints(runner) if loaded else {}
-        tracks = self._tracks(runner, loaded)
-        host = TrainingHost(runner, tracks, loaded.header if loaded else None)
-        for tag in (host.raw_tag, *(track.prefix for track in tracks)):
-            host.fetch(Path(runner.work_dir, f'{best_stem(tag)}.pth'))
-        self._averager, self._is_over = Averager(host, work_dir=runner.work_dir), False
-        averager, unit = self._averager, runner_state.unit_name(runner_state.counts_epochs(runner))
+        if runner.iter == 0:
+            return None
+        if loaded is not None and loaded.header.iteration == runner.iter:
+            return loaded
+        if self._run is None:
+            return None
+        start, run = self._run.lineage
+        header = Header(iteration=runner.iter, start=start, run_ids=(run,))
+        return resuming.Loaded(header, track_states(self._run.state_dict()))
+
+    def _open(self, runner: Runner, resumed: resuming.Loaded | None) -> Run:
+        """Make the tracks and the run, and have it closed when the training ends."""
+        tracks = self._tracks(runner, resumed)
+        host = RunnerHost(runner, tracks, resumed.header if resumed else None)
+        work_dir = Path(runner.work_dir)
+        for tag in (host.traits.raw_tag, *(track.prefix for track in tracks)):
+            host.fetch(work_dir / f'{best_stem(tag)}.pth')
+        unit = runner_state.unit_name(runner_state.counts_epochs(runner))
         at = Position(runner.iter, runner.epoch, runner_state.last_step(runner), unit, unit)
-        averager.open(at, tracks)
+        self._run = run = Run(host, tracks, work_dir, at)
+        self._is_over = False
         self._training = self._training or ExitStack()
-        self._training.callback(averager.close)
+        self._training.callback(run.close)
         self._training.callback(internals.around_saving(runner, self._saving))
         for member in self._members:
-            member.averager = averager
-        if runner_state.validation_is_due(
-            runner
-        ):  # MMEngine does not repeat one that a kill cut short.
-            averager.catch_up(Overlay(runner_state.mmengine_ema_tensors(runner)))
-        if tracks and runner.val_loop is not None:
-            _add_baselines(runner, averager, earlier_best)
+            member.run = run
+        return run
 
     @contextmanager
     def _saving(self, folder: str, name: str) -> Iterator[None]:
-        assert self._averager is not None
+        assert self._run is not None
         self._file_being_saved = name
-        with self._averager.saving_checkpoint(os.path.join(folder, name)):
+        with self._run.saving_checkpoint(os.path.join(folder, name)):
             yield
 
     def _tracks(self, runner: Runner, loaded: resuming.Loaded | None) -> list[Track]:
@@ -185,7 +198,7 @@ class Driver(Hook):
                 publishing.withdraw(runner, publishing.published_keys(runner, prefix))
         for member in self._members:
             if member.track is not None:
-                checks.announce(runner, member.track)
+                checks.announce(runner, member.track, member.ema_remedy)
                 if loaded is not None:
                     resuming.resume_track(runner, member.track, loaded, member.adoption)
                 checks.check_track(runner, member.track)
@@ -193,46 +206,45 @@ class Driver(Hook):
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Follow an SWA phase that early stopping has brought forward."""
-        averager = self._averager
-        if averager is None:
+        if (run := self._run) is None:
             return
-        old, new = averager.folder.start.phase_begin, runner_state.phase_begin(runner)
+        start = run.keeper.start
+        old, new = start.phase_begin, runner_state.phase_begin(runner)
         if old is None or new is None or old == new:
             return
-        for track in averager.tracks:
-            if track.by_epoch and track.begin == old:
-                first = track.cadence.first + new - old
-                track.begin = new
-                track.cadence = runner_state.cadence(runner, True, first, track.cadence.interval)
-        start = averager.folder.start
-        averager.folder.start = replace(
-            start, phase_begin=new, phase_shift=runner_state.phase_shift(runner)
-        )
-        on_rank_zero(lambda: averager.folder.add(averager.folder.start))
-        averager.advance(averager.at._replace(total=runner.max_epochs))
+        for track in run.tracks:
+            sampling = track.sampling
+            if sampling.by_epoch and sampling.begin == old:
+                first = sampling.cadence.first + new - old
+                cadence = replace(sampling.cadence, first=first, last=runner.max_epochs)
+                moved = replace(sampling, begin=new, cadence=cadence)
+                track.config = replace(track.config, sampling=moved)
+        shift = runner_state.phase_shift(runner)
+        run.keeper.note_start(replace(start, phase_begin=new, phase_shift=shift))
+        run.advance(run.at._replace(total=runner.max_epochs))
 
-    # The runner's own counts lag while its checkpoint is saved, so the averager is told here.
+    # The runner's own counts lag while its checkpoint is saved, so the run is told here.
 
     def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
-        if self._averager is not None:
-            self._averager.advance(self._averager.at._replace(iteration=runner.iter + 1))
+        if self._run is not None:
+            self._run.advance(self._run.at._replace(iteration=runner.iter + 1))
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if self._averager is not None and self._averager.at.unit == 'epoch':
-            self._averager.advance(self._averager.at._replace(epoch=runner.epoch + 1))
+        if self._run is not None and self._run.at.unit == 'epoch':
+            self._run.advance(self._run.at._replace(epoch=runner.epoch + 1))
 
     def before_val(self, runner: Runner) -> None:
-        if self._averager is not None and not self._is_over:
-            self._averager.before_validation()
+        if self._run is not None and not self._is_over:
+            self._run.before_validation()
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, object] | None = None) -> None:
-        if self._averager is None:
+        if self._run is None:
             return
         metrics, found = {} if metrics is None else metrics, {}
         if not self._is_over:
-            found = self._averager.validate(metrics, self._validated_weights(runner))
+            found = self._run.validate(metrics, self._validated_weights(runner))
         averaged = {key: value for key, value in found.items() if key not in metrics}
-        publishing.publish(runner, metrics, averaged, [t.prefix for t in self._averager.tracks])
+        publishing.publish(runner, metrics, averaged, [t.prefix for t in self._run.tracks])
 
     def _validated_weights(self, runner: Runner) -> Weights:
         """MMEngine's EMAHook, if it comes later in the order, still has its average swapped in."""
@@ -240,46 +252,47 @@ class Driver(Hook):
         is_swapped_in = any(
             place(hook) > place(self) for hook in runner_state.mmengine_emas(runner)
         )
-        return LIVE if is_swapped_in else Overlay(runner_state.mmengine_ema_tensors(runner))
+        return LIVE if is_swapped_in else _usual_weights(runner)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
-        if self._averager is None:
+        if self._run is None:
             return
-        start = self._averager.folder.start
+        start = self._run.keeper.start
         checkpoint['meta'].update({START_KEY: start.id, ROWS_KEY: format_rows([start])})
         name = self._file_being_saved
         is_for_resuming = 'optimizer' in checkpoint or runner_state.is_training_checkpoint(
             runner, name
         )
-        if is_for_resuming and (states := self._averager.state_dict()[KEY]):
+        if is_for_resuming and (states := self._run.state_dict()[KEY]):
             checkpoint[KEY] = states
 
     def after_train(self, runner: Runner) -> None:
-        if self._averager is not None:
+        if self._run is not None:
             self._is_over = True
-            self._averager.conclude(Overlay(runner_state.mmengine_ema_tensors(runner)))
+            self._run.conclude(_usual_weights(runner))
 
     def before_test(self, runner: Runner) -> None:
         if self._loaded is not None:
             runner.logger.info(f'Testing {self._loaded.description}.')
 
 
-def _add_baselines(
-    runner: Runner, averager: Averager, earlier_best: Mapping[Path, Metrics]
-) -> None:
-    """What the user has without this run, where its folder's record knows nothing of that."""
-    source, is_new = internals.load_source(runner), averager.folder.start.parent is None
+def _usual_weights(runner: Runner) -> Weights:
+    """Return what the runner's own validation scores: the model, or MMEngine's EMA of it."""
+    return Overlay(runner_state.mmengine_ema_tensors(runner))
+
+
+def _add_baselines(runner: Runner, run: Run, earlier_best: Mapping[Path, Metrics]) -> None:
+    """Let the start of an SWA phase compete, and the best checkpoints of an unknown past."""
+    source, is_new = internals.load_source(runner), run.keeper.start.parent is None
     if source and runner_state.phase_begin(runner) == runner.epoch:
-        is_scored = on_rank_zero(lambda: averager.folder.scores(averager.host.raw_tag)) is not None
+        is_scored = run.keeper.known(Candidate(run.host.traits.raw_tag)) is not None
         if is_new or not is_scored:
-            weights = Overlay(runner_state.mmengine_ema_tensors(runner))
-            averager.add_baseline(os.path.expanduser(source), runner.epoch, weights)
-    if not is_new:
-        return
-    for path, scores in earlier_best.items():
-        header = read_header(path)
-        step = header.epoch if runner_state.counts_epochs(runner) else header.iteration
-        averager.add_baseline(path, step or 0, known=scores)
+            run.add_baseline(os.path.expanduser(source), runner.epoch, _usual_weights(runner))
+    if is_new:
+        for path, scores in earlier_best.items():
+            header = read_header(path)
+            step = header.epoch if runner_state.counts_epochs(runner) else header.iteration
+            run.add_baseline(path, step or 0, known=scores)
 
 
 def _resuming_safely_with_our_hooks(runner: Runner) -> ContextManager[None]:

@@ -42,6 +42,11 @@ def train_loader_setting(runner: Runner) -> object:
     return runner._train_dataloader
 
 
+def built_val_loop(runner: Runner) -> object:
+    """Return the validation loop if it exists already. Asking the runner would build it."""
+    return None if isinstance(runner._val_loop, dict) else runner._val_loop
+
+
 def validation_settings(runner: Runner) -> tuple[object, object]:
     return runner._val_dataloader, runner._val_evaluator
 

@@ -12,6 +12,7 @@ from mmengine.runner import Runner
 from mmavg.integrations.mmengine.registry import PARAM_SCHEDULERS
 from mmavg.training.learning_rate import ConstantLR
 from mmavg.utils.errors import InputError, check_between, check_int
+from mmavg.workdir.earlier_releases import phase_share
 
 _OPEN_END = 10**9
 # Of the optimizer's rate. Higher cycles undo what a decay has gained: see docs/accuracy.md.
@@ -19,10 +20,12 @@ DEFAULT_SHARE = 0.125
 
 
 def all_schedulers(runner: Runner) -> list[Any]:
-    built: Any = runner.param_schedulers or []
-    return (
-        [each for group in built.values() for each in group] if isinstance(built, dict) else built
-    )
+    """List the schedulers of all of a runner's optimizers. It is empty until they are built."""
+    schedulers: Any = runner.param_schedulers or []
+    if not isinstance(schedulers, dict):
+        return schedulers
+    groups = [group for group in schedulers.values() if isinstance(group, list)]
+    return [scheduler for group in groups for scheduler in group]
 
 
 def _cosine(start: float, end: float, progress: float) -> float:
@@ -107,7 +110,7 @@ class PhaseLR(_ParamScheduler):
         # state of another scheduler that once stood at this place in the list.
         if 'begin_epoch' in state_dict:
             self._global_step = state_dict['_global_step']
-            self._share = state_dict.get('_share', 1.0)  # Release 0.1 stored none, and took all.
+            self._share = phase_share(state_dict)
 
 
 @PARAM_SCHEDULERS.register_module()

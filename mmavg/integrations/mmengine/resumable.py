@@ -16,7 +16,7 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.files import is_remote
 from mmavg.workdir import checkpoints
 from mmavg.workdir.importer import of_newest_run
-from mmavg.workdir.record import read_record
+from mmavg.workdir.reading import read_record
 
 NOT_RESUMABLE = (
     'holds averaged weights or raw ones alone, and no training state. Start from it with '

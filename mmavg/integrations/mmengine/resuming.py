@@ -201,7 +201,7 @@ def resume_track(
     runner: Runner, track: Track, loaded: Loaded, adoption: EMAAdoption | None
 ) -> None:
     state = loaded.states.get(track.prefix)
-    position = runner.epoch if track.by_epoch else runner.iter
+    position = runner.epoch if track.sampling.by_epoch else runner.iter
     if state is not None and state.average:
         for warning in track.resume(state, position):
             runner.logger.warning(track.about(warning))
@@ -213,9 +213,11 @@ def resume_track(
         count = math.ceil(loaded.ema.steps / adoption.iterations_per_sample)
         average = {f'module.{name}': value for name, value in loaded.ema.average.items()}
         average['n_averaged'] = torch.tensor(count)
-        sampled = [track.cadence.first, position]
-        state = TrackState({}, track.mode, count, track.by_epoch, sampled, average)
+        sampled = [track.sampling.cadence.first, position]
+        state = TrackState(
+            {}, track.sampling.mode, count, track.sampling.by_epoch, sampled, average
+        )
         track.load(state, sampled, adoption.strict)
         runner.logger.info(track.about(f"took over {count} samples from MMEngine's EMAHook."))
-    elif next(track.cadence.steps(), position + 1) <= position:
+    elif next(track.sampling.cadence.steps(), position + 1) <= position:
         runner.logger.warning(track.about('the checkpoint has no average, so a new one starts.'))

@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from mmavg.averaging.live import LiveTensors
 from mmavg.integrations.mmengine.internals import accumulation_of, validation_settings
 from mmavg.integrations.mmengine.phase_lr import PhaseLR, all_schedulers
-from mmavg.training.cadence import Cadence, steps_left_out
 from mmavg.utils.modules import unwrap, without_wrappers
 from mmavg.utils.sharding import first_sharded
 from mmavg.workdir.importer.logs import shipped_half
@@ -71,17 +70,6 @@ def phase_shift(runner: Runner) -> int:
     return next((phase.shift for phase in phases(runner)), 0)
 
 
-def resolve_begin(runner: Runner, begin: float, by_epoch: bool) -> int:
-    """Turn a hook's `begin` into the epochs or iterations that it leaves out in this run."""
-    shift = phase_shift(runner)
-    if by_epoch and shift and begin + shift == phase_begin(runner):
-        return int(begin + shift)  # It averages the SWA phase, wherever that has moved.
-    steps = steps_left_out(begin, runner.max_epochs if by_epoch else runner.max_iters)
-    # A resume may have changed the length of an epoch.
-    is_shifted = 0 < begin < 1 and not by_epoch and counts_epochs(runner)
-    return steps + iteration_at(runner, 0) if is_shifted else steps
-
-
 def optim_wrappers(runner: Runner) -> list[OptimWrapper]:
     wrapper = runner.optim_wrapper
     return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
@@ -89,12 +77,6 @@ def optim_wrappers(runner: Runner) -> list[OptimWrapper]:
 
 def accumulation(runner: Runner) -> int:
     return max(map(accumulation_of, optim_wrappers(runner)))
-
-
-def cadence(runner: Runner, by_epoch: bool, first: int, interval: int) -> Cadence:
-    if by_epoch:
-        return Cadence(first, interval, runner.max_epochs)
-    return Cadence(first, interval, last_iteration(runner), accumulation(runner))
 
 
 def optimizers(runner: Runner) -> Iterator[Optimizer]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
@@ -11,7 +12,7 @@ from mmengine.config import Config
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmavg.averaging.weights import Weights, swapped_in
+from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.config_text import hook_configs, is_ours
 from mmavg.integrations.mmengine.annotations import Annotations, naming_unreadable_files
 from mmavg.integrations.mmengine.config import as_config, build_runner, join_ranks, without_strategy
@@ -20,14 +21,13 @@ from mmavg.integrations.mmengine.internals import set_epoch, train_loader_settin
 from mmavg.integrations.mmengine.loading import reading_safely
 from mmavg.integrations.mmengine.passes import metrics_of
 from mmavg.integrations.mmengine.refresh import check_refreshable
-from mmavg.training.scoring import ScoringHost
+from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike
-from mmavg.utils.ranks import on_rank_zero
 from mmavg.utils.text import notices
 from mmavg.workdir.importer.logs import preference_of
-from mmavg.workdir.metrics import Metrics, Preference, scalars
-from mmavg.workdir.rows import SEARCH_PREFIX
+from mmavg.workdir.metrics import Metrics, Preference
+from mmavg.workdir.record import RunRecord
 from mmavg.workdir.validation_id import ValidationSetup, digest, setup_of
 
 # They end the strong augmentation late in a run, and the statistics should see the same images.
@@ -54,7 +54,9 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
 
 
 @contextmanager
-def open_host(cfg: Config, trust: bool = False, splits: Sequence[str] = ()) -> Iterator[ConfigHost]:
+def open_scoring(
+    cfg: Config, trust: bool = False, splits: Sequence[str] = ()
+) -> Iterator[ConfigScoring]:
     """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
     preference, cfg = preference_of(cfg), without_strategy(cfg)
     for name in (*_DEFAULT_HOOKS, 'visualization'):
@@ -79,7 +81,7 @@ def open_host(cfg: Config, trust: bool = False, splits: Sequence[str] = ()) -> I
         with _silent():
             for each in annotations:  # This builds their loops, on all ranks together.
                 stack.enter_context(each.checked_against(runner))
-        yield ConfigHost(runner, preference)
+        yield ConfigScoring(runner, preference)
 
 
 def _silent() -> ContextManager[object]:
@@ -91,22 +93,32 @@ def require_split(cfg: Config, split: str) -> None:
         raise InputError(f'The config has no {split}_dataloader. Add one, with {split}_evaluator.')
 
 
-class ConfigHost(RunnerHost, ScoringHost):
-    """It scores saved weights as a training would."""
+class ConfigScoring(Scoring):
+    """Scores saved weights with a config's model and data, as a training would."""
 
     def __init__(self, runner: Runner, preference: Preference) -> None:
-        super().__init__(runner)
+        self.runner = runner
+        self._host = RunnerHost(runner)
+        self._host.logger = notices
+        super().__init__(self._host)
         self.preference = preference
-        self.logger = notices
+
+    def select(self, split: str) -> None:
+        """Have the next passes run the runner's loop for that split."""
+        self._host.split = split
+
+    def read_record(self, work_dir: Path) -> RunRecord:
+        """Read the record as a training in that work dir would."""
+        return self._host.read_record(work_dir)
 
     def _loop(self, split: str) -> Any:
         with _silent():
             return getattr(self.runner, f'{split}_loop')
 
-    @property
-    def refresh_batches(self) -> int:
+    def batches_to_refresh(self) -> int:
+        """Count the batches for a BatchNorm refresh, which builds the training data set."""
         with _silent():
-            return super().refresh_batches if train_loader_setting(self.runner) is not None else 0
+            return super().batches_to_refresh()
 
     def conditions(self, is_refreshed: bool) -> str:
         parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
@@ -114,9 +126,8 @@ class ConfigHost(RunnerHost, ScoringHost):
         return digest(repr([self.runner.cfg.get(part) for part in parts]))
 
     def score(self, weights: Weights, split: str = 'val') -> Metrics:
-        with _silent(), swapped_in(self.runner.model, weights):
-            metrics = self.evaluate(weights, SEARCH_PREFIX, split)
-        return on_rank_zero(lambda: scalars(metrics))
+        with _silent():
+            return super().score(weights, split)
 
     def statistics(
         self, weights: Weights, batches: int, step: int, epoch: int | None

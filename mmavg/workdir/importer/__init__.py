@@ -15,18 +15,19 @@ from mmavg.checkpoint.headers import Header, read_header
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint
 from mmavg.workdir import checkpoints
+from mmavg.workdir.earlier_releases import best_raw_score
 from mmavg.workdir.importer import starts
 from mmavg.workdir.importer.logs import Log, log_folders, logged_setup, read_log
 from mmavg.workdir.importer.other_trainers import complete_from_trainer
 from mmavg.workdir.importer.progress import logged_milestone
-from mmavg.workdir.record import RunRecord, read_record, upgraded
+from mmavg.workdir.reading import read_record
+from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import (
     MMENGINE_EMA,
     RAW,
     RAW_TAGS,
     SEARCH_PREFIX,
     File,
-    Row,
     Start,
     Validation,
     parse_rows,
@@ -39,14 +40,21 @@ def load_record(folder: Path, exists_remotely: Callable[[str], bool] | None = No
     """All that is known of a work dir, with only the files that exist."""
     if not folder.is_dir():
         raise InputError(f'The folder {folder} does not exist. Check the path.')
-    record = read_record(folder)
-    if not complete_from_trainer(record):
-        complete(record)
-    record = replace(upgraded(record), exists_remotely=exists_remotely).on_disk()
+    record = replace(read_whole_record(folder), exists_remotely=exists_remotely).on_disk()
     start = record.latest
     if start and all(row.start != start.id for row in record.milestones):
         record.add(*filter(None, [logged_milestone(record, start)]))
     return record
+
+
+def read_whole_record(folder: Path) -> RunRecord:
+    """Read a work dir's record, and complete it from whatever its trainer wrote."""
+
+    def complete(record: RunRecord) -> None:
+        if not complete_from_trainer(record):
+            complete_from_logs(record)
+
+    return read_record(folder, complete)
 
 
 def with_logged_setups(record: RunRecord) -> RunRecord:
@@ -76,9 +84,13 @@ def of_newest_run(paths: Sequence[Path], folder: Path) -> list[Path]:
     ]
 
 
-def complete(record: RunRecord) -> list[Row]:
-    """Add the rows that the record lacks, and return them."""
-    had = dict(record.starts), len(record.validations), len(record.files)
+def complete_from_logs(record: RunRecord) -> None:
+    """Add the rows that the record lacks, from MMEngine's logs and from the files' meta."""
+    old_starts, old_validations, old_files = (
+        set(record.starts),
+        len(record.validations),
+        len(record.files),
+    )
     folders = log_folders(record.folder)
     recorded = set() if record.is_damaged else {start.log for start in record.starts.values()}
     logs = [read_log(path, stamp) for stamp, path in folders.items() if stamp not in recorded]
@@ -91,8 +103,9 @@ def complete(record: RunRecord) -> list[Row]:
         headers, key=lambda p: (not headers[p].is_result, not files.is_in_series(p))
     ):
         files.add(path, headers[path])
-    new = [start for start in record.starts.values() if start.id not in had[0]]
-    return [*new, *record.validations[had[1] :], *record.files[had[2] :]]
+    record.unwritten += [start for start in record.starts.values() if start.id not in old_starts]
+    record.unwritten += record.validations[old_validations:]
+    record.unwritten += record.files[old_files:]
 
 
 def _unknown_files(record: RunRecord, logs: list[Log]) -> Headers:
@@ -187,14 +200,9 @@ class _Files:
         file = File(start.id, start.run, prefix, info.step, '', '', None, info.label, info.metrics)
         self._add_validation(file)
         if best and all((start.run, t, best['step']) not in self._scored_steps for t in RAW_TAGS):
-            tag, scores = (
-                MMENGINE_EMA if self._has_mmengine_ema else RAW,
-                {best['key']: best['score']},
-            )
-            self._add_validation(
-                File(start.id, start.run, tag, best['step'], '', '', metrics=scores)
-            )
-            self._record.add(replace(start, key=best['key'], rule=best['rule']))
+            raw, ranked_start = best_raw_score(best, start, self._has_mmengine_ema)
+            self._add_validation(raw)
+            self._record.add(ranked_start)
         return file
 
     def _start_of_averaged(self, prefix: str, info: AveragedInfo) -> Start | None:

@@ -10,7 +10,8 @@ from mmavg.checkpoint.reading import read_trained
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import fingerprint
 from mmavg.workdir.checkpoints import trainer_folder
-from mmavg.workdir.record import RunRecord, recover
+from mmavg.workdir.reading import recover_from_files
+from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import MMENGINE_EMA, RAW, File, Milestone, Start, Validation
 from mmavg.workdir.trainers import TrainerRun, trainer_run
 from mmavg.workdir.validation_id import digest
@@ -29,7 +30,7 @@ def complete_from_trainer(record: RunRecord) -> bool:
         return False  # The record tells its own run without them.
     if run is None:
         return False
-    recover(record)
+    recover_from_files(record)
     if not _is_recorded(run, record):
         _add(run, record)
     return True

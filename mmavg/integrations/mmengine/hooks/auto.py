@@ -1,16 +1,18 @@
+"""`AutoAverageHook`: what `--average` adds to a config."""
+
 from __future__ import annotations
 
 from typing import Mapping, Sequence
 
 import torch
-from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Power
-from mmavg.integrations.mmengine import runner_state
-from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
+from mmavg.checkpoint.format import TrackState
+from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.hooks.planning import RunShape
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.training.cadence import ThinningCadence
-from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, WidthsTrack
+from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Sampling, WidthsTrack
 from mmavg.utils.errors import InputError, check_int
 
 
@@ -35,10 +37,10 @@ class AutoAverageHook(AveragingHook):
         copy: Sequence[str] = (),
         **unknown: object,
     ) -> None:
-        for name in unknown:
+        if unknown:
             raise InputError(
-                f'AutoAverageHook has no argument {name!r}. It takes budget, copy, device, '
-                'eval_hook and prefix; to choose the rest by hand, use SWAHook or EMAHook.'
+                f'AutoAverageHook has no argument {next(iter(unknown))!r}. It takes budget, copy, '
+                'device, eval_hook and prefix; to choose the rest by hand, use SWAHook or EMAHook.'
             )
         super().__init__(
             method=Power(DEFAULT_WIDTH),
@@ -51,7 +53,7 @@ class AutoAverageHook(AveragingHook):
         )
         self.budget = check_int('budget', budget, 0)
 
-    def _as_given(self, runner: Runner) -> Sampling:
-        accumulation = runner_state.accumulation(runner)
-        cadence = ThinningCadence(1, 1, runner.max_iters, accumulation, min(OTHER_WIDTHS))
-        return Sampling(self.method, self.mode, False, 0, cadence)
+    def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
+        """Sample by iteration from the start, ever more rarely."""
+        cadence = ThinningCadence(1, 1, run.max_iters, run.accumulation, min(OTHER_WIDTHS))
+        return Sampling(self.method, cadence, self.mode)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Mapping, Sequence
 
 import torch
-from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import Runner
 
 from mmavg.averaging.methods import Method, Uniform
@@ -17,23 +16,12 @@ from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.driver import RecordHook
 from mmavg.integrations.mmengine.hooks import arguments
 from mmavg.integrations.mmengine.hooks.evaluation import build_eval_hook
-from mmavg.integrations.mmengine.phase_lr import all_schedulers
+from mmavg.integrations.mmengine.hooks.planning import RunShape
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.training.cadence import Cadence, check_begin
-from mmavg.training.tracks import Track
+from mmavg.training.cadence import check_begin
+from mmavg.training.tracks import Sampling, Track, TrackConfig
 from mmavg.utils.errors import InputError, check_bool, check_choice, check_int, check_prefix
-from mmavg.workdir.metrics import AUTO, Preference, has_prefix
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How and when a hook averages in one run."""
-
-    method: Method
-    mode: str
-    by_epoch: bool
-    begin: int
-    cadence: Cadence
+from mmavg.workdir.metrics import Preference
 
 
 @HOOKS.register_module()
@@ -69,7 +57,6 @@ class AveragingHook(RecordHook):
     track_type = Track
     min_samples = 1
     budget = 0
-    fits_the_run = False  # Whether the arguments leave the timing or the method to the hook.
 
     def __init__(
         self,
@@ -118,38 +105,49 @@ class AveragingHook(RecordHook):
     def n_averaged(self) -> int:
         return self.track.n_averaged if self.track else 0
 
+    def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
+        """Plan how and when to sample in a run. It depends on nothing but the hook's arguments.
+
+        `fixed` is a resumed average that began with fixed settings. A hook that would fit itself
+        to the run keeps those instead.
+        """
+        begin = run.left_out(self.begin, self.by_epoch)
+        cadence = run.cadence(self.by_epoch, begin + self.interval, self.interval)
+        return Sampling(self.method, cadence, self.mode, self.by_epoch, begin)
+
     def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track:
-        # An average that began with fixed settings keeps them, whichever release began it.
+        """Make the hook's track for this run. `resumed` has the checkpoint's states by prefix."""
         saved = resumed.get(self.prefix)
-        fixed = saved if saved and saved.sampled and not saved.is_fitted else None
-        if not self.fits_the_run:
-            sampling = self._as_given(runner)
-        else:
-            sampling = self._as_saved(runner, fixed) if fixed else self._fitted(runner)
+        has_fixed_settings = saved is not None and saved.sampled and not saved.is_fitted
+        sampling = self.plan(RunShape.of(runner), saved if has_fixed_settings else None)
         if sampling.by_epoch and not runner_state.counts_epochs(runner):
             raise InputError(
                 f'{type(self).__name__} has by_epoch=True, but the training loop counts '
                 'iterations. Set by_epoch=False, and give begin and interval in iterations.'
             )
-        scoring = self.eval_hook
-        asked = Preference(scoring.save_best or 'auto', scoring.rule) if scoring else AUTO
-        return self.track_type(
-            runner.model,
-            **vars(sampling),
+        config = TrackConfig(
+            sampling,
+            name=type(self).__name__,
+            prefix=self.prefix,
             device=resolve_device(self.device),
             copy=self.copy,
             min_samples=self.min_samples,
             update_bn=self.update_bn,
             budget=self.budget,
-            is_fitted=self.fits_the_run and not fixed,
-            name=type(self).__name__,
-            prefix=self.prefix,
-            asked=runner_state.with_direction(runner, asked),
-            is_scored=scoring is not None,
-            eval_interval=scoring.interval if scoring else 1,
-            keeps_best=scoring is not None and scoring.save_best is not None,
+            is_scored=False,
+            keeps_best=False,
             max_keep=self._files_to_keep(runner, saved),
         )
+        if (scoring := self.eval_hook) is not None:
+            asked = Preference(scoring.save_best or 'auto', scoring.rule)
+            config = replace(
+                config,
+                asked=runner_state.with_direction(runner, asked),
+                is_scored=True,
+                eval_interval=scoring.interval,
+                keeps_best=scoring.save_best is not None,
+            )
+        return self.track_type(runner.model, config)
 
     def _files_to_keep(self, runner: Runner, saved: TrackState | None) -> int:
         """Count the numbered averages to keep; -1 stands for all."""
@@ -159,58 +157,26 @@ class AveragingHook(RecordHook):
             return -1  # A default must not delete what the resumed run has kept.
         return max(1, runner_state.checkpoints_kept(runner))
 
-    def _as_given(self, runner: Runner) -> Sampling:
-        begin = self._resolve_begin(runner)
-        cadence = runner_state.cadence(runner, self.by_epoch, self._first_due(begin), self.interval)
-        method = self._make_method(runner, cadence)
-        return Sampling(method, self.mode, self.by_epoch, begin, cadence)
-
-    def _fitted(self, runner: Runner) -> Sampling:
-        """The hook's own choice for this run."""
-        return self._as_given(runner)
-
-    def _is_followed(self, runner: Runner) -> bool:
-        """Whether a scheduler or early stopping needs its scores, from the first validation on."""
-        stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
-        keys = (getattr(each, 'monitor', '') for each in (*all_schedulers(runner), *stoppers))
-        return any(has_prefix(key, self.prefix) for key in keys)
-
-    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
-        first, latest = saved.sampled
-        interval = max(1, (latest - first) // max(1, saved.n_averaged - 1))
-        cadence = runner_state.cadence(runner, saved.by_epoch, first, interval)
-        return Sampling(self.method, self.mode, saved.by_epoch, first - 1, cadence)
-
-    def _spread(self, runner: Runner, begin: int, samples: int) -> Sampling:
-        """About so many samples, from the iteration `begin` to the end of the run."""
-        last = runner_state.last_iteration(runner)
-        interval = max(1, round((last - begin) / samples))
-        cadence = Cadence.ending_at(last, begin, interval, runner_state.accumulation(runner))
-        return Sampling(self.method, self.mode, False, begin, cadence)
-
-    def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
-        return self.method
-
-    def _resolve_begin(self, runner: Runner) -> int:
-        return runner_state.resolve_begin(runner, self.begin, self.by_epoch)
-
-    def _first_due(self, begin: int) -> int:
-        return begin + self.interval
-
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: object = None
     ) -> None:
-        if self.track and not self.track.by_epoch:
-            self._sample(runner, runner.iter + 1)
+        """Sample, if the hook counts iterations and a sample is due."""
+        if self.run is None or self.track is None or self.track.sampling.by_epoch:
+            return
+        if self.run.sample(self.track, runner.iter + 1):
+            self._write_back(runner, self.track)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if self.track and self.track.by_epoch:
-            self._sample(runner, runner.epoch + 1)
-
-    def _sample(self, runner: Runner, step: int) -> None:
-        if not (self.track and self.averager and self.averager.sample(self.track, step)):
+        """Sample, if the hook counts epochs and a sample is due."""
+        if self.run is None or self.track is None or not self.track.sampling.by_epoch:
             return
-        if self.write_back and self.track.is_ready:
-            self.track.averages[0].copy_to(runner.model)
-            for optimizer in runner_state.optimizers(runner) if self.reset_optimizer else ():
+        if self.run.sample_epoch(self.track, runner.epoch + 1):
+            self._write_back(runner, self.track)
+
+    def _write_back(self, runner: Runner, track: Track) -> None:
+        if not (self.write_back and track.is_ready):
+            return
+        track.averages[0].copy_to(runner.model)
+        if self.reset_optimizer:
+            for optimizer in runner_state.optimizers(runner):
                 optimizer.state.clear()

@@ -1,6 +1,7 @@
+"""`EMAHook`: an exponential moving average."""
+
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Mapping
 
 from mmengine.runner import Runner
@@ -14,13 +15,13 @@ from mmavg.averaging.methods import (
     Uniform,
 )
 from mmavg.checkpoint.format import TrackState
-from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.arguments import refuse_method, refuse_together
-from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
+from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.hooks.planning import RunShape
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.integrations.mmengine.resuming import EMAAdoption
 from mmavg.training.cadence import Cadence
-from mmavg.training.tracks import DEFAULT_WIDTH, Track
+from mmavg.training.tracks import DEFAULT_WIDTH, Sampling, Track
 from mmavg.utils.errors import InputError, check_between, check_bool, check_choice, check_int
 
 _PLAIN, _UNIFORM = 'ExponentialMovingAverage', 'StochasticWeightAverage'
@@ -79,11 +80,10 @@ class EMAHook(AveragingHook):
         refuse_together(given, 'momentum', 'half_life', 'sigma_rel')
         refuse_together(given, 'begin', 'begin_iter', 'begin_epoch')
         refuse_together(given, 'mode', 'update_buffers')
-        averages_buffers = update_buffers is not None and check_bool(
-            'update_buffers', update_buffers
-        )
         self._has_mode = 'mode' in given or 'update_buffers' in given
-        shared.setdefault('mode', 'state_dict' if averages_buffers else 'parameters')
+        if update_buffers is not None and check_bool('update_buffers', update_buffers):
+            shared['mode'] = 'state_dict'
+        shared.setdefault('mode', 'parameters')
         shared.setdefault('by_epoch', False)
         if begin_iter:
             if shared['by_epoch']:
@@ -98,37 +98,38 @@ class EMAHook(AveragingHook):
         self.gamma = None if gamma is None else check_between('gamma', gamma, 0)
         self.strict_load = check_bool('strict_load', strict_load)
         self.begin_epoch = begin_epoch
-        self.fits_the_run = set(given).isdisjoint(_METHOD_ARGUMENTS) and not self.write_back
+        self._fits_the_run = set(given).isdisjoint(_METHOD_ARGUMENTS) and not self.write_back
 
-    def _fitted(self, runner: Runner) -> Sampling:
-        return self._with(runner, Power(DEFAULT_WIDTH), 'state_dict')
-
-    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
-        if 'sigma_rel' in saved.method:
-            return self._with(runner, Power(saved.method['sigma_rel']), saved.mode)
-        momentum = saved.method.get('momentum', self.momentum)
-        return self._with(runner, Exponential(momentum), saved.mode)
-
-    def _with(self, runner: Runner, method: Method, mode: str) -> Sampling:
-        given = self._as_given(runner)
-        return replace(given, method=method, mode=given.mode if self._has_mode else mode)
-
-    def _resolve_begin(self, runner: Runner) -> int:
+    def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
+        """Sample from `begin` on, by the method that the arguments give or else by a power EMA."""
         if not self.begin_epoch:
-            return super()._resolve_begin(runner)
-        if self.begin_epoch > runner.max_epochs:
+            begin = run.left_out(self.begin, self.by_epoch)
+        elif self.begin_epoch > run.max_epochs:
             raise InputError(
-                f'begin_epoch={self.begin_epoch}, but the run has {runner.max_epochs} epoch(s). '
+                f'begin_epoch={self.begin_epoch}, but the run has {run.max_epochs} epoch(s). '
                 'Lower it, or give begin_iter in an iteration-based loop.'
             )
-        if self.by_epoch or not runner_state.counts_epochs(runner):
-            return self.begin_epoch - 1
-        return runner_state.iteration_at(runner, self.begin_epoch - 1)
+        elif self.by_epoch or not run.counts_epochs:
+            begin = self.begin_epoch - 1
+        else:
+            begin = run.iteration_at(self.begin_epoch - 1)
+        cadence = run.cadence(self.by_epoch, begin + 1, self.interval)
 
-    def _first_due(self, begin: int) -> int:
-        return begin + 1
+        if not self._fits_the_run:
+            method, mode = self._given_method(cadence, run), self.mode
+        elif fixed is None:
+            method, mode = Power(DEFAULT_WIDTH), 'state_dict'
+        elif 'sigma_rel' in fixed.method:
+            method, mode = Power(fixed.method['sigma_rel']), fixed.mode
+        else:
+            method, mode = Exponential(fixed.method.get('momentum', self.momentum)), fixed.mode
+        if self._has_mode:
+            mode = self.mode
+        is_fitted = self._fits_the_run and fixed is None
+        return Sampling(method, cadence, mode, self.by_epoch, begin, is_fitted)
 
-    def _make_method(self, runner: Runner, cadence: Cadence) -> Method:
+    def _given_method(self, cadence: Cadence, run: RunShape) -> Method:
+        """Build the method that the arguments name."""
         if self.ema_type == _UNIFORM:
             return Uniform()
         if self.sigma_rel is not None:
@@ -138,19 +139,20 @@ class EMAHook(AveragingHook):
             method_class, default_gamma = _WARM_UPS[self.ema_type]
             method = method_class(self.momentum, self.gamma or default_gamma, cadence.spacing)
         if self.half_life is not None:
-            method.set_half_life(self.half_life, self._spacing(runner, cadence))
+            method.set_half_life(self.half_life, self._iterations_between_samples(cadence, run))
         return method
 
-    def _spacing(self, runner: Runner, cadence: Cadence) -> int:
-        """Iterations between samples."""
-        return cadence.spacing * (len(runner.train_dataloader) if self.by_epoch else 1)
+    def _iterations_between_samples(self, cadence: Cadence, run: RunShape) -> int:
+        return cadence.spacing * max(1, run.epoch_length) if self.by_epoch else cadence.spacing
 
     def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track:
+        """Make the track, and prepare to take over the average of MMEngine's own hook."""
         track = super().make_track(runner, resumed)
-        spacing = self._spacing(runner, track.cadence)
-        track.momentum_remedy = (
+        cadence = track.sampling.cadence
+        spacing = self._iterations_between_samples(cadence, RunShape.of(runner))
+        self.ema_remedy = (
             'Leave out the arguments about the method, so that it fits the run, or set '
-            f'half_life={max(1, track.cadence.count * spacing // 20)}.'
+            f'half_life={max(1, cadence.count * spacing // 20)}.'
         )
         self.adoption = EMAAdoption(spacing, self.strict_load)
         return track

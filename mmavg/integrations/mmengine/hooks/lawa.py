@@ -1,19 +1,21 @@
+"""`LAWAHook`: the equal mean of the latest samples."""
+
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from mmengine.runner import Runner
-
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import TrackState
-from mmavg.integrations.mmengine import runner_state
 from mmavg.integrations.mmengine.hooks.arguments import leaves_timing_open, refuse_method
-from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
+from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.hooks.planning import RunShape, continued
 from mmavg.integrations.mmengine.registry import HOOKS
+from mmavg.training.tracks import Sampling
 from mmavg.utils.errors import check_int
 
-_K, _WINDOWS_IN_A_RUN = 10, 10
+_K = 10
+_WINDOWS_IN_A_RUN = 10
 
 
 @HOOKS.register_module()
@@ -34,13 +36,15 @@ class LAWAHook(AveragingHook):
         self.k = _K if k is None else check_int('k', k, 1)
         super().__init__(method=Window(self.k), **refuse_method(shared))
         self.min_samples = 1 if min_samples is None else check_int('min_samples', min_samples, 1)
-        self.fits_the_run = k is None and min_samples is None and leaves_timing_open(shared)
+        self._fits_the_run = k is None and min_samples is None and leaves_timing_open(shared)
 
-    def _fitted(self, runner: Runner) -> Sampling:
-        if self._is_followed(runner) and runner_state.counts_epochs(runner):
-            return self._as_given(runner)
-        return self._spread(runner, 0, self.k * _WINDOWS_IN_A_RUN)
-
-    def _as_saved(self, runner: Runner, saved: TrackState) -> Sampling:
-        window = Window(saved.method.get('k', self.k))
-        return replace(super()._as_saved(runner, saved), method=window)
+    def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
+        """Sample as the arguments say, or else so that the window spans a tenth of the run."""
+        if not self._fits_the_run:
+            return super().plan(run, fixed)
+        if fixed is not None:
+            return continued(fixed, run, Window(fixed.method.get('k', self.k)), self.mode)
+        if run.needs_each_epoch_scored(self.prefix):
+            return replace(super().plan(run, fixed), is_fitted=True)
+        cadence = run.spread(begin=0, samples=self.k * _WINDOWS_IN_A_RUN)
+        return Sampling(self.method, cadence, self.mode, is_fitted=True)

@@ -1,25 +1,28 @@
+"""`SWAHook`: the equal mean of a span of the run."""
+
 from __future__ import annotations
 
 from typing import Any
 
-from mmengine.runner import Runner
-
 from mmavg.averaging.methods import Uniform
-from mmavg.integrations.mmengine import runner_state
+from mmavg.checkpoint.format import TrackState
 from mmavg.integrations.mmengine.hooks.arguments import (
     leaves_timing_open,
     refuse_method,
     refuse_together,
 )
-from mmavg.integrations.mmengine.hooks.base import AveragingHook, Sampling
-from mmavg.integrations.mmengine.phase_lr import all_schedulers
+from mmavg.integrations.mmengine.hooks.base import AveragingHook
+from mmavg.integrations.mmengine.hooks.planning import RunShape, continued
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.integrations.mmengine.schedules.constant_lr import ConstantLRHook
+from mmavg.training.tracks import Sampling
 from mmavg.utils.errors import check_bool
 
-# Under a decay the model still improves, and the last quarter's mean trails it.
-_QUARTER, _EIGHTH = 0.75, 0.875
-_FEWEST_EPOCHS, _SAMPLES_BY_ITERATION = 3, 25
+# The shares of the run that are left out. Under a decay the model still improves, and the last
+# quarter's mean trails it.
+_BEFORE_THE_LAST_QUARTER = 0.75
+_BEFORE_THE_LAST_EIGHTH = 0.875
+_FEWEST_EPOCHS = 3
+_SAMPLES_BY_ITERATION = 25
 
 
 @HOOKS.register_module()
@@ -46,28 +49,25 @@ class SWAHook(AveragingHook):
             refuse_together([*shared, 'swa_eval'], 'eval_hook', 'swa_eval')
             shared['eval_hook'] = {} if check_bool('swa_eval', swa_eval) else None
         super().__init__(method=Uniform(), **refuse_method(shared))
-        self.fits_the_run = leaves_timing_open(shared)
+        self._fits_the_run = leaves_timing_open(shared)
 
-    def _fitted(self, runner: Runner) -> Sampling:
-        begin = runner_state.phase_begin(runner)
-        if begin is None and self._is_followed(runner) and runner_state.counts_epochs(runner):
+    def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
+        """Sample as the arguments say, or else in the SWA phase or in the last part of the run."""
+        if not self._fits_the_run:
+            return super().plan(run, fixed)
+        if fixed is not None:
+            return continued(fixed, run, self.method, self.mode)
+        if run.phase_begin is not None:
+            begin = run.phase_begin
+        elif run.needs_each_epoch_scored(self.prefix):
             begin = 0
-        elif begin is None:
-            share = _EIGHTH if _is_scheduled_after(runner, _QUARTER) else _QUARTER
-            begin = runner_state.resolve_begin(runner, share, by_epoch=True)
-            if not runner_state.counts_epochs(runner) or runner.max_epochs - begin < _FEWEST_EPOCHS:
-                begin = runner_state.resolve_begin(runner, share, by_epoch=False)
-                return self._spread(runner, begin, _SAMPLES_BY_ITERATION)
-        cadence = runner_state.cadence(runner, True, begin + 1, 1)
-        return Sampling(self.method, self.mode, True, begin, cadence)
-
-
-def _is_scheduled_after(runner: Runner, share: float) -> bool:
-    """Whether a scheduler still sets the learning rate once that share of the run is over."""
-    if any(isinstance(hook, ConstantLRHook) for hook in runner.hooks):
-        return False
-    return any(
-        each.end > share * (runner.max_epochs if each.by_epoch else runner.max_iters)
-        for each in all_schedulers(runner)
-        if getattr(each, 'param_name', None) == 'lr'
-    )
+        else:
+            decays = run.scheduled_share > _BEFORE_THE_LAST_QUARTER
+            share = _BEFORE_THE_LAST_EIGHTH if decays else _BEFORE_THE_LAST_QUARTER
+            begin = run.left_out(share, by_epoch=True)
+            if not run.counts_epochs or run.max_epochs - begin < _FEWEST_EPOCHS:
+                begin = run.left_out(share, by_epoch=False)
+                cadence = run.spread(begin, _SAMPLES_BY_ITERATION)
+                return Sampling(self.method, cadence, self.mode, begin=begin, is_fitted=True)
+        cadence = run.cadence(by_epoch=True, first=begin + 1, interval=1)
+        return Sampling(self.method, cadence, self.mode, by_epoch=True, begin=begin, is_fitted=True)

@@ -17,12 +17,11 @@ from mmavg.integrations.mmengine.config import add_auto_average
 from mmavg.integrations.mmengine.internals import will_resume
 from mmavg.integrations.mmengine.phase_lr import PhaseLR
 from mmavg.integrations.mmengine.registry import HOOKS
-from mmavg.training.learning_rate import constant_lr, saved_state
+from mmavg.training.learning_rate import constant_lr, constant_lr_state_of
 from mmavg.utils.errors import check_fraction
+from mmavg.workdir.earlier_releases import constant_lr_state, fraction_held_by_config
 
 _STATE_KEY = 'mmavg_constant_lr'  # In a checkpoint's meta.
-# In a config that release 0.1 dumped: its schedule is constant already, at this fraction.
-_MARK = 'lr_is_held'
 _FLAG = '--hold-fraction {}'
 
 
@@ -42,8 +41,8 @@ def hold_lr(cfg: Config | ConfigValues, fraction: float | None = None) -> Config
     cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
     add_auto_average(cfg)
     share = True if fraction is None else check_fraction('The fraction to hold', fraction)
-    if cfg.get(_MARK):
-        constant_lr(share, {'held': float(cfg[_MARK])}, _FLAG)
+    if held := fraction_held_by_config(cfg):
+        constant_lr(share, {'held': held}, _FLAG)
     elif fraction is not None or 'constant_lr' not in cfg.default_hooks:
         cfg.default_hooks.constant_lr = dict(type='mmavg.ConstantLRHook', hold_lr=share)
     return cfg
@@ -63,7 +62,7 @@ class ConstantLRHook(Hook):
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
         self._loaded = _state_in(checkpoint)
-        is_scaled = self._loaded and self._loaded['held'] and self._loaded.get('factor', 1) == 1
+        is_scaled = self._loaded and self._loaded['held'] and self._loaded['factor'] == 1
         if is_scaled and will_resume(runner) and runner.param_schedulers:
             _keep_those_saved(runner.param_schedulers, checkpoint.get('param_schedulers'))
 
@@ -94,7 +93,7 @@ class ConstantLRHook(Hook):
             self._constant.release()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
-        checkpoint['meta'][_STATE_KEY] = saved_state(self._constant)
+        checkpoint['meta'][_STATE_KEY] = constant_lr_state_of(self._constant)
 
     def after_train(self, runner: Runner) -> None:
         self._step_hooks.close()
@@ -103,16 +102,16 @@ class ConstantLRHook(Hook):
 def check_resumed_schedule(runner: Runner, checkpoint: Checkpoint) -> None:
     """Stop a resume that adds, changes or drops the constant rate."""
     hook = next((each for each in runner.hooks if isinstance(each, ConstantLRHook)), None)
-    wanted = hook.hold_lr if hook else float(runner.cfg.get(_MARK) or 0) or False
+    wanted = hook.hold_lr if hook else fraction_held_by_config(runner.cfg) or False
     constant_lr(wanted, _state_in(checkpoint), _FLAG)
 
 
 def _state_in(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
     """None if the checkpoint does not tell how it was trained."""
     if state := (checkpoint.get('meta') or {}).get(_STATE_KEY):
-        return state
+        return constant_lr_state(state)
     settings = saved_settings(checkpoint)
-    return {'held': float(settings.get(_MARK) or 0) or None} if settings else None
+    return constant_lr_state({'held': fraction_held_by_config(settings)}) if settings else None
 
 
 def _keep_those_saved(schedulers: Any, states: Any) -> None:

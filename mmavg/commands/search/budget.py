@@ -1,10 +1,10 @@
-"""Which candidates to score within a budget, for a run's end, a search and a soup alike."""
+"""Which candidates to score within a budget, for a search and a soup alike."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Callable, Generic, Hashable, NamedTuple, Sequence, TypeVar
+from typing import Callable, Generic, Hashable, Sequence, TypeVar
 
 from mmavg.workdir.metrics import Criterion, Metrics
 
@@ -13,11 +13,6 @@ T = TypeVar('T', bound=Hashable)
 _NARROWEST, _WIDEST = 0.5, 1.28
 _STEP_NARROWER = 1.6
 _FINEST_RATIO = 1.15  # Widths closer than this differ by less than a validation set can show.
-
-
-class Width(NamedTuple):
-    sigma_rel: float | None  # None for an average that has no width to choose.
-    refreshed: bool = False
 
 
 @dataclass
@@ -46,7 +41,8 @@ class BudgetedSearch(Generic[T]):
 
     def insist_on(self, candidate: T) -> float:
         """Score it even if the budget is spent."""
-        self.budget += self.left <= 0 and candidate not in self.scores
+        if self.left <= 0 and candidate not in self.scores:
+            self.budget += 1
         return self(candidate)
 
     def ranking(self) -> list[T]:

@@ -11,15 +11,17 @@ from mmavg.averaging.methods import Power, Uniform
 from mmavg.checkpoint.format import REFRESHED
 from mmavg.commands.combining import OF_MMENGINE, Average, average_files, average_from_state
 from mmavg.commands.rebuilding import Stored, rebuild
+from mmavg.commands.search.budget import BudgetedSearch, greedy_soup, try_widths
 from mmavg.commands.selection import known_step_of
 from mmavg.commands.sources import Reader
-from mmavg.training.budget import BudgetedSearch, greedy_soup, try_widths
 
 _WIDTHS_OF_CHECKPOINTS = (0.1, 0.05, 0.2)
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Recipe:
+    """How to make one of a search's candidates from saved checkpoints."""
+
     kind: str  # 'single', 'last', 'power', 'rebuilt', 'soup', 'stock' or 'runs'
     paths: tuple[Path, ...]
     sigma_rel: float | None = None
@@ -65,12 +67,12 @@ class Candidate:
         return average_files(self.paths, method, read)
 
 
-def _means(paths: tuple[Path, ...]) -> list[Candidate]:
+def _means(paths: tuple[Path, ...]) -> list[Recipe]:
     """Of the last k checkpoints, the most promising first."""
     sizes = {factor << shift for factor in (2, 3) for shift in range(len(paths).bit_length())}
     sizes = {k for k in (*sizes, len(paths)) if 2 <= k <= len(paths)}
     by_promise = sorted(sizes, key=lambda k: (abs(math.log(k / 6)), k))
-    return [Candidate('last', paths[-k:]) for k in by_promise]
+    return [Recipe('last', paths[-k:]) for k in by_promise]
 
 
 def explore(
@@ -78,28 +80,28 @@ def explore(
     by_logged_score: Sequence[Path],
     stored_widths: Sequence[float],
     has_own_ema: bool,
-    search: BudgetedSearch[Candidate],
+    search: BudgetedSearch[Recipe],
 ) -> None:
     """Try candidates until the budget of `search` is spent."""
     means = _means(paths)
 
     def mean_of(chosen: tuple[Path, ...]) -> float:
         chosen = tuple(sorted(chosen, key=known_step_of))
-        fresh = Candidate('soup' if len(chosen) > 1 else 'single', chosen)
+        fresh = Recipe('soup' if len(chosen) > 1 else 'single', chosen)
         return search(next((each for each in means if each.paths == chosen), fresh))
 
     # The baseline comes first: the last checkpoint, and the one with the best logged score.
     baseline = (paths[-1], *by_logged_score[:1])
-    singles = {path: search.insist_on(Candidate('single', (path,))) for path in baseline}
+    singles = {path: search.insist_on(Recipe('single', (path,))) for path in baseline}
     for path in baseline if has_own_ema else ():
-        search.insist_on(Candidate('stock', (path,)))
+        search.insist_on(Recipe('stock', (path,)))
     third = math.ceil(search.left / 3)
     if stored_widths or len(paths) > 2:
         kind = 'rebuilt' if stored_widths else 'power'
         anchors = stored_widths or _WIDTHS_OF_CHECKPOINTS
-        try_widths(lambda width: search(Candidate(kind, paths, width)), anchors, third)
-    for candidate in means[:third]:
-        search(candidate)
+        try_widths(lambda width: search(Recipe(kind, paths, width)), anchors, third)
+    for recipe in means[:third]:
+        search(recipe)
 
     # Half of the rest ranks single checkpoints, and half tries them in the soup.
     others = [path for path in dict.fromkeys((*by_logged_score, *paths[::-1])) if path != paths[-1]]
@@ -110,8 +112,8 @@ def explore(
         mean_of(chosen)
 
 
-def explore_runs(paths: Sequence[Path], search: BudgetedSearch[Candidate]) -> None:
+def explore_runs(paths: Sequence[Path], search: BudgetedSearch[Recipe]) -> None:
     def mean_of(chosen: tuple[Path, ...]) -> float:
-        return search(Candidate('runs', chosen))
+        return search(Recipe('runs', chosen))
 
     greedy_soup(sorted(paths, key=lambda path: mean_of((path,)), reverse=True), mean_of)

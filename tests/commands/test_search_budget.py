@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mmavg.training.budget import BudgetedSearch, greedy_soup, try_widths
+from mmavg.commands.search.budget import BudgetedSearch, greedy_soup, try_widths
 from mmavg.workdir.metrics import Criterion
 
 ANCHORS = (0.05, 0.02, 0.125)
