@@ -20,6 +20,7 @@ class WriteError(OSError):
 
 
 def install_hint(module: str, purpose: str, extra: str = 'det') -> str:
+    """Say which extra of mmavg's installs the `module` that `purpose` needs."""
     hint = (
         f'{purpose} needs {module}, which is not installed. Install mmavg with its {extra} extra: '
         f'pip install ".[{extra}]" in a clone, or pip install "mmavg[{extra}] @ URL" for a wheel '
@@ -31,31 +32,33 @@ def install_hint(module: str, purpose: str, extra: str = 'det') -> str:
 
 
 def require(module: str, purpose: str) -> None:
+    """Raise an `InputError` with that hint unless the module is installed."""
     if find_spec(module) is None:
         raise InputError(install_hint(module, purpose))
 
 
 def describe_mismatch(error: RuntimeError) -> str:
-    """What a failed `load_state_dict` found, on one line."""
+    """Put what a failed `load_state_dict` found on one line."""
     return ' '.join(str(error).split('\n')[1:]).strip()[:300]
 
 
 def one_line(error: BaseException) -> str:
+    """Shorten an error to one line, with its type unless it is one of mmavg's own."""
     message = str(error).partition('\n')[0][:300]
-    return (
-        message
-        if isinstance(error, (InputError, WriteError))
-        else f'{type(error).__name__}: {message}'
-    )
+    if isinstance(error, (InputError, WriteError)):
+        return message
+    return f'{type(error).__name__}: {message}'
 
 
 def check_int(name: str, value: object, minimum: int) -> int:
+    """Return the argument `name` as an int, and refuse anything but one of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f'{name} must be an integer of at least {minimum}, not {value!r}.')
     return int(value)
 
 
 def check_between(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """Return the argument `name` as a float, and refuse any not between the two bounds."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
         below = '' if high == math.inf else f' and below {high:g}'
         raise InputError(f'{name} must be a number above {low:g}{below}, not {value!r}.')
@@ -63,24 +66,28 @@ def check_between(name: str, value: object, low: float, high: float = math.inf) 
 
 
 def check_fraction(name: str, value: object) -> float:
+    """Return the argument `name` as a float, and refuse any not above 0 and up to 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
         raise InputError(f'{name} must be a number above 0 and up to 1, not {value!r}.')
     return float(value)
 
 
 def check_bool(name: str, value: object) -> bool:
+    """Return the argument `name`, and refuse anything but True or False."""
     if not isinstance(value, bool):
         raise InputError(f'{name} must be True or False, not {value!r}.')
     return value
 
 
 def check_choice(name: str, value: T, choices: Sequence[object]) -> T:
+    """Return the argument `name`, and refuse it unless it is one of `choices`."""
     if value not in tuple(choices):
         raise InputError(f'{name} must be {" or ".join(map(repr, choices))}, not {value!r}.')
     return value
 
 
 def check_prefix(prefix: object) -> str:
+    """Return a prefix, and refuse one that cannot start a file's name."""
     if not isinstance(prefix, str) or not re.fullmatch(r'\w[\w.+-]*', prefix):
         raise InputError(
             'prefix starts file names and metric keys, so it takes letters, digits and _ . + - '

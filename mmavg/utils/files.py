@@ -28,7 +28,7 @@ _TELLING = ('*.safetensors', '*model*.bin', 'mmavg.json')
 
 
 def fingerprint(path: PathLike) -> str | None:
-    """Tells one file's or model folder's content from another's. None if it is missing.
+    """Hash enough of a file or a model's folder to tell it from others. None if it is missing.
 
     The end is enough: a checkpoint is a zip file, which closes with its entries' checksums.
     """
@@ -48,15 +48,17 @@ def fingerprint(path: PathLike) -> str | None:
 
 
 def is_remote(path: PathLike) -> bool:
+    """Tell whether a path is a URL."""
     return '://' in str(path)
 
 
 def absolute(path: PathLike | None) -> Path | None:
-    """Where a path leads now, since a program may change its directory later."""
+    """Fix where a path leads now, since a program may change its directory later."""
     return None if path is None else Path(path).expanduser().absolute()
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder."""
     if path.is_dir() and not path.is_symlink():
         # Renamed first, so that a kill leaves no half of a folder under its name.
         shutil.rmtree(path.rename(_partial_name(path)))
@@ -72,6 +74,7 @@ def remove_partial_files(folder: Path, pattern: str) -> None:
 
 
 def check_writable(folder: Path) -> None:
+    """Make the folder, and refuse it unless files can be written there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -88,7 +91,7 @@ def _partial_name(path: Path) -> Path:
 
 @contextmanager
 def staged(path: PathLike) -> Iterator[Path]:
-    """A hidden name to write a file or a folder to. It is flushed and renamed when all went well.
+    """Yield a hidden name to write a file or a folder to, and rename that when all went well.
 
     A reader, or a run that is killed, so sees the old content or the new.
     """
@@ -116,6 +119,7 @@ def staged(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a file for writing that gets its name only when it is complete."""
     with staged(path) as partial, open(partial, 'wb') as stream:
         yield stream
 
@@ -145,7 +149,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a training is writing in the folder, as far as its file system can tell."""
+    """Tell whether a training is writing in the folder, as far as its file system can tell."""
     if (os.getpid(), folder.resolve()) in _LOCKED:
         return True
     lock = InterProcessLock(folder / _LOCK_NAME)

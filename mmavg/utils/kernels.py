@@ -10,7 +10,7 @@ from torch._utils import _flatten_dense_tensors
 
 
 def lerp_all(averages: list[Tensor], sources: list[Tensor], weight: float) -> None:
-    """For tensors of one device and dtype."""
+    """Move each average towards its source. All must have one device and dtype."""
     if averages[0].is_cpu:  # There, the kernel for a tensor of weights is the faster one by 6%.
         torch._foreach_lerp_(averages, sources, [averages[0].new_full((), weight)] * len(averages))
     else:
@@ -18,9 +18,10 @@ def lerp_all(averages: list[Tensor], sources: list[Tensor], weight: float) -> No
 
 
 def subtract_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    """Subtract each of `others` from its target, in place."""
     torch._foreach_sub_(list(targets), list(others))
 
 
 def flatten_all(tensors: list[Tensor]) -> Tensor:
-    """The elements of all tensors in one vector, which for a single tensor may be a view."""
+    """Join the elements of all tensors in one vector, which for a single one may be a view."""
     return _flatten_dense_tensors(tensors)

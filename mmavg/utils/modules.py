@@ -17,7 +17,7 @@ INTERNAL_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Parts(NamedTuple):
-    """The module's own dicts, not copies."""
+    """The dicts in which a module keeps its parts. They are its own, not copies."""
 
     children: dict[str, nn.Module | None]
     parameters: Mapping[str, Tensor | None]
@@ -26,13 +26,14 @@ class Parts(NamedTuple):
 
 
 def parts_of(module: nn.Module) -> Parts:
+    """Return the dicts with a module's children, parameters and buffers."""
     return Parts(
         module._modules, module._parameters, module._buffers, module._non_persistent_buffers_set
     )
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers."""
+    """Return the module inside any wrappers."""
     is_an_engine = type(module).__name__ == 'DeepSpeedEngine'
     if is_an_engine or isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrap(module.module)  # type: ignore[arg-type]
@@ -41,7 +42,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def walk(module: nn.Module, prefix: str = '') -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, as (key prefix, module), with wrappers left out."""
+    """Yield every module under each of its names, as (key prefix, module), without wrappers."""
     module = unwrap(module)
     yield prefix, module
     for name, child in module._modules.items():
@@ -50,7 +51,7 @@ def walk(module: nn.Module, prefix: str = '') -> Iterator[tuple[str, nn.Module]]
 
 
 def without_wrappers(key: str) -> str:
-    """A state dict's key as the uncompiled model has it."""
+    """Return a state dict's key as the uncompiled model has it."""
     return '.'.join(part for part in key.split('.') if part not in _WRAPPED)
 
 
@@ -61,7 +62,7 @@ def uncompiled() -> ContextManager[object]:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """By `torch.compile(module)`, by `module.compile()`, or by Lightning."""
+    """Tell whether `torch.compile`, `module.compile()` or Lightning has compiled any part."""
     marks = ('_orig_mod', '_compiled_call_impl', '_compiler_ctx')
     return any(
         vars(module).get(mark) or mark in module._modules
@@ -71,26 +72,29 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    """Whether it is of a lazy layer that has not run yet."""
+    """Tell whether it is of a lazy layer that has not run yet."""
     return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 
 def is_instance_norm(module: nn.Module) -> bool:
+    """Tell whether a module is one of torch's InstanceNorm layers."""
     return isinstance(module, nn.modules.instancenorm._InstanceNorm)
 
 
 def versions_of(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """The layers' versions, by which they upgrade old weights on loading."""
+    """Return the layers' versions, by which they upgrade old weights on loading."""
     return getattr(state_dict, '_metadata', {})
 
 
 def with_versions(weights: Mapping[str, Any], versions: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a state dict, and attach the layers' versions to it."""
     state_dict: Any = OrderedDict(weights)
     state_dict._metadata = OrderedDict(versions)
     return state_dict
 
 
 def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """Copy a state dict and its layers' versions under new keys."""
     tensors, versions = (
         {rename(str(key)): value for key, value in each.items()}
         for each in (state_dict, versions_of(state_dict))

@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 
 
 def nothing(*arguments: object, **keywords: object) -> None:
-    """In place of a function that must not act."""
+    """Do nothing, in place of a function that must not act."""
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value within the block."""
     own = vars(owner).get(name)
     was_own = name in vars(owner)
     setattr(owner, name, value)
@@ -28,7 +29,10 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def with_own_workers(loader: Any) -> Any:
-    """Persistent workers keep their random streams, which an extra pass would advance."""
+    """Copy a data loader, so that iterating the copy starts workers of its own.
+
+    Persistent workers keep their random streams, which an extra pass would advance.
+    """
     if not isinstance(loader, DataLoader):
         return loader
     clone = copy.copy(loader)

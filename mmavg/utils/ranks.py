@@ -24,7 +24,10 @@ def collective(function: Function) -> Function:
 
 
 def talk_through(tensor: torch.Tensor | None) -> None:
-    """NCCL sends objects from the current GPU, which is the first unless a program has set it."""
+    """Send objects to other ranks through this tensor's GPU, if it is on one.
+
+    NCCL sends objects from the current GPU, which is the first unless a program has set it.
+    """
     _gpus[:] = [tensor.device] if tensor is not None and tensor.is_cuda else []
 
 
@@ -33,14 +36,17 @@ def _on_own_gpu() -> ContextManager[object]:
 
 
 def world_size() -> int:
+    """Count the processes of the run."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """Return this process's number in the run."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def is_rank_zero() -> bool:
+    """Tell whether this is the process that writes."""
     return rank() == 0
 
 
@@ -80,6 +86,7 @@ def on_rank_zero(action: Callable[[], T]) -> T:
 
 
 def from_all_ranks(value: T) -> list[T]:
+    """Give every rank the list of all ranks' values."""
     values = [value] * world_size()
     if len(values) > 1:
         with _on_own_gpu():
@@ -88,6 +95,7 @@ def from_all_ranks(value: T) -> list[T]:
 
 
 def first_of_any_rank(finding: str | None) -> str | None:
+    """Give every rank the first finding that any rank has, if one has."""
     return next(filter(None, from_all_ranks(finding)), None)
 
 
@@ -96,7 +104,7 @@ class OtherRankError(RuntimeError):
 
 
 def stop_if_another_rank_failed() -> None:
-    """The point at which the healthy ranks of a `failing_together` block hear of a failure."""
+    """Raise on the healthy ranks of a `failing_together` block if another has failed."""
     if failure := first_of_any_rank(None):
         raise OtherRankError(failure)
 

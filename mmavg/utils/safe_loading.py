@@ -44,15 +44,18 @@ _HOMES = {
 
 
 class ForbiddenObjectsError(pickle.UnpicklingError):
+    """A file holds objects that are not on the allow-list. The message names them."""
+
     def __init__(self, names: list[str]) -> None:
         super().__init__(', '.join(sorted(names)))
 
 
 class TorchScriptError(pickle.UnpicklingError):
-    """`torch.load` would hand the file to `torch.jit.load`, past any unpickler."""
+    """A file is TorchScript, which `torch.load` would load past any unpickler."""
 
 
 def _refuse_torchscript(source: Any) -> None:
+    """Raise a `TorchScriptError` if the file or stream is a TorchScript program."""
     with serialization._open_file_like(source, 'rb') as stream:
         position = stream.tell()
         if serialization._is_zipfile(stream):
@@ -70,12 +73,13 @@ def _stored_function(owner: object, name: str) -> object:
 
 
 def _class_or_stand_in(module: str, name: str) -> type:
-    """Without MMEngine loaded, a bare class takes the stored attributes, which readers use."""
+    """Return one of MMEngine's classes, or a bare stand-in if MMEngine is not loaded."""
     functions = dict.fromkeys(_STORED_FUNCTIONS[name])
     return getattr(sys.modules.get(module), name, None) or type(name, (), functions)
 
 
 def _mmengine_globals() -> dict[str, Callable[..., object]]:
+    """Map the names that MMEngine's checkpoints refer to, to what they may load as."""
     numpy_1 = np.__version__.startswith('1.')
     multiarray = import_module('numpy.core.multiarray' if numpy_1 else 'numpy._core.multiarray')
     dtypes = [type(np.dtype(code)) for code in '?bhilqBHILQefdSU']
@@ -118,7 +122,7 @@ def allow_mmengine_objects() -> None:
 
 @contextmanager
 def mmengine_objects_allowed() -> Iterator[None]:
-    """`allow_mmengine_objects` for a while."""
+    """Allow MMEngine's objects in `torch.load(weights_only=True)` within the block."""
     if not _HAS_NAMED_SAFE_GLOBALS:
         yield
         return
@@ -131,7 +135,7 @@ def mmengine_objects_allowed() -> Iterator[None]:
 
 
 def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
-    """A pickle module that runs only the allow-list, also where torch takes no more names."""
+    """Make a pickle module that runs only the allow-list, on any release of torch."""
     allowed = {
         **_get_allowed_globals(),
         **_mmengine_globals(),
@@ -155,10 +159,12 @@ def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
 
 
 def load_unrestricted(source: Any, **kwargs: Any) -> Any:
+    """Load any objects, which runs any code that the file holds."""
     return torch_load(source, weights_only=False, **kwargs)
 
 
 def load_restricted(source: Any, **kwargs: Any) -> Any:
+    """Load a file, and refuse it if it holds objects that are not on the allow-list."""
     _refuse_torchscript(source)
     if _HAS_NAMED_SAFE_GLOBALS:
         with mmengine_objects_allowed():
@@ -177,18 +183,19 @@ def load_restricted(source: Any, **kwargs: Any) -> Any:
 
 
 def load_without_objects(source: Any, **kwargs: Any) -> Any:
-    """As `load_restricted`, with a stand-in in the place of each object that it would refuse."""
+    """Load a file, with a stand-in for each object that is not on the allow-list."""
     _refuse_torchscript(source)
     return torch_load(source, pickle_module=_allow_list_pickle([]), weights_only=False, **kwargs)
 
 
 def unpickle_without_objects(path: pathlib.Path) -> Any:
-    """As `load_without_objects`, for a plain pickle."""
+    """Load a plain pickle as `load_without_objects` does."""
     with open(path, 'rb') as stream:
         return _allow_list_pickle([]).load(stream)
 
 
 def _load_weights_only(source: Any, **kwargs: Any) -> Any:
+    """Load with torch's own restriction, and name the objects that it refuses."""
     try:
         return torch_load(source, weights_only=True, **kwargs)
     except pickle.UnpicklingError as error:
@@ -205,5 +212,5 @@ def _load_weights_only(source: Any, **kwargs: Any) -> Any:
 
 
 def history_of(buffer: object) -> Any:
-    """The values in a loaded HistoryBuffer, or in its stand-in."""
+    """Return the values in a loaded HistoryBuffer, or in its stand-in."""
     return getattr(buffer, '_log_history', ())

@@ -23,11 +23,12 @@ _SHARDED = (FSDP, 'FSDPModule', 'FlatParameter', 'DTensor', 'ShardedTensor', 'Co
 
 
 def is_a(value: object, *names: str) -> bool:
+    """Tell whether a value's class, or one of its bases, has one of these names."""
     return any(base.__name__ in names for base in type(value).__mro__)
 
 
 def first_sharded(model: nn.Module) -> str | None:
-    """In words, a part of the model that one rank has only a share of."""
+    """Name a part of the model that one rank has only a share of, if there is one."""
     for name, part in (*model.named_modules(), *model.named_parameters()):
         if is_a(part, *_SHARDED, 'DeepSpeedEngine') or zero.is_partitioned(part):
             kind = 'DeepSpeed ZeRO' if zero.is_partitioned(part) else type(part).__name__
@@ -48,33 +49,35 @@ def check_reachable(model: nn.Module) -> None:
 
 
 def is_a_shard(tensor: object) -> bool:
-    """Whether it is a DTensor or a parameter of ZeRO 3."""
+    """Tell whether it is a DTensor or a parameter of ZeRO 3."""
     return hasattr(tensor, '_local_tensor') or zero.is_partitioned(tensor)
 
 
 def has_shards(model: nn.Module) -> bool:
-    """Under FSDP2 also while a forward pass has left all its parameters gathered."""
+    """Tell whether the model is sharded, also while FSDP2 has its parameters gathered."""
     is_wrapped = any(is_a(module, 'FSDPModule') for module in model.modules())
     return is_wrapped or any(map(is_a_shard, model.parameters()))
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's share, in the model's own memory."""
+    """Return this rank's share of a tensor, in the model's own memory."""
     if zero.is_partitioned(tensor):
         return zero.local(tensor)
     return getattr(tensor, '_local_tensor', tensor)
 
 
 def address(shard: Any) -> int:
+    """Return where this rank's share of a sharded tensor lies in memory."""
     return zero.address(shard) if zero.is_partitioned(shard) else shard._local_tensor.data_ptr()
 
 
 def whole_shape(tensor: Tensor) -> torch.Size:
+    """Return the shape that a tensor has when all its shares are gathered."""
     return zero.whole_shape(tensor) if zero.is_partitioned(tensor) else tensor.shape
 
 
 def distributed_like(share: Tensor, model_tensor: Any) -> Tensor:
-    """`share` as a DTensor, if the model's tensor is one."""
+    """Wrap `share` as a DTensor, if the model's tensor is one."""
     if not hasattr(model_tensor, '_local_tensor'):
         return share
     # torch.save fails on a DTensor that begins in the middle of its storage.
@@ -86,7 +89,10 @@ def distributed_like(share: Tensor, model_tensor: Any) -> Tensor:
 
 
 def share_of(whole: Tensor, model_tensor: Any) -> Tensor:
-    """The part that this rank holds of a tensor like that sharded one. It takes no other rank."""
+    """Return the part that this rank holds of a tensor like that sharded one.
+
+    It takes no other rank.
+    """
     if zero.is_partitioned(model_tensor):
         return zero.share_of(whole, model_tensor)
     from torch.distributed.tensor import distribute_tensor
@@ -96,7 +102,7 @@ def share_of(whole: Tensor, model_tensor: Any) -> Tensor:
 
 
 def gathered(shares: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
-    """On rank 0's CPU, the whole of each share of the tensor that `like` has under its key.
+    """Gather on rank 0's CPU the whole of each share, as `like` has it sharded under its key.
 
     Every rank must call this. The others hold one whole tensor at a time, and get nothing.
     """
@@ -104,10 +110,11 @@ def gathered(shares: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, An
     for key, share in shares.items():
         if id(share) not in whole:  # A tied one is gathered once.
             value = _whole(share, like[key]) if is_a_shard(like.get(key)) else share
-            is_kept = is_rank_zero() and isinstance(value, Tensor)
-            whole[id(share)] = (
-                value.detach().to('cpu', copy=True) if is_kept else is_rank_zero() and value
-            )
+            if not is_rank_zero():
+                value = None
+            elif isinstance(value, Tensor):
+                value = value.detach().to('cpu', copy=True)
+            whole[id(share)] = value
     return {key: whole[id(share)] for key, share in shares.items() if is_rank_zero()}
 
 
@@ -135,11 +142,13 @@ def reshard(model: nn.Module) -> None:
 
 
 def has_flat_parameters(model: nn.Module) -> bool:
+    """Tell whether FSDP has joined the model's parameters, so that they have no names."""
     return is_a(model, FSDP) and not model._use_orig_params
 
 
 @contextmanager
 def _whole_state_dicts(model: Any, rank0_only: bool) -> Iterator[None]:
+    """Have an FSDP model save and load whole tensors within the block."""
     from torch.distributed.fsdp import FullStateDictConfig, StateDictType
 
     config = FullStateDictConfig(offload_to_cpu=True, rank0_only=rank0_only)
@@ -148,7 +157,10 @@ def _whole_state_dicts(model: Any, rank0_only: bool) -> Iterator[None]:
 
 
 def whole_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Of a sharded model every rank must call this, and only rank 0 gets the weights."""
+    """Return the model's state dict with whole tensors.
+
+    Of a sharded model every rank must call this, and only rank 0 gets the weights.
+    """
     if has_shards(model) and not is_a(model, FSDP):
         reshard(model)
         own = unwrap(model).state_dict(keep_vars=True)
@@ -162,10 +174,11 @@ def whole_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_whole_state_dict(model: nn.Module, state_dict: dict[str, Any]) -> None:
+    """Load whole tensors into an FSDP model."""
     with _whole_state_dicts(model, rank0_only=False):
         model.load_state_dict(state_dict, strict=False)
 
 
 def saves_whole_weights(model: Any) -> bool:
-    """Whether this is an FSDP model whose checkpoints hold the gathered weights."""
+    """Tell whether this is an FSDP model whose checkpoints hold the gathered weights."""
     return is_a(model, FSDP) and model._state_dict_type.name == 'FULL_STATE_DICT'

@@ -16,7 +16,10 @@ _HELD = [each for each in signal.Signals if each.name in _NAMES]
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Their handlers run on exit. Ctrl-C acts at once, since its exception restores the model."""
+    """Delay the handlers of signals to the end of the block.
+
+    Ctrl-C acts at once, since its exception restores the model.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {
         int(number): handler

@@ -30,7 +30,7 @@ def printing(use_stdout: bool = True) -> Iterator[None]:
 
 
 def training_logger() -> logging.Logger:
-    """For a trainer that has no log of its own: `mmavg.training`, or one that prints instead."""
+    """Return `mmavg.training` if it has handlers, and else a logger that prints."""
     named = logging.getLogger('mmavg.training')
     if named.handlers:
         return named
@@ -40,7 +40,7 @@ def training_logger() -> logging.Logger:
 
 
 def _console(stream: TextIO) -> list[logging.Handler]:
-    """They print on rank 0, and warnings go to standard error."""
+    """Make handlers that print on rank 0, with warnings on standard error."""
     lines, warnings = logging.StreamHandler(stream), logging.StreamHandler(sys.stderr)
     lines.addFilter(lambda record: is_rank_zero() and record.levelno < logging.WARNING)
     warnings.addFilter(lambda record: is_rank_zero() and record.levelno >= logging.WARNING)
@@ -49,15 +49,16 @@ def _console(stream: TextIO) -> list[logging.Handler]:
 
 
 def progress_bar() -> tqdm:
-    """Of bytes. It shows on a terminal, while a command's notices do."""
+    """Make a bar for bytes, which shows on a terminal while a command's notices do."""
     is_wanted = notices.isEnabledFor(logging.INFO) and is_rank_zero()
     return tqdm(unit='B', unit_scale=True, leave=False, disable=None if is_wanted else True)
 
 
 def format_size(size: float) -> str:
+    """Write a number of bytes, such as 2.23MB."""
     return tqdm.format_sizeof(size, 'B')
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns that are also a Markdown table."""
+    """Align columns so that they are also a Markdown table."""
     return tabulate(rows, header, 'github', missingval='-', disable_numparse=True)

@@ -37,9 +37,11 @@ class Unbuilt(dict):
         self.state = state
 
     def extend(self, elements: Iterable[object]) -> None:
+        """Take the items that pickle gives to a list."""
         self.elements += tuple(elements)
 
     def append(self, element: object) -> None:
+        """Take one item that pickle gives to a list."""
         self.extend([element])
 
     def __reduce_ex__(self, protocol: object) -> Any:
@@ -51,22 +53,25 @@ class Unbuilt(dict):
 
 @lru_cache(maxsize=1024)
 def stand_in(module: str, name: str) -> type[Unbuilt]:
+    """Make the class that stands for one that a file names."""
     return type('Unbuilt', (Unbuilt,), {'module': module, 'name': name})
 
 
 def unbuilt_names(value: object) -> set[str]:
-    """Of all stand-ins in a value."""
+    """Collect the names of the classes that have stand-ins anywhere in a value."""
     kinds = (each if isinstance(each, type) else type(each) for each in _parts(value, set()))
     return {f'{kind.module}.{kind.name}' for kind in kinds if issubclass(kind, Unbuilt)}
 
 
 def is_a_setting(name: str) -> bool:
+    """Tell whether a class is known to hold nothing but settings."""
     name = name.replace('__builtin__', 'builtins')
     is_plain = name in _THEIR_PARTS or name in (f'builtins.{each}' for each in _SCALARS)
     return is_plain or name.startswith(_SETTINGS) or name.endswith('.AttributeDict')
 
 
 def _parts(value: object, seen: set[int]) -> Iterator[object]:
+    """Yield a value and all that it holds, each once."""
     if id(value) in seen:
         return
     seen.add(id(value))
@@ -81,7 +86,10 @@ def _parts(value: object, seen: set[int]) -> Iterator[object]:
 
 
 class _Pickler(pickle._Pickler):
+    """Writes each stand-in under the name of the class that it stands for."""
+
     def save_global(self, value: Any, name: str | None = None) -> None:
+        """Write a reference to a class."""
         if isinstance(value, type) and issubclass(value, Unbuilt):
             self.write(pickle.GLOBAL + f'{value.module}\n{value.name}\n'.encode())  # type: ignore[attr-defined]
         else:

@@ -9,6 +9,7 @@ FORMAT = 1
 
 
 def check_format(found: object, name: str) -> None:
+    """Refuse data that a newer release of mmavg stored."""
     if not isinstance(found, int) or found > FORMAT:
         raise InputError(
             f'{name} has mmavg format {found}, and mmavg {__version__} reads formats up to '

@@ -18,10 +18,12 @@ _NEEDED = ('ds_tensor', 'ds_numel', 'ds_shape', 'ds_status', 'ds_process_group',
 
 
 def is_partitioned(parameter: object) -> bool:
+    """Tell whether ZeRO 3 has partitioned a parameter."""
     return hasattr(parameter, 'ds_id')
 
 
 def check(parameter: Any) -> None:
+    """Refuse a partitioned parameter whose part mmavg cannot swap."""
     if missing := [name for name in _NEEDED if not hasattr(parameter, name)]:
         raise InputError(
             f'This DeepSpeed lacks a part that mmavg needs ({missing[0]}). Install 0.20, or use '
@@ -37,30 +39,35 @@ def check(parameter: Any) -> None:
 
 
 def _span(parameter: Any) -> tuple[int, int]:
-    """The first element of this rank's part, and its length without the padding."""
+    """Return the first element of this rank's part, and its length without the padding."""
     size = parameter.ds_tensor.numel()
     first = min(size * dist.get_rank(parameter.ds_process_group), parameter.ds_numel)
     return first, min(size, parameter.ds_numel - first)
 
 
 def address(parameter: Any) -> int:
+    """Return where this rank's part lies in memory."""
     return parameter.ds_tensor.data_ptr()
 
 
 def whole_shape(parameter: Any) -> torch.Size:
+    """Return the shape of the gathered parameter."""
     return torch.Size(parameter.ds_shape)
 
 
 def local(parameter: Any) -> Tensor:
+    """Return this rank's part, without its padding."""
     check(parameter)
     return parameter.ds_tensor.detach()[: _span(parameter)[1]]
 
 
 def share_of(whole: Tensor, parameter: Any) -> Tensor:
+    """Cut this rank's part out of a whole tensor."""
     return whole.reshape(-1).narrow(0, *_span(parameter))
 
 
 def gathered(share: Tensor, parameter: Any) -> Tensor:
+    """Gather a whole tensor from all ranks' parts."""
     group = parameter.ds_process_group
     padded = share.new_zeros(parameter.ds_tensor.numel(), device=parameter.device)
     padded[: len(share)] = share
