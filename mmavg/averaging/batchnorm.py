@@ -17,7 +17,7 @@ Batch = TypeVar('Batch')
 
 
 def training_batchnorms(model: nn.Module) -> list[Any]:
-    """The layers whose statistics move in the model's present mode."""
+    """Return the layers whose statistics move in the model's present mode."""
     # By their attributes, since mmcv's SyncBatchNorm does not derive from torch's base class.
     return [
         module
@@ -51,7 +51,7 @@ def refresh_batchnorm(
 def _summed_statistics(
     model: nn.Module, batches: Iterable[Batch], forward: Callable[[Batch], object]
 ) -> tuple[list[Any], list[Tensor]]:
-    """For each layer: its number of calls, and the sums of their means and variances."""
+    """Run the batches, and sum for each layer its calls, their means and their variances."""
     with preserved(model), uncompiled(), ExitStack() as hooks:
         model.train()
         layers = training_batchnorms(model)
@@ -63,8 +63,9 @@ def _summed_statistics(
             layer.running_mean.zero_()
             layer.running_var.fill_(1)
             hooks.callback(layer.register_forward_hook(partial(_add_statistics, total)).remove)
-        for batch in batches if layers else ():
-            forward(batch)
+        if layers:
+            for batch in batches:
+                forward(batch)
     return layers, [total.cpu() for total in sums]
 
 

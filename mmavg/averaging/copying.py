@@ -46,7 +46,10 @@ def copy_around(
 
 @contextmanager
 def in_training_mode(clone: nn.Module) -> Iterator[None]:
-    """For a change of the weights, so that what `eval()` derives from them is derived anew."""
+    """Hold a model in training mode while its weights change.
+
+    What `eval()` derives from them, such as a merged adapter, is then derived anew.
+    """
     modes = {module: module.training for module in clone.modules()}
     if not all(modes.values()):
         clone.train()

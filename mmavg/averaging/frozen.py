@@ -27,13 +27,15 @@ class Frozen:
 
     @property
     def names(self) -> set[str]:
+        """The names of the parameters that are still taken as frozen."""
         return set(self._parameters)
 
     def unfrozen(self) -> set[str]:
+        """Name those of them that require a gradient now."""
         return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
 
     def changed(self) -> set[str]:
-        """A write through `.data`, as to a mean teacher, shows in nothing but the values.
+        """Name those of them whose values have changed, as those of a mean teacher do.
 
         This reads them all, and waits for the device.
         """
@@ -43,12 +45,13 @@ class Frozen:
         return {name for name in self._parameters if now.get(name) != self._checksums[name]}
 
     def release(self, names: Iterable[str]) -> None:
+        """Stop taking these parameters as frozen."""
         for name in names:
             del self._parameters[name]
 
 
 def _merged_into(model: nn.Module) -> set[int]:
-    """The ids of the parameters that an adapter beside them may add itself to in `eval()`."""
+    """Return the ids of the parameters that an adapter beside them may add itself to in `eval()`."""
     found: set[int] = set()
     for _, module in walk(model):
         if (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval):
@@ -63,6 +66,7 @@ def _checksums(live: LiveTensors, names: Iterable[str]) -> dict[str, int]:
 
 
 def _checksum(tensor: Tensor) -> int:
+    """Sum a tensor's bytes, which tells a change of its values at little cost."""
     if tensor.numel() == 0 or tensor.is_meta:
         return 0
     octets = tensor.data.reshape(-1).view(torch.uint8)

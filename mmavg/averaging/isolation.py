@@ -31,7 +31,7 @@ _LONGEST = 1000  # A longer container holds data, whose items a pass only reads.
 
 @contextmanager
 def preserved(*owners: object) -> Iterator[None]:
-    """Restore their own attributes, and of a model each module's, with its mode and buffers.
+    """Restore the attributes of objects on exit, and of a model each module's mode and buffers.
 
     Lists, dicts, tensors and arrays get their content back. No other object is looked into, since
     a module may refer to anything: to its trainer, to a file, or to a corpus on disk.
@@ -43,7 +43,8 @@ def preserved(*owners: object) -> Iterator[None]:
     undo += map(undo_sending, modules)
     # A wrapper's other state tracks communication, which cannot be undone.
     inner = [module for module in modules if unwrap(module) is module]
-    for buffers in (parts_of(module).buffers for module in inner):
+    for module in inner:
+        buffers = parts_of(module).buffers
         undo.append(partial(_refill, buffers, dict(buffers)))
         undo += [_undo_writes(b) for b in buffers.values() if b is not None and not is_lazy(b)]
     for attributes in map(vars, (*inner, *others)):
@@ -59,7 +60,10 @@ def preserved(*owners: object) -> Iterator[None]:
 
 
 def undo_sending(module: nn.Module) -> Undo:
-    """DDP sends the buffers with the first forward after a step, which must be the trainer's."""
+    """Return what puts back DDP's flag for sending its buffers.
+
+    DDP sends the buffers with the first forward after a step, which must be the trainer's.
+    """
     if _WILL_SEND not in vars(module):
         return nothing
     return partial(setattr, module, _WILL_SEND, getattr(module, _WILL_SEND))
@@ -93,6 +97,7 @@ def optimizers_held_still(optimizers: Sequence[Any]) -> Iterator[None]:
 
 
 def _undo_changes(value: Any, depth: int) -> Iterator[Undo]:
+    """Yield the steps that give a value, and what it holds, its present content back."""
     children: Any = ()
     if isinstance(value, Tensor):
         if _is_plain(value):
@@ -110,12 +115,13 @@ def _undo_changes(value: Any, depth: int) -> Iterator[Undo]:
         children = value
     elif isinstance(value, tuple):
         children = value
-    for child in children if depth > 1 and len(children) <= _LONGEST else ():
-        yield from _undo_changes(child, depth - 1)
+    if depth > 1 and len(children) <= _LONGEST:
+        for child in children:
+            yield from _undo_changes(child, depth - 1)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """A tensor that cannot be resized lies in memory of another's, such as a mapped file."""
+    """Tell whether a tensor is a dense one that owns its memory, and so no mapped file."""
     is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
     if not (is_dense and tensor.is_leaf):
         return False
@@ -123,6 +129,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _undo_writes(tensor: Tensor) -> Undo:
+    """Return what gives a tensor its present values back."""
     saved = tensor.detach().clone()
 
     def undo() -> None:
@@ -138,6 +145,7 @@ def _undo_writes(tensor: Tensor) -> Undo:
 
 
 def _refill(container: Any, content: Any) -> None:
+    """Give a dict, a list or a set this content, in place."""
     if isinstance(container, dict):
         for key in container.keys() - content.keys():
             del container[key]
@@ -146,7 +154,10 @@ def _refill(container: Any, content: Any) -> None:
                 container[key] = value
     else:
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(content)
+        if isinstance(container, set):
+            container.update(content)
+        else:
+            container.extend(content)
 
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -174,6 +185,7 @@ class RandomState:
         self._setters += chain.from_iterable(map(_setters_of, sources))
 
     def restore(self) -> None:
+        """Put every stream back to where it stood."""
         for setter in self._setters:
             setter()
 
@@ -185,6 +197,7 @@ def _accelerators(model: nn.Module) -> list[tuple[Any, torch.device]]:
 
 
 def _setters_of(source: object) -> Iterator[Callable[[], object]]:
+    """Yield what puts back each generator that a source is or holds."""
     if isinstance(source, GENERATORS):
         yield setter_of(source)
         return
@@ -198,7 +211,7 @@ def _setters_of(source: object) -> Iterator[Callable[[], object]]:
 
 
 def setter_of(generator: Any) -> Callable[[], object]:
-    """What puts a generator back to where it stands now."""
+    """Return what puts a generator back to where it stands now."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, 'state', generator.bit_generator.state)
     if isinstance(generator, random.SystemRandom):  # It has no state.
@@ -232,14 +245,17 @@ _VALUES = 64  # Of each parameter.
 
 
 def excerpt_of(model: nn.Module) -> Excerpt:
-    """Some values of each parameter that trains. An adapter may merge itself into the others."""
+    """Copy some values of each parameter that trains.
+
+    The others are left out, since an adapter may merge itself into them.
+    """
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not is_lazy(p)}
     flat = {n: local(p).detach().flatten() for n, p in trained.items() if not p.is_sparse}
     return {name: each[:: len(each) // _VALUES + 1].clone() for name, each in flat.items()}
 
 
 def first_difference(one: Excerpt, other: Excerpt) -> str | None:
-    """The name of a parameter that differs by more than a cast or a rounding explains."""
+    """Return the name of a parameter that differs by more than a cast or a rounding explains."""
     for name, ours in one.items():
         theirs = other.get(name)
         if theirs is None or theirs.shape != ours.shape or not len(ours):
@@ -271,6 +287,7 @@ class Witness:
             self.stop()
 
     def stop(self) -> Excerpt:
+        """Stop watching, and return the weights that were seen."""
         if self._hook is not None:
             self._hook.remove()
         if self._seen is None:

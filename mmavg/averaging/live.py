@@ -26,7 +26,10 @@ class _Layouts:
         return [(each.shape, each.stride(), each.dtype, each.device) for each in self._tensors]
 
     def _in_brief(self) -> list[object]:
-        """A tensor that has kept its memory has kept its dtype and its device."""
+        """List the layouts in a form that is quicker to make.
+
+        A tensor that has kept its memory has kept its dtype and its device.
+        """
         return [
             *map(Tensor.data_ptr, self._tensors),
             *map(Tensor.numel, self._vectors),
@@ -35,6 +38,7 @@ class _Layouts:
         ]
 
     def hold(self) -> bool:
+        """Tell whether the tensors still have those layouts."""
         if (brief := self._in_brief()) != self._brief:
             if self._in_whole() != self._whole:
                 return False
@@ -81,14 +85,16 @@ class LiveTensors:
 
     @property
     def is_sharded(self) -> bool:
+        """Whether this rank has only a share of some tensor."""
         return bool(self._sharded)
 
     @property
     def untrained_names(self) -> set[str]:
+        """The names of the buffers and of the frozen parameters."""
         return {name for name, tensor in self.registered.items() if not tensor.requires_grad}
 
     def describes(self, model: nn.Module) -> bool:
-        """False once anything was rebound, replaced, reshaped, moved or recast."""
+        """Tell whether nothing in `model` was rebound, replaced, reshaped, moved or recast."""
         try:
             return (
                 model is self.model
@@ -109,6 +115,7 @@ class LiveTensors:
 
 @torch.no_grad()
 def overwrite(target: Tensor, value: Tensor) -> None:
+    """Give a tensor these values in place, also if its shape differs or it is expanded."""
     if target.shape != value.shape:
         target.data = value.to(target, copy=True)
     elif 0 in target.stride():

@@ -69,6 +69,7 @@ class WeightMemory:
         self._insert(self._checked(step, model_state, None, None))
 
     def _checked(self, step: Any, model_state: Any, optim_state: Any, error: Any) -> _Entry:
+        """Make an entry, and refuse values that cannot be one."""
         if not isinstance(model_state, Mapping):
             raise InputError(f'model_state must be a state dict, not {type(model_state).__name__}.')
         error = None if error is None else float(error)
@@ -77,6 +78,7 @@ class WeightMemory:
         return _Entry(operator.index(step), model_state, optim_state, error)
 
     def _insert(self, entry: _Entry) -> None:
+        """Add an entry, and evict one if the memory is then too full."""
         self._entries[entry.step] = entry
         if len(self._entries) > self.size:
             entries = list(self._entries.values())
@@ -85,7 +87,7 @@ class WeightMemory:
             del self._entries[entries[0].step]
 
     def get_attr(self, name: str) -> list[Any]:
-        """The `step`, `model_state`, `optim_state` or `error` of every entry."""
+        """Return the `step`, `model_state`, `optim_state` or `error` of every entry."""
         check_choice('name', name, _Entry._fields)
         return [getattr(entry, name) for entry in self._entries.values()]
 
@@ -103,7 +105,7 @@ class WeightMemory:
             torch.save({'format': FORMAT, 'entries': entries}, stream)
 
     def load(self, dir: PathLike) -> bool:
-        """Replace the content with the saved entries that fit. False if none were saved there."""
+        """Replace the content with the saved entries that fit, and say whether any were saved."""
         path = Path(dir) / _FILE_NAME
         if not path.is_file():
             return False
@@ -122,7 +124,7 @@ class WeightMemory:
 
 
 def _owned(value: Any, copies: dict[Any, Tensor]) -> Any:
-    """A CPU copy of nested containers, in which tied tensors stay tied."""
+    """Return a CPU copy of nested containers, in which tied tensors stay tied."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided:
             return value.detach().to('cpu', copy=True)

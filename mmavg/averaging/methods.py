@@ -40,7 +40,7 @@ class Method:
 
     @property
     def snapshots(self) -> list[dict[str, Tensor]]:
-        """Oldest first."""
+        """The samples that it keeps beside the average, oldest first."""
         return []
 
     def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:
@@ -48,11 +48,11 @@ class Method:
         pass
 
     def unshared(self) -> Method:
-        """An instance for one more average."""
+        """Return an instance that one more average can use."""
         return self
 
     def weight(self, n_averaged: int) -> float:
-        """The share of the next sample, after at least one earlier sample."""
+        """Return the share of the next sample, after at least one earlier sample."""
         raise NotImplementedError
 
     def update(self, store: Store, n_averaged: int) -> None:
@@ -63,7 +63,7 @@ class Method:
             store.lerp(self.weight(n_averaged))
 
     def describe(self) -> dict[str, Any]:
-        """The name and the settings, as plain values."""
+        """Return the name and the settings, as plain values."""
         settings = {key: value for key, value in vars(self).items() if not key.startswith('_')}
         return {'name': type(self).__name__, **settings}
 
@@ -72,6 +72,7 @@ class Method:
 
 
 def format_method(description: Mapping[str, Any]) -> str:
+    """Write a method's description as its constructor's call."""
     settings = (
         f'{key}={value:g}' if isinstance(value, float) else f'{key}={value}'
         for key, value in description.items()
@@ -111,6 +112,7 @@ class Uniform(Method):
     """The equal mean of all samples (SWA, arXiv 1803.05407)."""
 
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample the same share as each earlier one."""
         return 1 / (n_averaged + 1)
 
 
@@ -140,6 +142,7 @@ class Exponential(Method):
         self._given_as = f'half-life {half_life:g}'
 
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample the momentum as its share."""
         return self.momentum
 
 
@@ -158,13 +161,15 @@ class Power(Method):
 
     @property
     def gamma(self) -> float:
+        """The exponent of its profile."""
         return self._gamma
 
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample the share of one step among those so far."""
         return self.weight_between(n_averaged, n_averaged + 1)
 
     def weight_between(self, previous: int, now: int) -> float:
-        """The share of a sample that stands for the time from `previous` to `now`."""
+        """Return the share of a sample that stands for the time from `previous` to `now`."""
         # 1 - (previous/now)^(g+1), in a form that keeps its digits when the two are close.
         return -math.expm1((self._gamma + 1) * math.log1p((previous - now) / now))
 
@@ -183,6 +188,7 @@ class Weighted(Method):
         self.weights = [check_between('Each weight', weight, 0) for weight in weights]
 
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample its weight's share of the weights so far."""
         so_far = self.weights[: n_averaged + 1]
         largest = max(so_far)  # Scaled by it, the sum cannot overflow.
         return so_far[-1] / largest / math.fsum(weight / largest for weight in so_far)
@@ -195,6 +201,7 @@ class Batched(Method):
         self._multi_avg_fn = multi_avg_fn
 
     def update(self, store: Store, n_averaged: int) -> None:
+        """Copy the first sample, and call the user's function for the later ones."""
         if n_averaged == 0:
             store.pull(averaged=True)
             return
@@ -230,11 +237,17 @@ class WarmUp(Exponential):
 
 
 class MomentumAnnealing(WarmUp):
+    """MMEngine's `MomentumAnnealingEMA`."""
+
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample a share that falls as 1 / t, down to the momentum."""
         return max(self.momentum, self.gamma / (self.gamma + n_averaged * self.interval))
 
 
 class ExpMomentum(WarmUp):
+    """MMDetection's `ExpMomentumEMA`."""
+
     def weight(self, n_averaged: int) -> float:
+        """Give the new sample a share that falls exponentially to the momentum."""
         decay = math.exp(-(1 + n_averaged * self.interval) / self.gamma)
         return self.momentum + (1 - self.momentum) * decay

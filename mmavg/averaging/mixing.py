@@ -20,12 +20,13 @@ class Profile(NamedTuple):
 
     @property
     def mean_time(self) -> float:
+        """The centre of its weights in time."""
         gamma = power_exponent(self.sigma_rel)
         return self.time * (gamma + 1) / (gamma + 2)
 
 
 def _inner_products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.ndarray:
-    """The integral of the product of two profiles, for every pair."""
+    """Return the integral of the product of two profiles, for every pair."""
     ta, ga = np.array([(p.time, power_exponent(p.sigma_rel)) for p in rows]).T[:, :, None]
     tb, gb = np.array([(p.time, power_exponent(p.sigma_rel)) for p in columns]).T[:, None, :]
     # Only the ratio of the times is raised to a power, since t^g would overflow.
@@ -34,7 +35,7 @@ def _inner_products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.n
 
 
 def mixing_shares(stored: Sequence[Profile], wanted: Profile) -> list[float]:
-    """The least-squares shares of `stored` for `wanted`, with its total and its mean time.
+    """Return the least-squares shares of `stored` for `wanted`, with its total and its mean time.
 
     The paper fixes only the total. From few profiles, its mix then lags behind a model that
     still improves by as much as a profile of half or of four times the width would.
@@ -54,12 +55,16 @@ def mixed(
     others: Iterable[tuple[Mapping[str, Tensor], float]],
     copied: AbstractSet[str],
 ) -> dict[str, Tensor]:
-    """The others times their shares, and `base` times the rest. `copied` are those of `base`."""
+    """Return the others times their shares, and `base` times the rest.
+
+    `copied` are those of `base`.
+    """
     totals = {n: t.clone() for n, t in base.items() if n not in copied and is_float(t)}
     for tensors, share in others:
         for name, total in totals.items():  # As offsets, so that constants stay exact.
             total.add_(tensors.get(name, base[name]) - base[name], alpha=share)
-    for name in (name for name in totals if name.endswith('running_var')):
+    variances = [name for name in totals if name.endswith('running_var')]
+    for name in variances:
         # Negative shares can push a variance below zero.
         totals[name] = torch.where(totals[name] > 0, totals[name], base[name])
     return {**base, **totals}

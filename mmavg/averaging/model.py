@@ -29,7 +29,7 @@ MODES = ('parameters', 'state_dict')
 
 
 def resolve_device(device: Any) -> torch.device | None:
-    """The device with its index filled in, once it is known to work."""
+    """Return the device with its index filled in, once it is known to work."""
     if device is None:
         return None
     try:
@@ -98,6 +98,7 @@ class AveragedModel(nn.Module):
 
     @property
     def use_buffers(self) -> bool:
+        """Whether floating-point buffers are averaged too."""
         return self.mode == 'state_dict'
 
     @property
@@ -110,6 +111,7 @@ class AveragedModel(nn.Module):
         return self._cached_module[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model with the averaged weights."""
         return self.module(*args, **kwargs)
 
     @torch.no_grad()
@@ -125,6 +127,7 @@ class AveragedModel(nn.Module):
             follow_unaveraged_state(self.module, model, self._store.device)
 
     def _sample(self, share: float | None) -> None:
+        """Copy the tensors that have no mean, and move the others towards the model's."""
         count = int(self.n_averaged)
         self._store.pull(averaged=False)
         if share is None or count == 0:
@@ -142,12 +145,12 @@ class AveragedModel(nn.Module):
         put(model, self.tensors_for(model))
 
     def tensors_for(self, model: nn.Module) -> dict[str, Tensor]:
-        """The average's own tensors, under the names that `model` has now."""
+        """Return the average's own tensors, under the names that `model` has now."""
         self._bind(LiveTensors(model))
         return self._store.tensors
 
     def first_non_finite(self) -> str | None:
-        """The name of a tensor that holds NaN, or infinity that is not there on purpose."""
+        """Return the name of a tensor that holds NaN, or infinity that is not there on purpose."""
         return first_non_finite(self._store.tensors, self._live.untrained_names)
 
     @contextmanager
@@ -158,6 +161,7 @@ class AveragedModel(nn.Module):
             yield model
 
     def _bind(self, live: LiveTensors) -> None:
+        """Read from these tensors from now on, and follow what has changed about them."""
         if unwrap(live.model) is not unwrap(self._live.model):
             _check_same_parameters(self._all_tensors(), self._live, live)
         elif live is not self._live:
@@ -166,8 +170,8 @@ class AveragedModel(nn.Module):
             self._begin_with(live, self._live.lazy.keys())
         stored = self._store.tensors
         sources = {n: tensor for n, tensor in live.tensors.items() if n not in self._left_out}
-        for name, tensor in sources.items() if stored else ():
-            if name not in stored or stored[name].shape != tensor.shape:
+        for name, tensor in sources.items():
+            if stored and (name not in stored or stored[name].shape != tensor.shape):
                 self._copied.add(name)  # It has no history to average with.
         buffers = live.buffer_names - self._copied
         if self.use_buffers:
@@ -188,11 +192,12 @@ class AveragedModel(nn.Module):
                 snapshot[name] = value.to('cpu', at_least_float32(value.dtype), copy=True)
 
     def _notice_sharding(self) -> None:
+        """Follow a model that was sharded since the last look."""
         if not self._live.is_sharded and has_shards(self._live.model):
             self._bind(LiveTensors(self._live.model))
 
     def _follow_sharding(self, live: LiveTensors) -> None:
-        """A model that was sharded after this was made: keep this rank's share of the average."""
+        """Keep only this rank's share of the average, if the model was sharded later."""
         for name, tensor in live.registered.items():
             if not is_a_shard(tensor) or live.tensors[name].shape == whole_shape(tensor):
                 continue
@@ -201,7 +206,7 @@ class AveragedModel(nn.Module):
                     tensors[name] = share_of(tensors[name], tensor)
 
     def _follow_renaming(self, live: LiveTensors) -> None:
-        """Pruning and parametrizations move a parameter to a new name, and its average with it."""
+        """Move an average along with a parameter that pruning or the like has renamed."""
         former = {id(tensor): name for name, tensor in self._live.registered.items()}
         for name, tensor in live.registered.items():
             if name not in self._store.tensors and (old := former.get(id(tensor))):
@@ -214,16 +219,22 @@ class AveragedModel(nn.Module):
     def named_parameters(
         self, prefix: str = '', recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        for name, tensor in self._named(prefix, remove_duplicate, buffers=False) if recurse else ():
+        """Yield the averaged parameters, under torch's names for them."""
+        if not recurse:
+            return
+        for name, tensor in self._named(prefix, remove_duplicate, buffers=False):
             yield name, nn.Parameter(tensor, requires_grad=False)
 
     def named_buffers(
         self, prefix: str = '', recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """Yield `n_averaged` and the average's buffers, under torch's names for them."""
         yield _dotted(prefix, 'n_averaged'), self.n_averaged
-        yield from self._named(prefix, remove_duplicate, buffers=True) if recurse else ()
+        if recurse:
+            yield from self._named(prefix, remove_duplicate, buffers=True)
 
     def _named(self, prefix: str, unique: bool, buffers: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield the buffers, or else the parameters, with their names."""
         seen = set()
         for name, tensor in self._all_tensors().items():
             source = id(self._live.tensors[name])
@@ -234,11 +245,13 @@ class AveragedModel(nn.Module):
     def named_modules(
         self, memo: Any = None, prefix: str = '', remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
+        """Yield this module and those of `module`."""
         # torch's update_bn looks for the BatchNorm layers this way.
         inner = self.module.named_modules(memo, _dotted(prefix, 'module'), remove_duplicate)
         return chain([(prefix, self)], inner)
 
     def train(self, mode: bool = True) -> AveragedModel:
+        """Set the mode of `module`."""
         self.training = mode
         self.module.train(mode)
         return self
@@ -271,6 +284,8 @@ class AveragedModel(nn.Module):
         self.load_state_dict(state['state'])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Add the count, the average and any window of snapshots to a state dict."""
+
         def add(group: str, tensors: Mapping[str, Tensor]) -> None:
             for name in filter(self._live.registered.__contains__, tensors):
                 like = self._live.registered[name]
@@ -299,6 +314,7 @@ class AveragedModel(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        """Take the count, the average and any window of snapshots from a state dict."""
         self._notice_sharding()
         given = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
         n_averaged = int(given.get('n_averaged', self.n_averaged))
@@ -336,6 +352,7 @@ class AveragedModel(nn.Module):
         self.n_averaged.fill_(n_averaged)
 
     def extra_repr(self) -> str:
+        """Show the method, the mode and the count."""
         return f'method={self.method}, mode={self.mode!r}, n_averaged={int(self.n_averaged)}'
 
 
@@ -357,12 +374,13 @@ class TrackedAverage(AveragedModel):
         self._bind(live)
 
     def own_state(self) -> dict[str, Any]:
+        """Return its state dict without the tensors that it has no copy of."""
         left_out = {f'module.{name}' for name in self._left_out}
         return {key: value for key, value in self.state_dict().items() if key not in left_out}
 
     @torch.no_grad()
     def sample_with(self, others: Sequence[TrackedAverage], shares: Sequence[float]) -> None:
-        """A later sample for like averages of one model, which is checked and gathered once."""
+        """Return a later sample for like averages of one model, which is checked and gathered once."""
         averages, live = (self, *others), self._live
         if any(each._cached_module for each in averages):
             for average, share in zip(averages, shares):
@@ -382,9 +400,12 @@ class TrackedAverage(AveragedModel):
 def _check_same_parameters(
     stored: Mapping[str, Tensor], old: LiveTensors, new: LiveTensors
 ) -> None:
-    for name in stored.keys() - new.tensors.keys() - old.buffer_names:
-        raise InputError(f'The model has no {name}. Pass the model that is being averaged.')
-    for name in (name for name in new.tensors if name not in new.buffer_names):
+    """Refuse another model whose parameters do not fit the average."""
+    if missing := stored.keys() - new.tensors.keys() - old.buffer_names:
+        raise InputError(f'The model has no {min(missing)}. Pass the model that is being averaged.')
+    for name in new.tensors:
+        if name in new.buffer_names:
+            continue
         shape = tuple(new.tensors[name].shape)
         found = tuple(stored[name].shape) if name in stored else 'no such tensor'
         if found != shape:
@@ -397,6 +418,7 @@ def _check_same_parameters(
 def _choose_method(
     avg_fn: AvgFn | None, multi_avg_fn: MultiAvgFn | None, method: Method | None
 ) -> Method:
+    """Make the method from whichever one of the three arguments was given."""
     ways = {'avg_fn': avg_fn, 'multi_avg_fn': multi_avg_fn, 'method': method}
     given = [name for name, value in ways.items() if value is not None]
     if len(given) > 1:
@@ -418,6 +440,7 @@ def _choose_method(
 
 
 def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """Find the modules that have extra state, by its key in a state dict."""
     return {
         f'{prefix}_extra_state': module
         for prefix, module in walk(model)

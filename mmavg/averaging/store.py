@@ -46,14 +46,17 @@ class _Spec(NamedTuple):
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """Widen a dtype to float32 if it is narrower."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def is_float(tensor: Tensor) -> bool:
+    """Tell whether a tensor has real or complex floating-point values."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def empty(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocate a flat tensor, which on the CPU is aligned and may get huge pages."""
     if device.type != 'cpu' or elements == 0:
         return torch.empty(elements, dtype=dtype, device=device)
     # numpy asks Linux for huge pages and torch does not. They save page faults and TLB misses.
@@ -63,6 +66,7 @@ def empty(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
+    """Join flat tensors in such memory."""
     return torch.cat(
         parts, out=empty(sum(map(Tensor.numel, parts)), parts[0].dtype, parts[0].device)
     )
@@ -78,6 +82,8 @@ def transfer(flat: Tensor, device: torch.device) -> Tensor:
 
 
 class Block:
+    """Tensors of one kind that lie side by side in one flat tensor."""
+
     def __init__(self, kind: BlockKind, specs: dict[str, _Spec]) -> None:
         self.kind = kind
         self.specs = specs
@@ -87,18 +93,20 @@ class Block:
         self.bind([])
 
     def bind(self, sources: list[Tensor]) -> None:
+        """Read from these tensors from now on."""
         self.sources = sources
         self._viewed = [source for source in sources if source.dim() != 1]
         self._vectors: list[Tensor] = []
         self._addresses: list[int] | None = None
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Cut a flat tensor of this block's layout into its named tensors."""
         parts = zip(self.specs.items(), flat.split(self.sizes))
         # `.data` gives each view a version counter of its own, which autograd needs.
         return {name: part.as_strided(s.shape, s.stride).data for (name, s), part in parts}
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """1-D views in this block's element order; copies where a tensor is laid out otherwise."""
+        """Flatten tensors in this block's element order, as views where they are laid out alike."""
         flattened = []
         for name, spec in self.specs.items():
             tensor = tensors[name].detach()
@@ -108,28 +116,31 @@ class Block:
         return flattened
 
     def receive(self, flat: Tensor) -> Tensor:
+        """Bring a flat tensor to this block's device and dtype."""
         if (flat.device, flat.dtype) == (self.kind.device, self.kind.dtype):
             return flat
         return transfer(flat, self.kind.device).to(self.kind.dtype)
 
     def gathered(self) -> Tensor:
-        """The sources as one flat tensor, on this block's device and in its dtype."""
+        """Return the sources as one flat tensor, on this block's device and in its dtype."""
         if self.kind.is_direct:
             return concatenate(self.flatten(dict(zip(self.specs, self.sources))))
         return self.receive(self._joined())
 
     def needs_guard(self, flat: Tensor) -> bool:
+        """Tell whether `flat` may hold a value that is not finite and must be left out."""
         # Only on a CPU can the sum be read without waiting for the device.
         return self.kind.guarded and not (flat.is_cpu and math.isfinite(flat.sum()))
 
     def current(self) -> Tensor:
-        """`gathered`, with the block's own values in place of those that are left out."""
+        """Gather the sources, with the block's own values in place of those left out."""
         flat = self.gathered()
         return (
             torch.where(flat.abs() < math.inf, flat, self.flat) if self.needs_guard(flat) else flat
         )
 
     def _joined(self) -> Tensor:
+        """Join the sources in one flat tensor, where they lie."""
         if not self.kind.small:
             return flatten_all(self.sources)
         # Making views is slow, so they are kept until `.data =` moves a tensor elsewhere.
@@ -140,6 +151,7 @@ class Block:
         return torch.cat(self._vectors)
 
     def pull(self) -> None:
+        """Copy the sources into the block."""
         if self.kind.is_direct:
             for tensor, source in zip(self.tensors.values(), self.sources):
                 tensor.copy_(source)
@@ -191,6 +203,7 @@ class Store:
         self._direct = list(direct.values())
 
     def _kind_of(self, tensor: Tensor, copied: bool, guarded: bool) -> BlockKind:
+        """Find the kind of block that a tensor belongs in."""
         narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
         return BlockKind(
             tensor.device,
@@ -209,6 +222,7 @@ class Store:
             block.bind([])
 
     def _lay_out(self, specs: dict[str, _Spec], sources: Mapping[str, Tensor]) -> None:
+        """Pack the tensors into new blocks, and keep the values of those that were held."""
         kinds: dict[BlockKind, list[str]] = defaultdict(list)
         for name, spec in specs.items():
             if spec.tied_to == name:
@@ -228,6 +242,7 @@ class Store:
         self._specs = specs
 
     def is_averaged(self, name: str) -> bool:
+        """Tell whether that tensor is averaged, and not copied."""
         return self._specs[self._specs[name].tied_to].kind.averaged
 
     def pull(self, averaged: bool) -> None:
@@ -242,16 +257,17 @@ class Store:
         self.lerp_direct(share)
 
     def lerp_direct(self, share: float) -> None:
+        """Move those averaged tensors towards their sources that need no gathering."""
         for averages, sources in self._direct:
             lerp_all(averages, sources, share)
 
     def pairs(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Block by block, the averaged tensors and their sources, alike in device and dtype."""
+        """Yield each block's averaged tensors and their sources, alike in device and dtype."""
         for block in self.averaged_blocks:
             yield list(block.tensors.values()), list(block.views(block.current()).values())
 
     def sources_on_host(self) -> dict[str, Tensor]:
-        """A copy of the averaged sources, widened, in pageable host memory."""
+        """Return a copy of the averaged sources, widened, in pageable host memory."""
         views = {}
         for block in self.averaged_blocks:
             flat = block.current()
@@ -269,6 +285,7 @@ def step_together(stores: Sequence[Store], shares: Sequence[float]) -> None:
 
 
 def _step_gathered(groups: Sequence[Sequence[Block]], shares: Sequence[float]) -> None:
+    """Gather the sources of each group of like blocks once, and sample them into each block."""
     for blocks in groups:
         first = blocks[0]
         if first.kind.is_direct:
@@ -284,6 +301,7 @@ def _step_gathered(groups: Sequence[Sequence[Block]], shares: Sequence[float]) -
 
 
 def _chunks(names: list[str], specs: Mapping[str, _Spec]) -> Iterator[list[str]]:
+    """Split the names into groups that each fill one block."""
     chunk: list[str] = []
     size = 0
     # Odd sizes go last, which keeps the other tensors aligned for vector loads without padding.

@@ -15,6 +15,7 @@ STATISTICS = ('running_mean', 'running_var')
 
 
 def check_patterns(patterns: Sequence[str]) -> tuple[str, ...]:
+    """Return the argument `copy` as a tuple, and refuse anything but patterns of names."""
     patterns = (patterns,) if isinstance(patterns, str) else patterns
     if not isinstance(patterns, (list, tuple)) or not all(isinstance(p, str) for p in patterns):
         raise InputError(f"copy must list names such as ['*.codebook'], not {patterns!r}.")
@@ -22,14 +23,14 @@ def check_patterns(patterns: Sequence[str]) -> tuple[str, ...]:
 
 
 def matching(names: AbstractSet[str], pattern: str) -> set[str]:
-    """The names that the pattern matches whole, or after some dot."""
+    """Return the names that the pattern matches whole, or after some dot."""
     return {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f'*.{pattern}')}
 
 
 def without_a_mean(
     tensors: Mapping[str, Tensor], untrained: AbstractSet[str], patterns: Sequence[str] = ()
 ) -> set[str]:
-    """The masks and unit vectors among the `untrained` tensors, and what `patterns` name."""
+    """Return the masks and unit vectors among the `untrained` tensors, and what `patterns` name."""
     named = set().union(*(matching(tensors.keys(), pattern) for pattern in patterns))
     floats = (name for name in untrained if is_float(tensors[name]))
     return named | {n for n in floats if _is_unit_vector(n, tensors) or _is_mask(n, tensors[n])}
@@ -42,6 +43,7 @@ def _is_unit_vector(name: str, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _is_mask(name: str, tensor: Tensor) -> bool:
+    """Tell whether an untrained tensor is a mask, of which a mean makes no sense."""
     if name.endswith(STATISTICS):
         return False
     if 'mask' in name.rpartition('.')[2].lower() and ((tensor == 0) | (tensor == 1)).all():
@@ -53,7 +55,10 @@ def _is_mask(name: str, tensor: Tensor) -> bool:
 def first_non_finite(
     tensors: Mapping[str, Tensor], untrained: AbstractSet[str] = frozenset()
 ) -> str | None:
-    """The name of a tensor with NaN or infinity. Untrained ones, but for statistics, may be inf."""
+    """Name a tensor with NaN or infinity, if there is one.
+
+    An untrained one may hold infinity, unless it is one of BatchNorm's statistics.
+    """
     floats = {name: tensor.detach() for name, tensor in tensors.items() if is_float(tensor)}
     # A sum is finite only if all its terms are, and it needs no scratch memory.
     totals: dict[torch.device, list[Tensor]] = {}

@@ -18,9 +18,10 @@ from mmavg.utils.sharding import has_shards, is_a_shard, local, reshard, share_o
 
 
 class Weights(Protocol):
-    """An `AveragedModel` is one too."""
+    """Anything that can be put into a model. An `AveragedModel` is one too."""
 
-    def copy_to(self, model: nn.Module) -> None: ...
+    def copy_to(self, model: nn.Module) -> None:
+        """Overwrite the model's weights."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class FileWeights:
     source: object
 
     def copy_to(self, model: nn.Module) -> None:
+        """Load the weights into the model, and refuse them if they do not fit it."""
         model = unwrap(model)
         keys = {without_wrappers(key): key for key in model.state_dict()}
         own = renamed(self.state_dict, lambda key: keys.get(without_wrappers(key), key))
@@ -40,11 +42,12 @@ class FileWeights:
             missing, unexpected = model.load_state_dict(own, strict=False) or ((), ())
         except RuntimeError as error:
             raise self._misfit(describe_mismatch(error)) from None
-        untrained = _may_be_missing(model, loaded) if missing else set()
-        for key in unexpected:
-            raise self._misfit(f'the model has no {key}.')
-        for key in set(map(without_wrappers, missing)) - untrained:
-            raise self._misfit(f'the file has no {key}.')
+        if unexpected:
+            raise self._misfit(f'the model has no {unexpected[0]}.')
+        if missing:
+            lacking = set(map(without_wrappers, missing)) - _may_be_missing(model, loaded)
+            if lacking:
+                raise self._misfit(f'the file has no {min(lacking)}.')
 
     def _put_shares(self, model: nn.Module, weights: dict[str, Any]) -> None:
         """Take those of sharded parameters out of `weights`, and give this rank its part."""
@@ -65,7 +68,7 @@ class FileWeights:
 
 
 def _may_be_missing(model: nn.Module, loaded: set[str]) -> set[str]:
-    """What a file may lack: frozen tensors, and the other names of a tied one."""
+    """Return what a file may lack: frozen tensors, and the other names of a tied one."""
     live = LiveTensors(model)
     filled = {id(tensor) for name, tensor in live.registered.items() if name in loaded}
     return live.untrained_names | {
@@ -81,6 +84,7 @@ class Overlay:
     base: Weights | None = None
 
     def copy_to(self, model: nn.Module) -> None:
+        """Put the base into the model, and then the tensors."""
         if self.base is not None:
             self.base.copy_to(model)
         put(model, self.tensors)
@@ -98,7 +102,7 @@ def swapped_in(
     generators: Sequence[object] = (),
     optimizers: Sequence[object] = (),
 ) -> Iterator[None]:
-    """The model with `weights`, in training mode, as a fresh one has them after loading.
+    """Give the model `weights` within the block, in training mode as after loading them.
 
     On exit the model, the optimizers and the random streams are as before. Its mode methods are not
     called for that: those of an adapter that merges itself into a weight would round that weight.
@@ -121,5 +125,6 @@ def swapped_in(
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """Copy the model's persistent buffers to the CPU."""
     live = LiveTensors(model)
     return {name: live.tensors[name].to('cpu', copy=True) for name in live.buffer_names}

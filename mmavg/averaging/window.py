@@ -31,21 +31,26 @@ class Window(Method):
 
     @property
     def n_snapshots(self) -> int:
+        """The `k` samples that it keeps."""
         return self.k
 
     def unshared(self) -> Method:
+        """Return an instance with an empty window of its own."""
         return Window(self.k)
 
     @property
     def snapshots(self) -> list[dict[str, Tensor]]:
+        """The samples in the window, oldest first."""
         return self._memory.get_attr('model_state')
 
     def restore(self, snapshots: Sequence[Mapping[str, Tensor]], n_averaged: int) -> None:
+        """Take back a saved window."""
         self._memory = WeightMemory(self.k)
         for step, snapshot in enumerate(snapshots, n_averaged - len(snapshots)):
             self._memory.update(step, snapshot)
 
     def update(self, store: Store, n_averaged: int) -> None:
+        """Take a sample into the window, and make the average the window's mean."""
         if n_averaged == 0:
             self._memory = WeightMemory(self.k)
         entering = store.sources_on_host()
@@ -58,6 +63,7 @@ class Window(Method):
                 _fold(store, snapshot, count)
 
     def _slide(self, store: Store, entering: dict[str, Tensor], leaving: dict[str, Tensor]) -> bool:
+        """Swap one sample for another in the mean, and say whether that was precise enough."""
         for block in store.averaged_blocks:
             new, old = block.flatten(entering), block.flatten(leaving)
             if not _energy(old) <= _OUTLIER_RATIO * _energy(new):  # Also true of NaN.
@@ -73,6 +79,7 @@ def _energy(parts: list[Tensor]) -> float:
 
 
 def _fold(store: Store, snapshot: Mapping[str, Tensor], count: int) -> None:
+    """Take a snapshot into a mean as its sample number `count`."""
     # A running lerp leaves constant tensors bit-identical, which a sum and a division do not.
     for block in store.averaged_blocks:
         parts = block.flatten(snapshot)
