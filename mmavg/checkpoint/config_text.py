@@ -19,7 +19,7 @@ _NEEDED = re.compile(r'default_scope|model|metainfo|\w+_(dataloader|pipeline|cfg
 
 
 def parse_settings(text: str) -> ConfigValues:
-    """Values that are not written out as literals are None."""
+    """Read a config's top-level settings from its text. Any but literals are None."""
     try:
         body = ast.parse(text).body
     except (SyntaxError, ValueError):
@@ -29,12 +29,13 @@ def parse_settings(text: str) -> ConfigValues:
 
 
 def saved_settings(checkpoint: Mapping[str, Any]) -> ConfigValues:
-    """Of the config in a checkpoint's meta; empty if it has none."""
+    """Read the settings of the config in a checkpoint's meta; empty if it has none."""
     text = (checkpoint.get('meta') or {}).get('cfg')
     return parse_settings(text) if isinstance(text, str) else {}
 
 
 def _value(node: ast.AST) -> object:
+    """Turn a literal, a list or a `dict(...)` into its value, and anything else into None."""
     if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
         inner = _value(node.args[0]) if node.args else {}
         keywords = {keyword.arg: _value(keyword.value) for keyword in node.keywords}
@@ -50,34 +51,38 @@ def _value(node: ast.AST) -> object:
 
 
 def hook_configs(cfg: Any) -> Iterator[ConfigValues]:
+    """Yield the settings of a config's default hooks and custom hooks."""
     hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
     return (hook for hook in hooks if isinstance(hook, Mapping))  # type: ignore[misc]
 
 
 def type_name(part: Mapping[str, Any]) -> str:
+    """Return the bare name of a part's `type`, which may be a class or have a scope."""
     kind = part.get('type')
     return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
 
 
 def is_ours(part: Mapping[str, Any]) -> bool:
+    """Tell whether a part of a config is one of mmavg's."""
     kind = part.get('type')
     is_scoped = str(getattr(kind, '__module__', kind)).startswith('mmavg.')
     return is_scoped or kind in ('SWAHook', 'LAWAHook', 'AutoAverageHook')
 
 
 def is_averaging_hook(hook: Mapping[str, Any]) -> bool:
+    """Tell whether a hook's settings are those of one of mmavg's averaging hooks."""
     names = ('SWAHook', 'LAWAHook', 'EMAHook', 'AveragingHook', 'AutoAverageHook')
     return is_ours(hook) and type_name(hook) in names
 
 
 def without_mmavg(text: str) -> str:
-    """The config without the hooks, schedulers and imports that need mmavg."""
+    """Return the config without the hooks, schedulers and imports that need mmavg."""
     text = re.sub(r"""(\bimports['"]?\s*[=:]\s*)(['"]mmavg[\w.]*['"])""", r'\1[\2]', text)
     return _without_nodes(text, _our_nodes(ast.parse(text)))
 
 
 def without_trackers(text: str) -> str:
-    """The config without experiment trackers, the variables that fed them, and passwords."""
+    """Return the config without experiment trackers, the variables that fed them, and passwords."""
     parts = (each for node in _private_nodes(ast.parse(text)) for each in ast.walk(node))
     values = map(_value, (each for each in parts if isinstance(each, ast.expr)))
     private = [value for value in values if value and isinstance(value, (str, dict, list))]
@@ -96,6 +101,7 @@ def _is_a_tracker(value: object) -> bool:
 
 
 def _private_nodes(parent: ast.AST) -> Iterator[ast.expr]:
+    """Yield the expressions that are trackers or hold secrets."""
     named: dict[ast.AST, object] = {}
     if isinstance(parent, ast.Dict):
         named = {value: _value(key) for key, value in zip(parent.keys, parent.values) if key}
@@ -112,6 +118,7 @@ def _private_nodes(parent: ast.AST) -> Iterator[ast.expr]:
 
 
 def _without_nodes(text: str, nodes: Iterable[ast.expr]) -> str:
+    """Cut these expressions out of the text, each with its key and its comma."""
     source = text.encode()  # The parser counts bytes.
     starts = [0, *(match.end() for match in re.finditer(b'\n', source))]
     for node in sorted(nodes, key=lambda n: (-n.lineno, -n.col_offset)):
@@ -124,7 +131,7 @@ def _without_nodes(text: str, nodes: Iterable[ast.expr]) -> str:
 
 
 def without_settings(text: str, names: Collection[str]) -> str:
-    """The config without these top-level settings."""
+    """Return the config without these top-level settings."""
     lines = text.split('\n')
     for node in reversed(ast.parse(text).body):
         if isinstance(node, ast.Assign) and getattr(node.targets[0], 'id', '') in names:
@@ -137,6 +144,7 @@ def _is_our_module(value: object) -> bool:
 
 
 def _our_nodes(parent: ast.AST) -> Iterator[ast.expr]:
+    """Yield the expressions that are parts or imports of mmavg's."""
     for node in ast.iter_child_nodes(parent):
         value = _value(node) if isinstance(node, (ast.Call, ast.Dict, ast.Constant)) else None
         is_import = isinstance(parent, (ast.List, ast.Tuple)) and _is_our_module(value)

@@ -22,7 +22,7 @@ _METADATA = '.metadata'
 
 
 def distributed_folder(folder: Path) -> Path | None:
-    """The folder itself, or the one in it to which Accelerate and the Trainer save the model."""
+    """Return the folder itself, or the one in it to which Accelerate and the Trainer save the model."""
     places = (folder, folder / 'pytorch_model_fsdp_0')
     return next((each for each in places if (each / _METADATA).is_file()), None)
 
@@ -35,7 +35,7 @@ class _Chunk(NamedTuple):
 
 
 class OnDisk(Tensor):
-    """It tells its shape and dtype. Any operation reads its values, and keeps none."""
+    """A tensor that stays on disk. Any operation reads its values, and keeps none."""
 
     read: Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -53,10 +53,12 @@ class OnDisk(Tensor):
 
 
 def in_memory(value: Any) -> Any:
+    """Read a value's data if it is still on disk."""
     return value.read() if isinstance(value, OnDisk) else value
 
 
 def _assembled(shape: torch.Size, dtype: torch.dtype, chunks: Sequence[_Chunk]) -> Tensor:
+    """Read a tensor's chunks, and put them together."""
     whole, filled = torch.empty(shape, dtype=dtype), 0
     for corner, path, offset, length in chunks:
         try:
@@ -75,7 +77,10 @@ def _assembled(shape: torch.Size, dtype: torch.dtype, chunks: Sequence[_Chunk]) 
 
 
 def read_distributed(folder: Path, read: Callable[[Path], Checkpoint]) -> Checkpoint:
-    """Its tensors, nested as they were saved. Lightning keeps its other entries in `meta.pt`."""
+    """Read a distributed checkpoint's tensors lazily, nested as they were saved.
+
+    Lightning keeps its other entries in `meta.pt`, which `read` opens.
+    """
     try:
         checkpoint = _tensors(folder, unpickle_without_objects(folder / _METADATA).state)
     except Exception as error:
@@ -87,13 +92,14 @@ def read_distributed(folder: Path, read: Callable[[Path], Checkpoint]) -> Checkp
 
 
 def _unwrapped(entries: dict[str, Any]) -> dict[str, Any]:
-    """Torch's tutorials put the model and the optimizer into one more entry."""
+    """Take off the one further entry that torch's tutorials put around everything."""
     inner = next(iter(entries.values())) if len(entries) == 1 else None
     is_a_wrapper = isinstance(inner, dict) and any(isinstance(v, dict) for v in inner.values())
     return inner if is_a_wrapper and inner else entries
 
 
 def _tensors(folder: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Make a lazy tensor of each entry in the metadata."""
     chunks: dict[str, list[_Chunk]] = {}
     for index, place in metadata['storage_data'].items():
         where, name = place.state, Path(place.state['relative_path']).name

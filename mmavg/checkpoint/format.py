@@ -46,7 +46,7 @@ T = TypeVar('T')
 
 
 def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
-    """A dataclass from its stored fields. Others are left out, so a format can gain some."""
+    """Return a dataclass from its stored fields. Others are left out, so a format can gain some."""
     names = {each.name for each in fields(cls)}  # type: ignore[arg-type]
     return cls(**{name: value for name, value in stored.items() if name in names})
 
@@ -70,10 +70,12 @@ class AveragedInfo:
 
     @property
     def label(self) -> str:
+        """The method in words, as tables show it."""
         words = method_in_words(self.method, self.n_averaged, self.given_as)
-        return words + REFRESHED * bool(self.update_bn)
+        return words + REFRESHED if self.update_bn else words
 
     def stored(self) -> dict[str, object]:
+        """Return it as plain values, for a file's meta."""
         entries = {'format': FORMAT, **vars(self)}
         if self.sources is None:
             del entries['sources']
@@ -100,27 +102,29 @@ class TrackState:
     keeps_all_files: bool = True  # Whether no numbered file of this average is ever removed.
 
     def stored(self) -> dict[str, object]:
+        """Return it as a dict, for a checkpoint."""
         return {'format': FORMAT, **vars(self)}
 
 
 def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
-    """None for anything but an averaged file."""
+    """Read what an averaged file says of itself. It is None for any other file."""
     stored = (checkpoint.get('meta') or {}).get(KEY)
     return None if stored is None else from_stored(AveragedInfo, stored)
 
 
 def stored_tracks(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """By prefix. The state of a sharded model's averages has them inside a tuple."""
+    """Return the stored averages by prefix, which a sharded model has inside a tuple."""
     stored = state.get(KEY, {})
     return stored[0] if isinstance(stored, tuple) else stored
 
 
 def track_states(checkpoint: Checkpoint) -> dict[str, TrackState]:
-    """By prefix."""
+    """Read the state of each running average in a checkpoint, by its prefix."""
     return {p: from_stored(TrackState, stored) for p, stored in stored_tracks(checkpoint).items()}
 
 
 def check_versions(checkpoint: Checkpoint, name: str) -> None:
+    """Refuse a checkpoint in which a newer release of mmavg has stored something."""
     for entry in ((checkpoint.get('meta') or {}).get(KEY), *stored_tracks(checkpoint).values()):
         if entry is not None:
             check_format(entry.get('format'), name)
@@ -142,26 +146,30 @@ def builtin(value: Any) -> Any:
 
 
 def weights_file(state_dict: StateDict, meta: Mapping[str, object]) -> Checkpoint:
-    """The content of a file without training state. Tensors on the CPU are not copied."""
+    """Return the content of a file without training state. Tensors on the CPU are not copied."""
     weights = with_versions(on_host(state_dict), versions_of(state_dict))
     # MMDetection takes a present key for a usable one, so unknown values are left out.
     return {'meta': builtin({key: v for key, v in meta.items() if v}), 'state_dict': weights}
 
 
 def on_host(state_dict: StateDict) -> StateDict:
+    """Move a state dict's tensors to the CPU."""
     return {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in state_dict.items()}
 
 
 def is_safetensors(path: PathLike) -> bool:
+    """Tell by its name whether a file is in the safetensors format."""
     return str(path).lower().endswith('.safetensors')
 
 
 def save_torch(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a checkpoint as `torch.save` does, with each stand-in as its original."""
     with open(path, 'wb') as stream:  # Given a name, torch would store it in the file.
         torch.save(checkpoint, stream, REWRITING_PICKLE if unbuilt_names(checkpoint) else pickle)
 
 
 def save_safetensors(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a checkpoint's weights as safetensors, with its meta in the header."""
     tensors, storages = {}, set()
     for key, value in checkpoint['state_dict'].items():
         if not isinstance(value, torch.Tensor):

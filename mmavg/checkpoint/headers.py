@@ -32,7 +32,10 @@ _EXPORTED = {'dataset_meta', 'cfg', EXPORT_KEY}
 
 @dataclass(frozen=True)
 class Header:
-    """A field has its default where the file does not tell, or cannot be opened safely."""
+    """What a checkpoint says of itself.
+
+    A field has its default where the file does not tell, or cannot be opened safely.
+    """
 
     damage: str | None = None
     info: AveragedInfo | None = None
@@ -55,10 +58,12 @@ class Header:
 
     @property
     def run_id(self) -> str | None:
+        """The id of the run that saved it, if it has a running average."""
         return next(iter(self.run_ids), None)
 
     @property
     def has_position(self) -> bool:
+        """Whether it tells its epoch or its iteration."""
         return (self.epoch, self.iteration) != (None, None)
 
     @property
@@ -68,11 +73,13 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    """Read what a checkpoint says of itself. It is kept while the file stays the same."""
     return _read_header(path.absolute(), fingerprint(path))
 
 
 @lru_cache(maxsize=1 << 14)
 def _read_header(path: Path, content: str | None) -> Header:
+    """Read a header. `content` serves only to tell a changed file in the cache."""
     if content is None:
         return Header(damage=f'{path} cannot be opened.')
     try:
@@ -86,7 +93,7 @@ def _read_header(path: Path, content: str | None) -> Header:
 
 
 def _of_folder(folder: Path) -> Checkpoint:
-    """A model's folder has our meta, or the Hugging Face Trainer's state."""
+    """Read the meta of a model's folder: mmavg's, or the Hugging Face Trainer's state."""
     for name in (FOLDER_META, 'trainer_state.json'):
         if (folder / name).is_file():
             try:
@@ -100,6 +107,7 @@ def _of_folder(folder: Path) -> Checkpoint:
 
 
 def header_of(checkpoint: Checkpoint) -> Header:
+    """Collect what a loaded checkpoint says of itself."""
     meta, states = checkpoint.get('meta') or {}, track_states(checkpoint)
     histories = logged_histories(checkpoint)
     return Header(
@@ -138,6 +146,7 @@ def _count(value: Any) -> int | None:
 
 
 def logged_histories(checkpoint: Checkpoint) -> dict[str, Sequence[float]]:
+    """Return the values that MMEngine had logged for each key when it saved."""
     hub = checkpoint.get('message_hub')
     scalars = hub.get('log_scalars', {}) if isinstance(hub, dict) else {}
     return {key: values for key, each in scalars.items() if len(values := history_of(each))}

@@ -34,11 +34,12 @@ class UnclearLayoutError(InputError):
 
 
 def under(prefix: str, state_dict: StateDict) -> StateDict:
+    """Select the entries whose keys have that prefix, and take it off."""
     return {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
 
 
 def stored_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
-    """The weights that testing the file scores, without a DDP wrapper's prefix."""
+    """Return the weights that testing the file scores, without a DDP wrapper's prefix."""
     holders = (checkpoint.get(key) for key in _HOLDERS)
     stored: Any = next(filter(_holds_tensors, holders), checkpoint.get('state_dict', checkpoint))
     nested = any(
@@ -62,7 +63,7 @@ def _holds_tensors(value: object) -> bool:
 
 
 def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
-    """The weights that were being trained, also where the trainer's own EMA hid them."""
+    """Return the weights that were being trained, also where the trainer's own EMA hid them."""
     raw = checkpoint.get('state_dict' if _TIMM_EMA_KEY in checkpoint else _LIGHTNING_RAW_KEY)
     weights = stored_weights({'state_dict': raw} if raw else checkpoint, name)
     if has_mmengine_ema(checkpoint):
@@ -70,7 +71,8 @@ def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> Stat
     # MMDetection 2.x swaps too, and keeps every layer's other weights in buffers named after it.
     copies = {key: 'ema_' + str(key).replace('.', '_') for key in weights}
     layers = [clone for key, clone in copies.items() if str(key).endswith('.weight')]
-    if 2 * sum(clone in weights for clone in layers) > len(layers):
+    present = [clone for clone in layers if clone in weights]
+    if len(present) > len(layers) / 2:
         weights.update(
             {key: weights.pop(clone) for key, clone in copies.items() if clone in weights}
         )
@@ -78,35 +80,38 @@ def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> Stat
 
 
 def has_mmengine_ema(checkpoint: Checkpoint) -> bool:
+    """Tell whether MMEngine's EMAHook has put its average into the checkpoint."""
     return 'state_dict' in checkpoint and 'steps' in (checkpoint.get(_MMENGINE_EMA_KEY) or ())
 
 
 def has_own_ema(checkpoint: Checkpoint) -> bool:
-    """Whether testing the file scores an average that its trainer kept."""
+    """Tell whether testing the file scores an average that its trainer kept."""
     others = (checkpoint.get(key) for key in (_TIMM_EMA_KEY, _LIGHTNING_RAW_KEY))
     return has_mmengine_ema(checkpoint) or any(others)
 
 
 def mmengine_ema_steps(checkpoint: Checkpoint) -> int:
+    """Count the updates of that average; 0 if there is none."""
     return int(checkpoint[_MMENGINE_EMA_KEY]['steps']) if has_mmengine_ema(checkpoint) else 0
 
 
 def running_averages(checkpoint: Checkpoint) -> dict[str, TrackState]:
-    """By prefix, the state of each mmavg hook that has an average."""
+    """Return the state of each of mmavg's averages that has a sample, by its prefix."""
     return {prefix: state for prefix, state in track_states(checkpoint).items() if state.average}
 
 
 def tensors_of_average(average: StateDict) -> StateDict:
+    """Return a stored average's tensors under the model's own names."""
     return under(_WRAPPER, average)
 
 
 def without_adapter_name(key: str, name: str = 'default') -> str:
-    """A model's key as PEFT saves it."""
+    """Return a model's key as PEFT saves it."""
     return re.sub(rf'(\.modules_to_save)?\.{re.escape(name)}(?=\.|$)', '', key)
 
 
 def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
-    """An average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
+    """Return an average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
     weights = raw_weights(checkpoint)
     names = set(map(without_wrappers, weights))
     if saved := checkpoint.get(SAVED_NAMES):
@@ -125,6 +130,7 @@ def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
 
 
 def describe_weights(checkpoint: Checkpoint) -> str:
+    """Say which weights testing a checkpoint scores, and where its averages are."""
     info = averaged_info(checkpoint)
     if info is not None:
         return f'averaged weights ({info.label})'

@@ -40,29 +40,27 @@ Read = Callable[[Path], Checkpoint]
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """Those that belong to the model, in its subfolders too."""
+    """Yield the files that belong to the model, in its subfolders too."""
     for path in sorted(folder.iterdir()):
         if path.is_dir():
-            yield from () if _OTHER_FOLDERS.fullmatch(path.name) else _files(path)
+            if not _OTHER_FOLDERS.fullmatch(path.name):
+                yield from _files(path)
         elif not _TRAINING_STATE.fullmatch(path.name):
             yield path
 
 
 def _part_of(name: str) -> str:
-    """One name for the same weights in any format and precision, and for all their shards."""
+    """Return one name for the same weights in any format and precision, and for all their shards."""
     stem = _SHARD.sub('', name).partition('.')[0]
     return re.sub(r'^pytorch_model(_fsdp)?', 'model', stem)
 
 
 def is_model_folder(folder: Path) -> bool:
-    """By its own files, or by those of a named adapter or a pipeline's part right below."""
+    """Tell whether a folder holds a model, an adapter or a pipeline."""
     below = [each for each in folder.glob('*/') if not _OTHER_FOLDERS.fullmatch(each.name)]
     is_saved = (folder / FOLDER_META).is_file() or re.fullmatch(r'checkpoint-\d+', folder.name)
-    below = (
-        below
-        if is_saved or (folder / 'model_index.json').is_file()
-        else [each for each in below if (each / 'adapter_config.json').is_file()]
-    )
+    if not is_saved and not (folder / 'model_index.json').is_file():
+        below = [each for each in below if (each / 'adapter_config.json').is_file()]
     files = (path for each in (folder, *below) for path in each.glob('*'))
     return any(_is_main(path) for path in files) or distributed_folder(folder) is not None
 
@@ -72,9 +70,14 @@ def _is_main(path: Path) -> bool:
 
 
 def parts_in(folder: Path) -> dict[str, list[Path]]:
-    """The files of each set of weights, by the prefix of its keys. The model's own has none."""
+    """Return the files of each set of weights, by the prefix of its keys.
+
+    The model's own has none.
+    """
     formats: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in (each for each in _files(folder) if _WEIGHTS.fullmatch(each.name)):
+    for path in _files(folder):
+        if not _WEIGHTS.fullmatch(path.name):
+            continue
         part = (path.parent.relative_to(folder) / _part_of(path.name)).as_posix()
         formats[part][_SHARD.sub('', path.name)].append(path)
     parts = {}
@@ -87,10 +90,12 @@ def parts_in(folder: Path) -> dict[str, list[Path]]:
 
 
 def _indexed(files: list[Path], name: str) -> list[Path]:
-    """An index tells which shards are missing, and which are left from an earlier save."""
+    """List a model's shards by its index, which leaves out those of an earlier save."""
     whole, index = files[0].with_name(name), files[0].with_name(f'{name}.index.json')
-    if whole in files or not index.is_file():
-        return [whole] if whole in files else files
+    if whole in files:
+        return [whole]
+    if not index.is_file():
+        return files
     try:
         names = json.loads(index.read_bytes())['weight_map'].values()
     except (ValueError, KeyError) as error:
@@ -99,15 +104,19 @@ def _indexed(files: list[Path], name: str) -> list[Path]:
 
 
 class Shard(NamedTuple):
+    """One file of weights in a folder, with the prefix that its keys get."""
+
     prefix: str
     path: Path
 
 
 def shards_in(folder: Path) -> list[Shard]:
+    """List all files of weights in a model's folder."""
     return [Shard(prefix, file) for prefix, files in parts_in(folder).items() for file in files]
 
 
 def read_shards(shards: Iterable[Shard], read: Read) -> StateDict:
+    """Read these files into one state dict."""
     return {
         prefix + key: value
         for prefix, file in shards
@@ -116,6 +125,7 @@ def read_shards(shards: Iterable[Shard], read: Read) -> StateDict:
 
 
 def read_folder(folder: Path, read: Read) -> Checkpoint:
+    """Read a model's folder as if it were one checkpoint."""
     if not (shards := shards_in(folder)):
         raise InputError(f'{folder} has no weights such as model.safetensors. Check the path.')
     weights, meta = read_shards(shards, read), folder / FOLDER_META
@@ -123,7 +133,7 @@ def read_folder(folder: Path, read: Read) -> Checkpoint:
 
 
 def split_parts(weights: StateDict) -> dict[str, StateDict]:
-    """A folder's weights by their part, each under the keys that its files have."""
+    """Return a folder's weights by their part, each under the keys that its files have."""
     parts: dict[str, StateDict] = defaultdict(dict)
     for key, value in weights.items():
         part, _, name = key.rpartition(PART_SEPARATOR)
@@ -138,7 +148,7 @@ def _weights(shard: Checkpoint) -> StateDict:
 def save_folder(
     weights_of: Callable[[Sequence[str]], StateDict], like: Path, folder: Path, read: Read
 ) -> None:
-    """A folder like `like`, with the weights that `weights_of` gives for one file at a time."""
+    """Write a folder like `like`, with the weights that `weights_of` gives for each file."""
     shards = shards_in(like)
     kept = {f'{_SHARD.sub("", each.path.name)}.index.json' for each in shards}
     for path in _files(like):
@@ -155,7 +165,7 @@ def save_folder(
 def save_as_shards(
     weights_of: Callable[[Sequence[str]], StateDict], sizes: Mapping[str, int], folder: Path
 ) -> None:
-    """For weights that come from no such folder: safetensors files with an index."""
+    """Write weights that come from no such folder as safetensors files with an index."""
     groups: list[list[str]] = []
     room = 0
     for key, size in sizes.items():
@@ -175,6 +185,7 @@ def save_as_shards(
 
 
 def _save_shard(weights: StateDict, prefix: str, path: Path) -> None:
+    """Write one file of weights, in the format that its name asks for."""
     own = {key[len(prefix) :]: value for key, value in weights.items()}
     if is_safetensors(path):
         save_safetensors({'state_dict': own, 'meta': {}}, path)
@@ -183,4 +194,5 @@ def _save_shard(weights: StateDict, prefix: str, path: Path) -> None:
 
 
 def save_folder_meta(folder: Path, meta: Mapping[str, Any]) -> None:
+    """Write mmavg's meta into a model's folder."""
     (folder / FOLDER_META).write_text(json.dumps(meta, indent=1), encoding='utf-8')

@@ -102,7 +102,7 @@ def read_checkpoint(
 
 
 def read_trained(path: Path, trust: bool = False) -> Checkpoint:
-    """For a command, lazily: any trainer's checkpoint, with its running averages under `mmavg`.
+    """Read any trainer's checkpoint lazily, with its running averages under `mmavg`.
 
     Objects that trainers keep beside the weights, such as a Namespace, are left unbuilt.
     """
@@ -126,7 +126,7 @@ def read_trained(path: Path, trust: bool = False) -> Checkpoint:
 
 
 def _averaging_state(checkpoint: Checkpoint, path: Path) -> Mapping[str, Any] | None:
-    """What `Averager.state_dict` returned, wherever the trainer or its user has put it."""
+    """Find what `Averager.state_dict` returned, wherever a trainer or its user put it."""
     callbacks = checkpoint.get('callbacks')
     entries = [*checkpoint.values(), *(callbacks.values() if isinstance(callbacks, dict) else ())]
     for file in (*path.glob(STATE_NAME), *path.glob('custom_checkpoint_*.pkl')):
@@ -137,20 +137,25 @@ def _averaging_state(checkpoint: Checkpoint, path: Path) -> Mapping[str, Any] | 
 
 
 def saved_content(folder: Path) -> str:
+    """Fingerprint the weights that the Trainer has saved in a folder."""
     return '+'.join(str(fingerprint(each)) for each in sorted(folder.glob('*.safetensors')))
 
 
 def is_state_of(state: Mapping[str, Any], folder: Path) -> bool:
-    """A run without mmavg that saves into an earlier run's folder leaves our file there."""
+    """Tell whether a saved state belongs to the weights beside it.
+
+    A run without mmavg that saves into an earlier run's folder leaves our file there.
+    """
     return state.get(SAVED_CONTENT) in (None, saved_content(folder))
 
 
 def read_weights(path: Path) -> StateDict:
-    """Of a file that a run has written. Objects among its hyperparameters are skipped."""
+    """Read the weights of a file that a run has written, and skip any objects in it."""
     return stored_weights(read_checkpoint(path, lazy=True, skip_objects=True), path)
 
 
 def _explain(name: str, error: Exception) -> InputError:
+    """Turn the error of a failed load into one that names the cause and the remedy."""
     # Protocols 4 and 5 open with the opcode 149 (FRAME), or for a short pickle with 142 to 148.
     if re.search(r'Unsupported operand 14[2-9]\b', str(error)):
         form = 'pickle protocol 4 or later'
@@ -165,6 +170,7 @@ def _explain(name: str, error: Exception) -> InputError:
 
 
 def _check_structure(checkpoint: object, name: str) -> None:
+    """Refuse a loaded value that is no checkpoint, or is of a newer format."""
     if not isinstance(checkpoint, dict):
         raise DamagedFileError(
             f'{name} holds a {type(checkpoint).__name__}. Give a checkpoint or a state dict.'
