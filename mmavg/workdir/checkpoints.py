@@ -34,13 +34,16 @@ class Numbered(NamedTuple):
 
     @property
     def series(self) -> str:
-        """Such as `epoch_N`. Of Lightning's `epoch=7-step=400`, all other values are left out."""
+        """The name without its step, such as `epoch_N`, and without Lightning's other values."""
         name = f'{self.before}N{os.path.splitext("N" + self.after)[0][1:]}'
         return re.sub(r'=-?[\d.]+|-v\d+$', '', name) if '=' in name else name
 
 
 def split_name(path: Path) -> Numbered | None:
-    """Of several numbers, the step is the one that the file's meta has too, or else the last."""
+    """Cut a file's name at its step. It is None if the name has no number.
+
+    Of several numbers, the step is the one that the file's meta has too, or else the last.
+    """
     # Not the digits of a score such as 0.53.
     numbers = list(re.finditer(r'(?<!\d)(?<!\d\.)\d+(?!\.?\d)', path.stem))
     if len(numbers) > 1:
@@ -56,13 +59,13 @@ def split_name(path: Path) -> Numbered | None:
 
 
 def step_of(path: Path) -> int | None:
-    """A checkpoint's place in its run: as the file states it, or else as its name does."""
+    """Return a checkpoint's place in its run: as the file states it, or else as its name does."""
     stated, name = read_header(path).stated_step, split_name(path)
     return name.step if stated is None and name else stated
 
 
 def last_checkpoint(work_dir: Path) -> str | None:
-    """What `last_checkpoint` points at, or its namesake in a work dir that was moved or copied."""
+    """Return what `last_checkpoint` points at, or its namesake in a work dir that was moved or copied."""
     pointer = work_dir / _POINTER
     content = pointer.read_bytes() if pointer.is_file() else b''
     target = content.decode('utf-8-sig', errors='surrogateescape').strip()
@@ -78,7 +81,7 @@ def last_checkpoint(work_dir: Path) -> str | None:
 
 
 def _lies_in_another_run(folder: Path, work_dir: Path) -> bool:
-    """Whether `folder` lies in another work dir, such as the one that this was copied from."""
+    """Tell whether `folder` lies in another work dir, such as the one that this was copied from."""
     ours, theirs = work_dir.resolve(), folder.resolve()
     outside = {theirs, *theirs.parents} - {ours, *ours.parents}
     return ours not in theirs.parents and any(
@@ -87,7 +90,7 @@ def _lies_in_another_run(folder: Path, work_dir: Path) -> bool:
 
 
 def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
-    """All that looks like a checkpoint, in the work dir and where its trainer saves."""
+    """Return all that looks like a checkpoint, in the work dir and where its trainer saves."""
     last = Path(last_checkpoint(work_dir) or '')
     folders = [work_dir, *out_dirs, *([last.parent] if last.is_file() else [])]
     paths = [
@@ -106,7 +109,7 @@ def weight_files(work_dir: Path, out_dirs: Iterable[Path] = ()) -> list[Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether it is a file or a model's folder, and no work dir."""
+    """Tell whether a path is a file or a model's folder, and no work dir."""
     if not path.is_dir():
         return path.is_file()
     has_a_record = (record_folder(path) / RECORD_NAME).is_file()
@@ -115,7 +118,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def run_folder(folder: PathLike) -> Path:
-    """A trainer may keep a run's files one level below the folder that users know it by."""
+    """Find the folder with a run's checkpoints, which may lie below the one given."""
     folder = Path(folder).expanduser()
     if (folder / RECORD_NAME).exists() or any(folder.glob('*.ckpt')):
         return folder
@@ -131,16 +134,18 @@ def run_folder(folder: PathLike) -> Path:
 
 
 def record_folder(folder: PathLike) -> Path:
+    """Find the folder that has, or will have, a run's record."""
     folder = run_folder(folder)
     return folder / UNPUSHED if (folder / UNPUSHED / RECORD_NAME).is_file() else folder
 
 
 def trainer_folder(folder: Path) -> Path:
-    """Where the checkpoints are, of the folder that has the record."""
+    """Find where the checkpoints are, given the folder that has the record."""
     return folder.parent if folder.name == UNPUSHED else folder
 
 
 def _is_numbered_folder(path: Path) -> bool:
+    """Tell whether a path is a folder in which a trainer has saved one step."""
     if not (_NUMBERED_FOLDER.fullmatch(path.name) and path.is_dir()):
         return False
     # A user's `epoch_3` may hold pictures.
@@ -149,6 +154,7 @@ def _is_numbered_folder(path: Path) -> bool:
 
 
 def _looks_like_weights(path: Path, own_ending: str) -> bool:
+    """Tell by its name or its content whether a path may be a checkpoint."""
     if path.is_dir():
         return _is_numbered_folder(path) or any(
             (path / n).is_file() for n in (FOLDER_META, '.metadata')
@@ -157,7 +163,7 @@ def _looks_like_weights(path: Path, own_ending: str) -> bool:
 
 
 def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """The numbered training checkpoints by rising number, under names such as `epoch_N`."""
+    """Return the numbered training checkpoints by rising number, under names such as `epoch_N`."""
     series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for path in paths:
         name = None if path.name.startswith('best_') else split_name(path)
@@ -170,6 +176,6 @@ def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def pointed_series(work_dir: Path) -> str | None:
-    """The series of the file that `last_checkpoint` names, even if that is gone."""
+    """Return the series of the file that `last_checkpoint` names, even if that is gone."""
     name = split_name(Path(last_checkpoint(work_dir) or ''))
     return name.series if name else None

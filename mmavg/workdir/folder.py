@@ -48,15 +48,17 @@ class Position(NamedTuple):
 
     @property
     def step(self) -> int:
+        """The count by which files and validations are numbered."""
         return (self.epoch or 0) if self.unit == 'epoch' else self.iteration
 
     @property
     def done(self) -> int:
-        """Of `total`."""
+        """The count that `total` is of."""
         return (self.epoch or 0) if self.total_unit == 'epoch' else self.iteration
 
     @property
     def is_end(self) -> bool:
+        """Whether the run has reached its length."""
         return self.total is not None and self.done >= self.total
 
 
@@ -93,7 +95,7 @@ class RunFolder:
         self._next_milestone = 0.0
 
     def file_row(self, tag: str, metrics: Metrics, label: str = '', title: str = '') -> File:
-        """For weights of the present position, before they have a path."""
+        """Make the row for weights of the present position, before they have a path."""
         start, at = self.start, self.at
         return File(
             start=start.id,
@@ -120,7 +122,7 @@ class RunFolder:
                 remove_partial_files(folder, pattern)
 
     def add(self, *rows: Row) -> None:
-        """Rows that cannot be written stay in memory, and go out with the next."""
+        """Add rows to the record. Any that cannot be written go out with the next."""
         self._record.add(*(row for row in rows if not isinstance(row, Milestone)))
         self._unwritten += rows
         try:
@@ -130,13 +132,13 @@ class RunFolder:
             self._logger.warning(f'Could not add to the run record: {error}')
 
     def ranking(self, asked: Preference = AUTO) -> Ranking:
-        """As a reader finds it, with what other commands have added."""
+        """Rank the run's files as a reader would, with what other commands have added."""
         record = read_record(self._record.folder, lambda stored: stored.add(*self._unwritten))
         record.exists_remotely = self._record.exists_remotely
         return rank_files(record.on_disk(), asked, self.start.run)
 
     def files(self) -> list[File]:
-        """Those on disk, with their scores. Only best files are opened to be sure of that."""
+        """List the files on disk with their scores. Only best files are opened to be sure."""
         self._forget_the_past()
         return [
             f for f in self._record.scored_files() if not f.is_best_file or self._record.exists(f)
@@ -161,7 +163,7 @@ class RunFolder:
         ]
 
     def _owner(self) -> str:
-        """The start that trained the weights, which until the first step is the resumed one."""
+        """Return the start that trained the weights, which until the first step is the resumed one."""
         is_resumed = self.at.iteration == self._first_iteration
         return (is_resumed and self.start.parent) or self.start.id
 
@@ -171,7 +173,7 @@ class RunFolder:
         return [row for row in rows if row.iteration in (None, self.at.iteration)]
 
     def missed(self, tag: str) -> bool:
-        """Whether the resumed start is known to have ended before it validated these weights."""
+        """Tell whether the resumed start is known to have ended before it validated these weights."""
         parent = self._record.starts.get(self.start.parent or '')
         return parent is not None and bool(parent.log) and not self._validations(tag)
 
@@ -185,7 +187,7 @@ class RunFolder:
         return known
 
     def has_file(self, tag: str) -> bool:
-        """Whether a numbered file or a checkpoint of the present weights is on disk."""
+        """Tell whether a numbered file or a checkpoint of the present weights is on disk."""
         at = self.at
         return any(
             row.start in (self._owner(), self.start.id)
@@ -196,6 +198,7 @@ class RunFolder:
         )
 
     def note_validation(self, file: File, is_final: bool = False) -> None:
+        """Record the scores that a row has, as those of a validation."""
         row = Validation(
             start=self._owner(),
             run=file.run,
@@ -211,7 +214,7 @@ class RunFolder:
         self.add(row)
 
     def note_milestone(self, rate: float | None, is_due: bool, is_end: bool = False) -> None:
-        """How far the training is, if that `is_due` or the last such row is a minute old."""
+        """Record how far the training is, if that is due or the last row is a minute old."""
         if not (is_due or time.monotonic() > self._next_milestone):
             return
         self._next_milestone = time.monotonic() + _SECONDS_BETWEEN_MILESTONES
@@ -222,6 +225,7 @@ class RunFolder:
             self.add(row)
 
     def note_checkpoint(self, path: str, tag: str) -> None:
+        """Record a checkpoint that the trainer has saved of the present weights."""
         if is_remote(path) or os.path.isfile(path):  # Not a folder of shards.
             at, place = self.at, (self._record.stored_path(path), fingerprint(path) or '')
             self.add(File(self._owner(), self.start.run, tag, at.step, *place, at.iteration))
@@ -233,12 +237,12 @@ class RunFolder:
             self.add(Baseline(**{**vars(row), **place}))
 
     def _rows_at(self, path: Path) -> list[File]:
-        """Those of the file that lies at `path` now."""
+        """List the rows of the file that lies at `path` now."""
         place = self._record.stored_path(path), fingerprint(path)
         return [row for row in self._record.scored_files() if (row.path, row.fingerprint) == place]
 
     def _criterion_of(self, like: File) -> Criterion | None:
-        """The key that a file's run was ranked by."""
+        """Return the key that a file's run was ranked by."""
         kind = like.run, like.validation_id
         files = (f for f in self._record.scored_files() if (f.run, f.validation_id) == kind)
         own = [each for each in self._record.trainings if each.run == like.run]
@@ -256,7 +260,7 @@ class RunFolder:
         return leaders(files, like, criterion)
 
     def raw_at_risk(self, tag: str) -> File | None:
-        """The checkpoint with the run's best raw score, if no file of ours has that too."""
+        """Return the checkpoint with the run's best raw score, if no file of ours has that too."""
         own = self.file_row(tag, {})
         found = self._leaders(own, self._criterion_of(own))
         is_safe = any(row.is_best_file or is_remote(row.path) for row in found)
@@ -276,7 +280,7 @@ class RunFolder:
         return [path]
 
     def make_way_for_checkpoint(self, path: Path) -> None:
-        """A forgotten resume must cost the earlier run neither its best weights nor its last."""
+        """Set the file at `path` aside if it is a run's best, or another run's last."""
         for row in self._rows_at(path):
             if (row.start, row.iteration) == (self._owner(), self.at.iteration):
                 return  # The same weights, saved again.
@@ -291,22 +295,25 @@ class RunFolder:
     def apply(
         self, changes: Changes, row: File, criterion: Criterion | None, writer: DescribedWriter
     ) -> tuple[list[Path], list[Path], WriteError | None]:
-        """Returns what was written and removed. A name that fails costs only its own file."""
+        """Write and remove files. Return both lists, and the error of a write that failed."""
         written, removed, failure = [], [], None
-        for path in (self.out_dir / f'{stem}{self._ending}' for stem in changes.write):
+        for stem in changes.write:
+            path = self.out_dir / f'{stem}{self._ending}'
             try:
                 self._write(writer, replace(row, path=path.name), criterion, path)
                 written.append(path)
             except WriteError as error:
                 failure = error
-        for file in filter(self._record.exists, changes.remove if failure is None else ()):
-            removed.append(self._record.folder / file.path)
-            remove(removed[-1])
+        if failure is None:
+            for file in filter(self._record.exists, changes.remove):
+                removed.append(self._record.folder / file.path)
+                remove(removed[-1])
         return written, removed, failure
 
     def _write(
         self, writer: DescribedWriter, row: File, criterion: Criterion | None, path: Path
     ) -> None:
+        """Write one file under a hidden name, record it, and only then give it its own."""
         displaced = None
         with staged(path) as partial:
             writer(partial, format_rows([self.start, row]))
@@ -344,9 +351,10 @@ class RunFolder:
         return True
 
     def _set_aside(self, path: Path, is_lasting: bool = True) -> Path:
+        """Move a file into `set_aside`, and record its new place."""
         rows = self._rows_at(path)
         start = self._record.starts[rows[0].start] if rows else None
-        name = start.log or start.id[:15] if start else 'unknown'
+        name = 'unknown' if start is None else (start.log or start.id[:15])
         folders = (path.parent / SET_ASIDE / (f'{name}_{n}' if n else name) for n in count())
         target = next(each / path.name for each in folders if not (each / path.name).exists())
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -361,14 +369,14 @@ class RunFolder:
 
 
 def completed_start(start: Start, record: RunRecord, at: Position) -> Start:
-    """A new start with its step, a time after all earlier ones, and its validation's id."""
+    """Give a new start its step, a time after all earlier ones, and its validation's id."""
     clock = time_of(start.log) or time.time()
     identity = start.validation_id or validation_id_for(start, record)
     return replace(start, step=at.step, time=record.next_time(clock), validation_id=identity)
 
 
 def validation_id_for(start: Start, record: RunRecord) -> str:
-    """That of the newest earlier start that measured the same, or else a new one."""
+    """Find the id of the newest earlier start that measured the same, or make a new one."""
     setup, parent = start.setup or ValidationSetup(), record.starts.get(start.parent or '')
     resumed = parent.validation_id if parent else None
     if not setup.data:  # No settings tell what is measured, so each run stands by itself.

@@ -19,7 +19,7 @@ class Changes:
 
 
 def leaders(files: Sequence[File], like: File, criterion: Criterion | None) -> list[File]:
-    """The files that share the best score among those of its run, weights and validation."""
+    """Return the files that share the best score among those of its run, weights and validation."""
     if criterion is None:
         return []
     kind = like.run, like.tag, like.validation_id
@@ -30,7 +30,7 @@ def leaders(files: Sequence[File], like: File, criterion: Criterion | None) -> l
 def changes_for(
     new: File, files: Sequence[File], criterion: Criterion | None, best: bool, numbered: int = 0
 ) -> Changes:
-    """What to do with the weights of `new`, given the `files` that are on disk.
+    """Decide what to do with the weights of `new`, given the `files` that are on disk.
 
     Args:
         criterion: None takes them as the best for as long as no best file has a score.
@@ -45,6 +45,7 @@ def changes_for(
 
 
 def _improves(new: File, files: Sequence[File], criterion: Criterion | None) -> bool:
+    """Tell whether `new` beats the best file of its kind."""
     own = [f for f in files if f.run == new.run and f.tag == new.tag and f.is_best_file]
     if criterion is None:
         return not any(file.metrics for file in own)
@@ -57,7 +58,7 @@ def _improves(new: File, files: Sequence[File], criterion: Criterion | None) -> 
 def _outdated(
     new: File, files: Sequence[File], criterion: Criterion | None, keep: int
 ) -> list[File]:
-    """The run's older numbered files, but not one that the best file failed to take."""
+    """Return the run's older numbered files, but not one that the best file failed to take."""
     numbered = {
         file.path: file
         for file in files

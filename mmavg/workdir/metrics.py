@@ -44,22 +44,27 @@ _TRAINING, _VALIDATION = {'train', 'training'}, {'val', 'valid', 'validation', '
 
 
 def prefixed(key: str, prefix: str) -> str:
-    """'coco/swa_bbox_mAP' for 'coco/bbox_mAP'. analyze_logs.py reads only the part after '/'."""
+    """Turn 'coco/bbox_mAP' into 'coco/swa_bbox_mAP'.
+
+    The prefix follows the slash, since MMDetection's analyze_logs.py reads only that part.
+    """
     scope, slash, name = key.rpartition('/')
     return f'{scope}{slash}{prefix}{name}'
 
 
 def has_prefix(key: str, prefix: str) -> bool:
+    """Tell whether a key is that of the average with this prefix."""
     return key.rpartition('/')[2].startswith(prefix)
 
 
 def unprefixed(key: str, prefix: str) -> str:
+    """Turn an average's key back into the raw one."""
     scope, slash, name = key.rpartition('/')
     return f'{scope}{slash}{name[len(prefix) :]}'
 
 
 def scalars(metrics: Mapping[str, Any]) -> Metrics:
-    """The metrics that are single numbers."""
+    """Return the metrics that are single numbers."""
     return {
         str(key): float(value) if isinstance(value, Real) else float(value.item())
         for key, value in metrics.items()
@@ -77,11 +82,12 @@ class Criterion:
     warning: str = field(default='', compare=False)  # Why it is not the one that was expected.
 
     def score(self, metrics: Metrics | None) -> float | None:
+        """Return the key's value, or None if it is missing or is no score."""
         value = (metrics or {}).get(self.key)
         return value if value is not None and _is_score(self.key, value) else None
 
     def signed_score(self, metrics: Metrics | None) -> float:
-        """The score with the sign that makes higher better. No score is the worst."""
+        """Return the score with the sign that makes higher better. No score is the worst."""
         score = self.score(metrics)
         if score is None:
             return -math.inf
@@ -102,7 +108,7 @@ class Preference:
     scope: str = ''  # Of a model with several halves, as 'teacher': the one that ships.
 
     def over(self, other: Preference) -> Preference:
-        """This, with its gaps filled from `other`."""
+        """Fill this preference's gaps from `other`."""
         scope = self.scope or other.scope
         if self.key == 'auto' or _names(self.key, other.key):
             key = other.key if self.key == 'auto' else self.key
@@ -119,7 +125,7 @@ def choose_criterion(
     configured: Preference = AUTO,
     names: tuple[str, str] = ('--metric', '--rule'),
 ) -> Criterion | None:
-    """The one choice of the key, for every command and host. None if there are no scores.
+    """Choose the key that ranks files, for every command and host. None without scores.
 
     What is `asked` must fit. What is only `configured` gives way, with a warning. `names` are the
     caller's names for the key and the rule, which messages quote.
@@ -139,7 +145,7 @@ def usable_keys(scores: Metrics) -> dict[str, bool]:
 
 
 def merged(scores: Iterable[Metrics]) -> Metrics:
-    """Each key once, with a usable value if it ever had one. That is all the choice depends on."""
+    """Merge scores to one value for each key, a usable one if it ever had one."""
     found: Metrics = {}
     for metrics in scores:
         found.update((k, v) for k, v in metrics.items() if k not in found or _is_score(k, v))
@@ -152,6 +158,7 @@ def _choose(
     configured: Preference,
     names: tuple[str, str],
 ) -> Criterion:
+    """Choose among keys that are each usable or not, and fall back where that is allowed."""
     wanted = asked.over(configured)
     fallback = replace(asked, scope=wanted.scope)
     try:
@@ -172,6 +179,7 @@ def _choose(
 
 
 def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Criterion:
+    """Find the one key and the direction that a preference stands for, or say what to set."""
     if wanted.key in keys:
         matches = [wanted.key]
     else:
@@ -180,11 +188,7 @@ def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Cri
     existing = f'The keys are: {", ".join(keys)}.'
     if wanted.key == 'auto':
         matches = [key for key in matches if not is_of_training(key, keys)]
-        known = [key for key in matches if infer_rule(key)]
-        if wanted.rule:  # One key of no known direction may be what that rule was given for.
-            unknown = [key for key in matches if key not in known]
-            fitting = [key for key in known if infer_rule(key) == wanted.rule]
-            known = fitting or unknown * (len(unknown) == 1) or known * (not unknown)
+        known = _keys_with_a_direction(matches, wanted.rule)
         if not known and len(matches) != 1:
             raise InputError(
                 f'Cannot tell which validation score to rank by. Set {names[0]} to one, and '
@@ -203,12 +207,25 @@ def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Cri
     return Criterion(matches[0], rule)
 
 
+def _keys_with_a_direction(keys: list[str], rule: str | None) -> list[str]:
+    """Select the keys that can rank files, given a direction that the user may have set."""
+    known = [key for key in keys if infer_rule(key)]
+    if rule is None:
+        return known
+    if fitting := [key for key in known if infer_rule(key) == rule]:
+        return fitting
+    unknown = [key for key in keys if key not in known]
+    if len(unknown) == 1:  # That must be what the direction was given for.
+        return unknown
+    return [] if unknown else known
+
+
 def _names(short: str, key: str) -> bool:
     return key == short or key.endswith(f'/{short}')
 
 
 def _words(text: str) -> list[str]:
-    """`valLoss` has two. `mIoU` has one, since it is a known word as it stands."""
+    """Split a key into its words: `valLoss` has two, and `mIoU`, a known word, has one."""
     words = []
     for part in re.findall('[A-Za-z0-9]+', text):
         is_known = _LESS.fullmatch(part.lower()) or _GREATER.fullmatch(part.lower())
@@ -217,11 +234,12 @@ def _words(text: str) -> list[str]:
 
 
 def is_of_validation(key: str) -> bool:
+    """Tell whether a word of the key names the validation split."""
     return not _VALIDATION.isdisjoint(_words(key))
 
 
 def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:
-    """By its name, or as `loss` is beside `val_loss`."""
+    """Tell whether a key is of the training split: by its name, or as `loss` by `val_loss`."""
     words = _words(key)
     if not _VALIDATION.isdisjoint(words):
         return False
@@ -231,6 +249,7 @@ def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:
 
 
 def _obscurity(key: str, keys: list[str]) -> tuple[bool, int, bool, bool]:
+    """Rate how unlikely a key is to be the headline one. The lowest rating is chosen."""
     name = key.rpartition('/')[2]
     tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
     is_a_part = any(key.startswith(f'{other}_') for other in keys)  # As `map_50` is of `map`.
@@ -239,7 +258,7 @@ def _obscurity(key: str, keys: list[str]) -> tuple[bool, int, bool, bool]:
 
 
 def infer_rule(key: str) -> str | None:
-    """None unless whole words of the key tell its direction."""
+    """Infer a key's direction from its words. It is None if no whole word tells."""
     # The metric's own name comes before its scope, as in `loss/accuracy`.
     for words in (_words(key.rpartition('/')[2]), _words(key)):
         if not _DERIVED.isdisjoint(words):

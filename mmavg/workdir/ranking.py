@@ -64,6 +64,7 @@ class Ranking:
 
     @property
     def best(self) -> Best | None:
+        """That file as users see it."""
         file = self.file
         if file is None:
             return None
@@ -72,6 +73,7 @@ class Ranking:
 
     @property
     def problems(self) -> list[str]:
+        """The failures that the run survived, each as a sentence."""
         starts = self.record.lineage(self.start)
         unit = self.start.unit if self.start else ''
         rows = (row for row in self.record.problems if row.start in starts)
@@ -79,6 +81,7 @@ class Ranking:
 
 
 def is_baseline(file: File) -> bool:
+    """Tell whether the user would have had that file without averaging."""
     return file.tag in RAW_TAGS or isinstance(file, Baseline)
 
 
@@ -87,21 +90,21 @@ def _newest_first(record: RunRecord) -> list[Start]:
 
 
 def newest_run(record: RunRecord) -> str | None:
-    """The newest that has a file on disk, if any has."""
+    """Find the newest run that has a file on disk, or else the newest."""
     runs, with_files = [s.run for s in _newest_first(record)], {f.run for f in record.files}
     return next((run for run in runs if run in with_files), runs[0] if runs else None)
 
 
 def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
-    """Those that have a score, the best first."""
+    """Sort the files that have a score, the best first."""
 
-    def standing(file: File) -> tuple[float, bool, bool, int, int]:
+    def standing(file: File) -> tuple[float, bool, bool, bool, int]:
         # A tie goes to what the user would have had anyway, then to a file of the training, to
         # an average's best file, to a checkpoint before its copy, and last to the later step.
         is_copy = file.is_best_file or Path(file.path).stem == best_stem(SEARCH_PREFIX)
-        lasting = (-1 if file.tag in RAW_TAGS else 1) if is_copy else 0
+        is_preferred = not is_copy if file.tag in RAW_TAGS else is_copy
         score = criterion.signed_score(file.metrics)
-        return score, is_baseline(file), file.tag != SEARCH_PREFIX, lasting, file.step or 0
+        return score, is_baseline(file), file.tag != SEARCH_PREFIX, is_preferred, file.step or 0
 
     scored = (file for file in files if criterion.score(file.metrics) is not None)
     return sorted(scored, key=standing, reverse=True)
@@ -141,17 +144,19 @@ def rank_files(record: RunRecord, asked: Preference = AUTO, run: str | None = No
 
 
 def name_of(row: Validation | File) -> str:
+    """Name a row's weights for a table: an average's prefix and its method."""
     if row.tag in RAW_TAGS or isinstance(row, Baseline):
         return method_of(row)
     return f'{row.tag} {row.label}'.strip()
 
 
 def method_of(row: Validation | File) -> str:
+    """Put the way in which a row's weights were made into words."""
     return row.label or RAW_NAMES.get(row.tag) or f'{row.tag} average'
 
 
 def summary(result: Ranking) -> tuple[Metrics, dict[str, str]]:
-    """The best file for an experiment tracker: its numbers and its texts."""
+    """Return the best file for an experiment tracker: its numbers and its texts."""
     file, criterion = result.winner, result.criterion
     if file is None or criterion is None:
         return {}, {}

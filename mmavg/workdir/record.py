@@ -27,7 +27,7 @@ from mmavg.workdir.rows import (
 
 
 def time_of(stamp: str) -> float:
-    """Of a log's name, such as 20250131_235959; 0 for any other text."""
+    """Convert a log's name, such as 20250131_235959, to a time. Any other text gives 0."""
     with suppress(ValueError):
         return datetime.strptime(stamp, '%Y%m%d_%H%M%S').timestamp()
     return 0
@@ -35,6 +35,8 @@ def time_of(stamp: str) -> float:
 
 @dataclass
 class RunRecord:
+    """The rows of a work dir's record, by their kind."""
+
     folder: Path
     starts: dict[str, Start] = field(default_factory=dict)  # Oldest first.
     validations: list[Validation] = field(default_factory=list)
@@ -50,6 +52,7 @@ class RunRecord:
     exists_remotely: Callable[[str], bool] | None = None
 
     def add(self, *rows: Row) -> None:
+        """Put each row where its kind belongs. A start replaces one with the same id."""
         lists: dict[type, list[Any]] = {
             Validation: self.validations,
             File: self.files,
@@ -68,18 +71,21 @@ class RunRecord:
                 lists[type(row)].append(row)
 
     def next_time(self, clock: float) -> float:
+        """Return a time for a new start: `clock`, or later if an earlier start has a later one."""
         return max([clock, *((start.time or 0) + 1e-3 for start in self.starts.values())])
 
     @property
     def trainings(self) -> list[Start]:
+        """The starts that trained, oldest first."""
         return [start for start in self.starts.values() if start.kind == TRAINING]
 
     @property
     def latest(self) -> Start | None:
+        """The newest start that trained."""
         return next(reversed(self.trainings), None)
 
     def lineage(self, start: Start | None) -> dict[str, float]:
-        """The starts on the way to a start's end, each with the step at which it was left."""
+        """Return the starts on the way to a start's end, each with the step at which it was left."""
         limits: dict[str, float] = {}
         limit = math.inf
         while start is not None and start.id not in limits:
@@ -88,7 +94,7 @@ class RunRecord:
         return limits
 
     def history(self, start: Start | None, validation_id: str | None = None) -> list[Validation]:
-        """The validations of a start's lineage by step, with one validation id or with any."""
+        """Return the validations of a start's lineage by step, with one validation id or with any."""
         limits = self.lineage(start)
         unique = {
             (row.step, row.tag, row.is_final and row.label): row
@@ -99,11 +105,12 @@ class RunRecord:
         return sorted(unique.values(), key=lambda row: (row.step, row.tag not in RAW_TAGS))
 
     def milestones_of(self, start: Start | None) -> list[Milestone]:
-        """The milestones of a start's lineage, oldest first."""
+        """Return the milestones of a start's lineage, oldest first."""
         limits = self.lineage(start)
         return [row for row in self.milestones if row.step <= limits.get(row.start, -1)]
 
     def stored_path(self, path: PathLike) -> str:
+        """Write a path as the record has it: relative, if it lies in the run's folder."""
         if is_remote(path):
             return str(path)
         place, folder = Path(path).parent.resolve() / Path(path).name, self.folder.resolve()
@@ -111,19 +118,19 @@ class RunRecord:
         return (Path(os.path.relpath(place, folder)) if is_inside else place).as_posix()
 
     def locate(self, file: File | Evaluation) -> str:
-        """A path that opens from the current folder."""
+        """Return a path that opens from the current folder."""
         if file.path.startswith('../'):
             return str(self.folder.parent / file.path[3:])
         return file.path if is_remote(file.path) else str(self.folder / file.path)
 
     def exists(self, file: File | Evaluation) -> bool:
-        """Whether the file is still as it was written."""
+        """Tell whether the file is still as it was written."""
         if not is_remote(file.path):
             return fingerprint(self.locate(file)) == file.fingerprint
         return self.exists_remotely is not None and self.exists_remotely(file.path)
 
     def scored_files(self) -> list[File]:
-        """Each content of each path with its scores: once for each validation id, or without."""
+        """Return each content of each path with its scores: once for each validation id, or without."""
         scores: dict[tuple[str, int | None], list[Validation]] = {}
         for row in self.validations:
             if row.tag in RAW_TAGS and row.iteration:
@@ -143,7 +150,9 @@ class RunRecord:
                 known[row.validation_id] = replace(
                     file, step=row.step, metrics=row.metrics, validation_id=row.validation_id
                 )
-        for file in (each for each in self.baselines if each.start in self.starts):
+        for file in self.baselines:
+            if file.start not in self.starts:
+                continue
             known = found.setdefault((file.path, file.fingerprint), {})
             own = known.setdefault(None, file)  # A checkpoint stays its training's.
             known.setdefault(
@@ -158,5 +167,5 @@ class RunRecord:
         ]
 
     def on_disk(self) -> RunRecord:
-        """This record with only the files that exist, as `scored_files` gives them."""
+        """Copy this record with only the files that exist, as `scored_files` gives them."""
         return replace(self, files=list(filter(self.exists, self.scored_files())), baselines=[])

@@ -39,6 +39,7 @@ _STORED_AS = {
 
 
 def best_stem(tag: str) -> str:
+    """Name the best file of those weights, without its ending."""
     return {RAW: 'raw_', MMENGINE_EMA: 'stock_ema_'}.get(tag, tag) + 'best'
 
 
@@ -65,11 +66,14 @@ class Start:
 
     @property
     def preference(self) -> Preference:
+        """The key that it ranks files by."""
         return Preference(self.key, self.rule, self.scope)
 
 
 @dataclass(frozen=True)
 class Validation:
+    """The scores of one pass."""
+
     start: str  # The one that trained these weights.
     run: str
     tag: str
@@ -84,6 +88,8 @@ class Validation:
 
 @dataclass(frozen=True)
 class File:
+    """A file with weights, as it was when it was written."""
+
     start: str
     run: str
     tag: str
@@ -149,7 +155,7 @@ _ROW_TYPES = {each.__name__.lower(): each for each in get_args(Row)}
 
 
 def json_rows(stream: IO[bytes]) -> Iterator[dict]:
-    """The objects of a JSON Lines file. A line that a kill or a bad disk broke is an empty one."""
+    """Yield the objects of a JSON Lines file. A broken line gives an empty one."""
     while line := stream.readline(_LONGEST_LINE):
         try:
             row = json.loads(line)
@@ -160,16 +166,17 @@ def json_rows(stream: IO[bytes]) -> Iterator[dict]:
 
 
 def read_rows(stream: IO[bytes], name: str) -> List[Optional[Row]]:
-    """None for a row that lacks a field, has a value of another type, or is of no known kind."""
+    """Read a record's rows, with None for each that is damaged or of no known kind."""
     return [_row_of(stored, name) for stored in json_rows(stream)]
 
 
 def parse_rows(text: str, name: str) -> List[Row]:
-    """The whole ones of those that a file has in its meta."""
+    """Read the rows that a file has in its meta, and leave out damaged ones."""
     return list(filter(None, read_rows(io.BytesIO(text.encode()), name)))
 
 
 def _row_of(stored: dict, name: str) -> Optional[Row]:
+    """Convert a stored object to its row, or to None if it is damaged."""
     if type(stored.get('format')) is not int:
         return None
     check_format(stored['format'], name)
@@ -190,6 +197,7 @@ def _row_of(stored: dict, name: str) -> Optional[Row]:
 
 
 def format_rows(rows: Iterable[Row]) -> str:
+    """Write rows as lines of JSON."""
     lines = []
     for row in rows:
         stored = {_STORED_AS.get(key, key): value for key, value in asdict(row).items()}
@@ -198,6 +206,7 @@ def format_rows(rows: Iterable[Row]) -> str:
 
 
 def append_rows(folder: Path, rows: Iterable[Row]) -> None:
+    """Add rows to the end of a work dir's record."""
     with open(folder / RECORD_NAME, 'a+b') as stream:
         stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1))
         if stream.read(1) not in (b'', b'\n'):  # A kill has cut the last row short.

@@ -12,6 +12,8 @@ RUNNING, STOPPED, FINISHED, UNKNOWN = 'running', 'stopped', 'finished', 'unknown
 
 @dataclass(frozen=True)
 class RunState:
+    """A run's status, and how many of its epochs or iterations are done."""
+
     status: str
     done: int = 0
     total: int | None = None
@@ -19,6 +21,7 @@ class RunState:
 
     @property
     def progress(self) -> list[int] | None:
+        """`[done, total]`, if the run's length is known."""
         return None if self.total is None else [self.done, self.total]
 
     def __str__(self) -> str:
@@ -28,15 +31,16 @@ class RunState:
 
 
 def state_of(record: RunRecord) -> RunState:
-    """Of the newest training in the folder."""
+    """Find out how far the newest training in the folder is."""
     start = record.latest
     milestones = record.milestones_of(start)
     if start is None or not milestones:
         return RunState(UNKNOWN if start else FINISHED)
     last = milestones[-1]
-    status = FINISHED if last.is_end else RUNNING if is_locked(record.folder) else STOPPED
-    total = last.total or (last.done if last.is_end else None)
-    return RunState(status, last.done, total, last.unit)
+    if last.is_end:
+        return RunState(FINISHED, last.done, last.total or last.done, last.unit)
+    status = RUNNING if is_locked(record.folder) else STOPPED
+    return RunState(status, last.done, last.total or None, last.unit)
 
 
 def status_line(record: RunRecord) -> str:

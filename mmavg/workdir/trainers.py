@@ -26,15 +26,21 @@ from mmavg.workdir.metrics import AUTO, Metrics, Preference, is_of_validation, s
 
 # What the Trainer adds to an evaluation's scores, and all that is no evaluation's.
 _NO_TRAINER_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
+# As the name of a `ModelCheckpoint`'s state has its mode.
+_MODES = {"'max'": 'greater', "'min'": 'less'}
 
 
 class NumberedCheckpoint(NamedTuple):
+    """A checkpoint with its place in its run."""
+
     path: Path
     step: int
 
 
 @dataclass(frozen=True)
 class TrainerRun:
+    """What a trainer's own files tell of its newest run."""
+
     saved: list[NumberedCheckpoint]  # Oldest first.
     scores: dict[int, Metrics] = field(default_factory=dict)  # The raw ones, by step.
     unit: str = 'iteration'
@@ -45,7 +51,7 @@ class TrainerRun:
 
 
 def trainer_run(folder: Path) -> TrainerRun | None:
-    """The newest run in a folder. None if no layout fits, as for MMEngine's."""
+    """Return the newest run in a folder. None if no layout fits, as for MMEngine's."""
     if (folder / 'last_checkpoint').exists() or any(folder.glob('*/vis_data')):
         return None
     headers = {path: read_header(path) for path in checkpoints.weight_files(folder)}
@@ -57,23 +63,31 @@ def _newest_run(
     found: Sequence[NumberedCheckpoint],
     leads_to: Callable[[NumberedCheckpoint, NumberedCheckpoint], bool],
 ) -> tuple[list[NumberedCheckpoint], list[Path]]:
-    """Times count only where the files themselves tell of several runs, since a copy loses them."""
+    """Split checkpoints into those of the newest run, oldest first, and the others.
+
+    Times count only where the files themselves tell of several runs, since a copy loses them.
+    """
     newest = max(found, key=lambda each: (each.path.stat().st_mtime_ns, each.step))
     own = [a for a in found if leads_to(*sorted([a, newest], key=lambda each: each.step))]
     return sorted(own, key=lambda each: each.step), [a.path for a in found if a not in own]
 
 
 def eval_key(name: str) -> str:
+    """Give a metric's name the Trainer's `eval_`, unless it has that."""
     return name if name.startswith('eval_') else f'eval_{name}'
 
 
 def scores_in(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the scores among the entries of one of the Trainer's logged rows."""
     return {key: value for key, value in metrics.items() if not _NO_TRAINER_SCORE.fullmatch(key)}
 
 
 def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
+    """Read a run of the Hugging Face Trainer from its `trainer_state.json` files."""
     states = {}
-    for path in (each for each in paths if not (each / FOLDER_META).exists()):
+    for path in paths:
+        if (path / FOLDER_META).exists():
+            continue
         with suppress(OSError, ValueError, KeyError):  # A kill may have cut it short.
             state = json.loads((path / 'trainer_state.json').read_bytes())
             states[NumberedCheckpoint(path, state['global_step'])] = state
@@ -110,7 +124,7 @@ def _key_of_best(state: Mapping[str, Any], scores: Mapping[int, Metrics]) -> str
 
 
 def _attributes(path: Path) -> dict[str, Any]:
-    """Of the object in a file, which is not built."""
+    """Read the attributes of the object in a file, without building it."""
     with suppress(InputError):
         return dict(getattr(read_checkpoint(path, skip_objects=True), 'state', None) or {})
     return {}
@@ -126,16 +140,18 @@ class _Monitor(NamedTuple):
 
 @lru_cache(maxsize=1 << 12)
 def _monitors(path: Path, content: str | None) -> list[_Monitor]:
+    """Read what each `ModelCheckpoint` with a monitor stored in a Lightning checkpoint."""
     found = []
     for name, state in (read_trained(path).get('callbacks') or {}).items():
         if isinstance(state, dict) and state.get('monitor') and 'best_k_models' in state:
             kept = {re.split(r'[\\/]', k)[-1]: float(v) for k, v in state['best_k_models'].items()}
-            rule = 'greater' if "'max'" in str(name) else 'less' if "'min'" in str(name) else None
+            rule = next((rule for mode, rule in _MODES.items() if mode in str(name)), None)
             found.append(_Monitor(state['monitor'], rule, kept))
     return [each for each in found if each.key not in ('step', 'epoch', 'global_step')]
 
 
 def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
+    """Read a Lightning run from its checkpoints and its `metrics.csv`."""
     steps = {path: read_header(path).stated_step for path in paths if path.suffix == '.ckpt'}
     found = [NumberedCheckpoint(path, step) for path, step in steps.items() if step is not None]
     if not found:
@@ -154,17 +170,21 @@ def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     scores = _lightning_curve(folder, [(each, m) for each in saved for m in monitors[each]])
     newest = read_trained(saved[-1].path)
     preference = next((Preference(m.key, m.rule) for m in monitors[saved[-1]]), AUTO)
-    ema = "Lightning's WeightAveraging" * layouts.has_own_ema(newest)
+    ema = "Lightning's WeightAveraging" if layouts.has_own_ema(newest) else ''
     return TrainerRun(saved, scores, 'iteration', preference, None, others + rewritten, ema)
 
 
 def _one_for_each_step(
     saved: Sequence[NumberedCheckpoint],
 ) -> tuple[list[NumberedCheckpoint], list[Path]]:
-    """One file for each step. A run that finds a name taken adds `-v1`, and is the newer one."""
+    """Keep one file for each step, and return an earlier run's files beside those.
+
+    A run that finds a name taken adds `-v1`, and is the newer one.
+    """
 
     def version(each: NumberedCheckpoint) -> int:
-        return int(''.join(re.findall(r'-v(\d+)$', each.path.stem)) or 0)
+        match = re.search(r'-v(\d+)$', each.path.stem)
+        return int(match[1]) if match else 0
 
     first = max((each for each in saved if not _is_a_copy(each)), key=version, default=saved[0])
     end = max(each.step for each in saved if version(each) == version(first) or each is first)
@@ -187,13 +207,12 @@ def _is_a_copy(saved: NumberedCheckpoint) -> bool:
 def _lightning_curve(
     folder: Path, known: Sequence[tuple[NumberedCheckpoint, _Monitor]]
 ) -> dict[int, Metrics]:
-    """From the CSVLogger's file, and from the score that a monitored checkpoint has of itself."""
+    """Read the scores by step from the CSVLogger's file and from monitored checkpoints."""
     own = {s.step: {m.key: m.kept[s.path.name]} for s, m in known if s.path.name in m.kept}
     keys, scores = {monitor.key for _, monitor in known}, {}
-    beside = [
-        folder / 'metrics.csv',
-        *[folder.parent / 'metrics.csv'] * (folder.name == 'checkpoints'),
-    ]
+    beside = [folder / 'metrics.csv']
+    if folder.name == 'checkpoints':
+        beside.append(folder.parent / 'metrics.csv')
     versions = [
         *folder.glob('*/version_*/metrics.csv'),
         *folder.parent.glob('*/version_*/metrics.csv'),
@@ -219,6 +238,7 @@ def _has(row: Metrics, scores: Metrics) -> bool:
 
 
 def _csv_rows(path: Path) -> list[Metrics]:
+    """Read the numbers in each row of a CSV file. A missing file has no rows."""
     rows: list[Metrics] = []
     text = path.read_text(encoding='utf-8-sig') if path.is_file() else ''
     for row in csv.DictReader(text.splitlines()):
@@ -230,6 +250,7 @@ def _csv_rows(path: Path) -> list[Metrics]:
 
 
 def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
+    """Read a run of timm's train.py from its checkpoints and its `summary.csv`."""
     steps = {path: read_header(path).stated_step for path in paths if path.suffix == '.tar'}
     found = [
         NumberedCheckpoint(p, step)
@@ -247,12 +268,12 @@ def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     newest = read_trained(saved[-1].path)
     settings = dict(getattr(newest.get('args'), 'state', None) or {})
     preference = Preference(f'eval_{settings.get("eval_metric", "top1")}')
-    ema = "timm's EMA" * layouts.has_own_ema(newest)
+    ema = "timm's EMA" if layouts.has_own_ema(newest) else ''
     return TrainerRun(saved, scores, 'epoch', preference, settings.get('epochs'), (), ema)
 
 
 def _accelerate(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
-    """`save_state`'s numbered folders, as in diffusers' scripts too. They hold no scores."""
+    """Read the numbered folders of Accelerate's `save_state`, which hold no scores."""
     series = checkpoints.training_series(p for p in paths if any(p.glob('random_states_*.pkl')))
     if len(series) > 1:
         both = ' and '.join(series)

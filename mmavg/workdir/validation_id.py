@@ -56,10 +56,11 @@ class ValidationSetup:
 
     @property
     def validation_id(self) -> str:
+        """One hash of all parts."""
         return digest([getattr(self, part) for part in _IN_WORDS])
 
     def differences(self, other: ValidationSetup) -> list[str]:
-        """In words, the parts that both know and that differ."""
+        """Name the parts that both know and that differ."""
         pairs = {part: (getattr(self, part), getattr(other, part)) for part in _IN_WORDS}
         if None in pairs['labels'] and None not in pairs['data']:
             names = ({os.path.basename(path) for path in each.files} for each in (self, other))
@@ -68,11 +69,12 @@ class ValidationSetup:
 
 
 def digest(value: object) -> str:
+    """Hash a value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def setup_of(loader: object, evaluator: object, model: object) -> ValidationSetup:
-    """From a config's `val_dataloader`, `val_evaluator` and `model`, where they are settings."""
+    """Hash what a config's `val_dataloader`, `val_evaluator` and `model` measure."""
     loaders: Any = loader if isinstance(loader, (list, tuple)) else [loader]
     datasets = [each.get('dataset') if isinstance(each, Mapping) else None for each in loaders]
     paths: list[Path] = []
@@ -115,14 +117,14 @@ def _without(settings: object, names: re.Pattern[str]) -> object:
 
 
 def files_in(settings: object) -> list[Path]:
-    """The annotation files, or else the folders, that a data set's or an evaluator's name."""
+    """List the annotation files, or else folders, that a data set or an evaluator names."""
     paths: list[Path] = []
     _without_paths(settings, '', '', paths)
     return list(dict.fromkeys(paths))
 
 
 def input_settings(loader: object) -> object:
-    """How a config's loader prepares an input: its pipeline, or else all but its files."""
+    """Find how a config's loader prepares an input: its pipeline, or else all but its files."""
     if isinstance(loader, (list, tuple)):
         return list(map(input_settings, loader)) or None
     if not isinstance(loader, Mapping):
@@ -134,7 +136,7 @@ def input_settings(loader: object) -> object:
 
 
 def _without_paths(value: Any, key: str, root: str, paths: list[Path]) -> object:
-    """The canonical settings. Files and folders of labels go to `paths` instead."""
+    """Return the canonical settings. Files and folders of labels go to `paths` instead."""
     if isinstance(value, Mapping):
         root = str(value.get('data_root') or root)
         has_own_files = bool(value.get('ann_file') or value.get('data_prefix'))
@@ -161,7 +163,10 @@ def _without_paths(value: Any, key: str, root: str, paths: list[Path]) -> object
 
 
 def _folders(prefixes: Any, root: str, has_annotations: bool, paths: list[Path]) -> object:
-    """Images that an annotation file lists count by their folder's name, which others may share."""
+    """Describe a data set's `data_prefix`.
+
+    Images that an annotation file lists count by their folder's name, which others may share.
+    """
     named = prefixes if isinstance(prefixes, Mapping) else {'img': prefixes}
     return {
         kind: Path(str(folder)).name
@@ -172,7 +177,7 @@ def _folders(prefixes: Any, root: str, has_annotations: bool, paths: list[Path])
 
 
 def _content(path: Path) -> str:
-    """Of a folder, the names and sizes of its files."""
+    """Hash a file's content, or the names and sizes of a folder's files."""
     if path.is_dir():
         files = (each for each in sorted(path.rglob('[!.]*')) if each.is_file())
         return digest([(each.relative_to(path).as_posix(), each.stat().st_size) for each in files])
@@ -184,7 +189,7 @@ def _content(path: Path) -> str:
 
 
 def test_settings(value: Any, key: str = '') -> object:
-    """A model's canonical settings, without those that act only in training."""
+    """Return a model's canonical settings, without those that act only in training."""
     if isinstance(value, Mapping):
         return {
             str(name): test_settings(item, str(name))
@@ -197,6 +202,7 @@ def test_settings(value: Any, key: str = '') -> object:
 
 
 def _literal(value: object, key: str) -> object:
+    """Reduce a setting's value to one form, however it was written."""
     if key == 'type':
         return type_name({'type': value}).replace('SyncBN', 'BN')
     if isinstance(value, (bool, int, float)):

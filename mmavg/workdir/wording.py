@@ -171,6 +171,7 @@ def _lost_best(result: Ranking, start: Start, criterion: Criterion) -> list[str]
 
 
 def _left_out(result: Ranking, start: Start) -> list[str]:
+    """Tell of this run's files that were scored on another validation."""
     record = result.record
     competing = {file.path for file in result.files}
     others = [
@@ -193,6 +194,7 @@ def _left_out(result: Ranking, start: Start) -> list[str]:
 
 
 def _better_earlier_run(result: Ranking, start: Start, criterion: Criterion) -> list[str]:
+    """Tell of an earlier run's file that scored better on the same validation."""
     files = [f for f in result.record.files if f.validation_id == result.validation_id]
     # Of equal scores, this run's counts.
     best = max(

@@ -37,7 +37,7 @@ Headers = Dict[Path, Header]
 
 
 def load_record(folder: Path, exists_remotely: Callable[[str], bool] | None = None) -> RunRecord:
-    """All that is known of a work dir, with only the files that exist."""
+    """Read all that is known of a work dir, with only the files that exist."""
     if not folder.is_dir():
         raise InputError(f'The folder {folder} does not exist. Check the path.')
     record = replace(read_whole_record(folder), exists_remotely=exists_remotely).on_disk()
@@ -58,7 +58,7 @@ def read_whole_record(folder: Path) -> RunRecord:
 
 
 def with_logged_setups(record: RunRecord) -> RunRecord:
-    """A copy in which a start that did not note what it validated on has that from its config."""
+    """Copy a record, and take what a start validated on from its config if need be."""
     starts = {
         key: replace(start, setup=start.setup or logged_setup(record.folder, start.log))
         for key, start in record.starts.items()
@@ -67,21 +67,20 @@ def with_logged_setups(record: RunRecord) -> RunRecord:
 
 
 def of_newest_run(paths: Sequence[Path], folder: Path) -> list[Path]:
-    """Those of a folder's checkpoints that lie on the way to the newest one."""
+    """Return those of a folder's checkpoints that lie on the way to the newest one."""
     record = load_record(folder)
     rows = {(record.folder / file.path).resolve(): file for file in record.files}
     known = {path: rows[path.resolve()] for path in paths if path.resolve() in rows}
     savers = {file.start for file in known.values()}
     limits = record.lineage(next((s for s in reversed(record.trainings) if s.id in savers), None))
-    return [
-        path
-        for path in paths
-        if (
-            (known[path].step or 0) <= limits.get(known[path].start, -1)
-            if path in known
-            else not (known and read_header(path).log)
-        )
-    ]
+
+    def leads_to_the_newest(path: Path) -> bool:
+        if path in known:
+            return (known[path].step or 0) <= limits.get(known[path].start, -1)
+        # A file that names a start which the record does not know is another folder's.
+        return not (known and read_header(path).log)
+
+    return list(filter(leads_to_the_newest, paths))
 
 
 def complete_from_logs(record: RunRecord) -> None:
@@ -109,6 +108,7 @@ def complete_from_logs(record: RunRecord) -> None:
 
 
 def _unknown_files(record: RunRecord, logs: list[Log]) -> Headers:
+    """Read the header of each checkpoint in the folder that the record lacks."""
     folder = record.folder
     known = set() if record.is_damaged else {(f.path, f.fingerprint) for f in record.files}
     elsewhere = {Path(each, folder.resolve().name) for log in logs for each in log.out_dirs}
@@ -147,10 +147,12 @@ class _Files:
                 self._epoch_lengths[header.log] = header.iteration // header.epoch
 
     def is_in_series(self, path: Path) -> bool:
+        """Tell whether a file has the name of one of the run's numbered checkpoints."""
         name = checkpoints.split_name(path)
         return name is not None and name.series in self._series
 
     def add(self, path: Path, header: Header) -> None:
+        """Add the row of a file, if there is evidence for the start that wrote it."""
         if header.rows and header.is_result:
             file = self._described(path, header)
         elif header.info is not None:
@@ -166,6 +168,7 @@ class _Files:
             self._record.add(file)
 
     def _described(self, path: Path, header: Header) -> File | None:
+        """Take the row of one of mmavg's own files from its meta."""
         for row in parse_rows(header.rows, str(path)):
             # Under any other name it is a user's own file, which may have been edited.
             if isinstance(row, File) and row.path == path.name and row.start in self._record.starts:
@@ -174,7 +177,7 @@ class _Files:
         return None
 
     def _add_validation(self, file: File) -> None:
-        """A run that has no log still has these scores in its files."""
+        """Add a file's scores as a validation, since a run without a log has no other."""
         place = file.run, file.tag, file.step or 0
         if (
             file.metrics
@@ -191,6 +194,7 @@ class _Files:
     def _of_an_early_release(
         self, path: Path, info: AveragedInfo, best: dict[str, Any] | None
     ) -> File | None:
+        """Make the row of an averaged file from before there were records."""
         prefix = info.prefix or SEARCH_PREFIX
         if path.name not in (f'{prefix}best.pth', f'{prefix}model_{info.step}.pth'):
             return None
@@ -206,13 +210,15 @@ class _Files:
         return file
 
     def _start_of_averaged(self, prefix: str, info: AveragedInfo) -> Start | None:
+        """Find the start that wrote such a file."""
         record = self._record
         if info.run_id is None:
             return record.latest
         of_run = (s for s in reversed(record.trainings) if info.run_id in (s.run, s.id))
         if start := next(of_run, None) or self._starts_by_hook.get(info.run_id):
             return start
-        for key, value in list(info.metrics.items())[:1]:
+        if info.metrics:  # Then the log's row with the same score tells.
+            key, value = next(iter(info.metrics.items()))
             for row in reversed(record.validations):
                 is_there = (row.tag, row.step) == (prefix, info.step) and row.start in record.starts
                 if is_there and math.isclose(value, row.metrics.get(key, math.nan), rel_tol=1e-6):
@@ -222,6 +228,7 @@ class _Files:
         return record.latest if info.prefix and not has_evidence else None
 
     def _checkpoint(self, path: Path, header: Header) -> File | None:
+        """Make the row of a trainer's checkpoint, with the scores of its step."""
         name = checkpoints.split_name(path)
         if header.log or header.start:
             candidates = list(filter(None, [starts.saver_of(self._record, header)]))
@@ -254,7 +261,7 @@ class _Files:
         return replace(file, tag=row.tag, metrics=row.metrics, validation_id=row.validation_id)
 
     def _position(self, path: Path, header: Header, unit: str) -> tuple[int, bool]:
-        """The step that the meta gives, and whether the file was saved at that step's end."""
+        """Return the step that the meta gives, and whether the file was saved at that step's end."""
         epoch, iteration = header.epoch or 0, header.iteration or 0
         if unit == 'iteration':
             return iteration, True

@@ -16,6 +16,7 @@ _MEAN_PATTERN = r'.*(loss|time|data_time|grad_norm).*'
 
 
 def counts_epochs(log: Log, headers: Sequence[Header]) -> bool:
+    """Tell whether a start's loop counted epochs: by its config, its files or its rows."""
     if loop := log.settings.get('train_cfg'):
         return 'max_iters' not in loop and 'Iter' not in type_name(loop)
     if epochs := [header.epoch for header in headers if header.epoch is not None]:
@@ -27,6 +28,7 @@ def counts_epochs(log: Log, headers: Sequence[Header]) -> bool:
 
 
 def true_steps(log: Log, by_epoch: bool, headers: Sequence[Header]) -> list[int]:
+    """Find the epoch or the iteration of each logged validation."""
     if by_epoch:
         return [_epoch_of(row, log, headers) for row in log.validations]
     if all(row.step for row in log.validations):
@@ -48,7 +50,7 @@ def true_steps(log: Log, by_epoch: bool, headers: Sequence[Header]) -> list[int]
 
 
 def _epoch_of(row: LoggedValidation, log: Log, headers: Sequence[Header]) -> int:
-    """LoggerHook(log_metric_by_epoch=False) logs the iteration in an epoch-based loop too."""
+    """Find a validation's epoch, which LoggerHook may have logged as an iteration."""
     if row.before is None or row.step < row.before.iteration or row.step == row.before.epoch:
         return row.step
     saved = next((h for h in headers if h.epoch and h.iteration), None)
@@ -58,6 +60,7 @@ def _epoch_of(row: LoggedValidation, log: Log, headers: Sequence[Header]) -> int
 
 
 def _planned(loop: ConfigValues) -> Iterator[int]:
+    """Yield the iterations at which an iteration-based loop with these settings validates."""
     last = int(loop.get('max_iters') or 0)
     intervals = [(0, loop.get('val_interval') or 1000), *(loop.get('dynamic_intervals') or ())]
     for step in range(loop.get('val_begin') or 1, last + 1):
@@ -67,6 +70,7 @@ def _planned(loop: ConfigValues) -> Iterator[int]:
 
 
 def _placed(rows: Sequence[LoggedValidation], plan: Iterator[int]) -> list[int] | None:
+    """Give each validation the next planned step, or return None if the plan does not fit."""
     steps = []
     for row in rows:
         low = row.before.iteration if row.before else 0
@@ -92,9 +96,12 @@ def true_scores(
     for key in filter(re.compile(pattern).search, {key for each in scores for key in each}):
         history = [each[key] for each in earlier if key in each]
         saved = max((h.validation_history.get(key, []) for h in headers), key=len, default=[])
-        if math.isclose([*saved[len(history) :], math.nan][0], boundary.get(key, math.nan)):
+        has_one_more = len(saved) > len(history) and key in boundary
+        if has_one_more and math.isclose(saved[len(history)], boundary[key]):
             history.append(boundary[key])
-        for each in (each for each in scores if key in each):
+        for each in scores:
+            if key not in each:
+                continue
             others = history[len(history) - min(window - 1, len(history)) :]
             each[key] = float(f'{each[key] * (len(others) + 1) - math.fsum(others):.11g}')
             history.append(each[key])

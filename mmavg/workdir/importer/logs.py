@@ -34,6 +34,8 @@ _EARLY_STOP = re.compile(rb'the monitored metric did not improve|Stopping thresh
 
 
 class TrainingRow(NamedTuple):
+    """One line that the training logged."""
+
     iteration: int
     epoch: int | None
     rate: float | None
@@ -41,6 +43,8 @@ class TrainingRow(NamedTuple):
 
 @dataclass
 class LoggedValidation:
+    """One logged validation, with the training's rows around it."""
+
     step: int  # 0 in an iteration-based loop, unless LoggerHook was told otherwise.
     metrics: Metrics
     before: TrainingRow | None
@@ -49,6 +53,8 @@ class LoggedValidation:
 
 @dataclass
 class Log:
+    """All that one start's log folder tells."""
+
     name: str  # The start's time stamp.
     folder: Path | None = None
     settings: ConfigValues = field(default_factory=dict)
@@ -63,6 +69,7 @@ class Log:
 
     @property
     def out_dirs(self) -> list[str]:
+        """The local folders that its CheckpointHooks saved to, if not the work dir."""
         named = (saver.get('out_dir') for saver in _savers(self.settings))
         return [each for each in named if isinstance(each, str) and not is_remote(each)]
 
@@ -79,7 +86,7 @@ def _savers(settings: ConfigValues) -> list[ConfigValues]:
 
 
 def preference_of(settings: ConfigValues) -> Preference:
-    """The key and the rule that a config ranks its checkpoints by."""
+    """Return the key and the rule that a config ranks its checkpoints by."""
     wanted = Preference(scope=shipped_half(settings.get('model')))
     for hook in filter(is_averaging_hook, hook_configs(settings)):
         own = hook.get('eval_hook') or {}
@@ -96,7 +103,10 @@ def preference_of(settings: ConfigValues) -> Preference:
 
 
 def shipped_half(model: object) -> str:
-    """Of a teacher and a student, the one that predicts. `model` is built, or its settings."""
+    """Name the half of a teacher and its student that predicts.
+
+    `model` is built, or is its settings. The name is empty for any other model.
+    """
     semi = (model if isinstance(model, Mapping) else getattr(model, '__dict__', {})).get(
         'semi_test_cfg'
     )
@@ -108,7 +118,7 @@ def _first(value: str | list[str] | None) -> str | None:
 
 
 def log_folders(work_dir: Path) -> dict[str, Path]:
-    """By the time stamp that each start of a runner gave its files, oldest first."""
+    """Find the log folders of a work dir by their time stamps, oldest first."""
     found: dict[str, Path] = {}
     for folder in sorted(filter(Path.is_dir, work_dir.glob('*'))):
         inside = (*folder.glob('*.log'), *folder.glob('vis_data/*.json'), folder)
@@ -135,11 +145,12 @@ def _logged_config(work_dir: Path, stamp: str) -> Path:
 
 
 def logged_settings(work_dir: Path, stamp: str) -> ConfigValues:
+    """Read the config that the start with this time stamp dumped."""
     return _settings(_logged_config(work_dir, stamp))
 
 
 def logged_setup(work_dir: Path, stamp: str) -> ValidationSetup:
-    """What a start without a measure of its own validated on, as far as its config tells."""
+    """Find what a start validated on, as far as its dumped config tells."""
     path = _logged_config(work_dir, stamp)
     settings = _settings(path)
     if not settings.get('val_dataloader'):
@@ -151,7 +162,7 @@ def logged_setup(work_dir: Path, stamp: str) -> ValidationSetup:
 
 
 def read_log(folder: Path, stamp: str) -> Log:
-    """A report asks for one log several times, so it is kept while its files stay as they are."""
+    """Read a start's log. It is kept while its files stay the same."""
     files = (*folder.glob('*.log'), *folder.glob('vis_data/*'), *folder.parent.glob('*.py'))
     state = tuple((path, fingerprint(path)) for path in files)
     return _read_log(folder, stamp, state)
@@ -159,6 +170,7 @@ def read_log(folder: Path, stamp: str) -> Log:
 
 @lru_cache(maxsize=8)
 def _read_log(folder: Path, stamp: str, state: object) -> Log:
+    """Read a log. `state` serves only to tell changed files in the cache."""
     log = Log(stamp, folder)
     # Only the local backend dumps a config for each start.
     for path in (folder / 'vis_data' / 'config.py', *sorted(folder.parent.glob('*.py'))):
@@ -179,11 +191,13 @@ def _read_log(folder: Path, stamp: str, state: object) -> Log:
     for hook in hook_configs(log.settings):
         if is_averaging_hook(hook):
             log.prefixes.add(str(hook.get('prefix') or 'swa_'))
-        log.mmengine_ema |= type_name(hook) == 'EMAHook' and not is_averaging_hook(hook)
+        elif type_name(hook) == 'EMAHook':
+            log.mmengine_ema = True
     return log
 
 
 def _read_scalars(path: Path, log: Log) -> None:
+    """Read the training's rows and the validations from `scalars.json`."""
     untimed: list[LoggedValidation] = []
     waiting: list[LoggedValidation] = []
     latest, count, stride = None, 0, 1
@@ -236,7 +250,7 @@ def _look_like_scores(metrics: Metrics) -> bool:
 
 
 def _read_preamble(path: Path, log: Log) -> None:
-    """What the text log says before training, for runs whose config and files are gone."""
+    """Read what the text log says before training, for runs whose config is gone."""
     ema_hooks = our_ema_hooks = 0
     stage = ''
     with open(path, encoding='utf-8', errors='replace') as stream:
@@ -249,9 +263,12 @@ def _read_preamble(path: Path, log: Log) -> None:
                 log.resumed = TrainingRow(int(match[2]), int(match[1]), None)
             if match := re.search(r'Scaling the original LR by (\d[\d.e+-]*)\.$', line):
                 log.rate_factor = float(match[1])
-            stage = line.strip() if re.fullmatch(r'\w+:\s*', line) else stage
-            ema_hooks += stage == 'before_train:' and bool(re.match(r'\(.*\) EMAHook\b', line))
-            our_ema_hooks += bool(re.search(r'EMAHook \(\S+\): .*the average goes to', line))
+            if re.fullmatch(r'\w+:\s*', line):
+                stage = line.strip()
+            if stage == 'before_train:' and re.match(r'\(.*\) EMAHook\b', line):
+                ema_hooks += 1
+            if re.search(r'EMAHook \(\S+\): .*the average goes to', line):
+                our_ema_hooks += 1
             log.prefixes.update(re.findall(r'the average goes to (\S+) keys', line))
     log.mmengine_ema = ema_hooks > our_ema_hooks
 

@@ -37,7 +37,10 @@ def complete_from_trainer(record: RunRecord) -> bool:
 
 
 def _is_recorded(run: TrainerRun, record: RunRecord) -> bool:
-    """A recorded run's checkpoints do not compete: `raw_best` has the weights that were scored."""
+    """Tell whether the record has that run already.
+
+    A recorded run's checkpoints do not compete: `raw_best` has the weights that were scored.
+    """
     newest, scores = run.saved[-1].path, run.scores.get(max(run.scores, default=0), {})
     if not record.trainings:
         return False
@@ -51,6 +54,7 @@ def _is_recorded(run: TrainerRun, record: RunRecord) -> bool:
 
 
 def _add(run: TrainerRun, record: RunRecord) -> None:
+    """Add a start for the run, with its scores, its checkpoints and its progress."""
     name = digest(sorted(run.scores.items())[:1])  # It stays when the run goes on.
     tag, label = (MMENGINE_EMA, f'average of {run.own_ema}') if run.own_ema else (RAW, '')
     searches = [each.time or 0 for each in record.starts.values() if each.run == name]

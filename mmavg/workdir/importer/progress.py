@@ -14,7 +14,7 @@ from mmavg.workdir.rows import Milestone, Start
 
 
 def logged_milestone(record: RunRecord, start: Start) -> Milestone | None:
-    """The last one of a start that noted none. None if nothing tells the run's length."""
+    """Work out from its log how far a start came. None if nothing tells its length."""
     log = _log_of(record, start)
     loop = (log.settings or _settings_in_files(record, start)).get('train_cfg') or {}
     total = loop.get('max_epochs' if start.unit == 'epoch' else 'max_iters')
@@ -22,7 +22,8 @@ def logged_milestone(record: RunRecord, start: Start) -> Milestone | None:
         return None
     steps = [row.step for row in record.history(start)]
     steps += [file.step or 0 for file in record.files if file.start == start.id]
-    for row in log.progress[-1:]:
+    if log.progress:
+        row = log.progress[-1]
         steps.append((row.epoch or 1) - 1 if start.unit == 'epoch' else row.iteration)
     done = max([start.step, *steps])
     is_end = done >= total or log.stopped_early
@@ -47,7 +48,7 @@ def _log_of(record: RunRecord, start: Start) -> Log:
 
 
 def _settings_in_files(record: RunRecord, start: Start) -> ConfigValues:
-    """The config in the start's latest file, for a run whose log is gone."""
+    """Return the config in the start's latest file, for a run whose log is gone."""
     files = (file for file in record.files if file.start == start.id)
     if latest := max(files, key=lambda file: file.step or 0, default=None):
         with suppress(InputError):
@@ -57,7 +58,7 @@ def _settings_in_files(record: RunRecord, start: Start) -> ConfigValues:
 
 
 def learning_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
-    """By step, of a start and of those that it goes on from."""
+    """List the learning rates by step, of a start and of those that it goes on from."""
     rates: list[tuple[float, float]] = []
     for name, limit in reversed(record.lineage(start).items()):
         noted = [
@@ -71,6 +72,7 @@ def learning_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]
 
 
 def _logged_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
+    """List the learning rates that a start logged, each at its epoch or iteration."""
     rows = [row for row in _log_of(record, start).progress if row.rate is not None]
     if start.unit == 'iteration':
         positions = [float(row.iteration) for row in rows]
@@ -78,7 +80,8 @@ def _logged_rates(record: RunRecord, start: Start) -> list[tuple[float, float]]:
         totals = Counter(row.epoch for row in rows)
         seen: Counter[int] = Counter()
         positions = []
-        for epoch in (row.epoch or 0 for row in rows):
+        for row in rows:
+            epoch = row.epoch or 0
             seen[epoch] += 1
             positions.append(epoch - 1 + seen[epoch] / totals[epoch])
     else:

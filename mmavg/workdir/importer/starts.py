@@ -25,11 +25,12 @@ from mmavg.workdir.rows import (
 
 
 def is_imported(start: Start) -> bool:
+    """Tell whether a start was read from a log, and not recorded by mmavg."""
     return start.old_setup is None and start.setup is None
 
 
 def saver_of(record: RunRecord, header: Header) -> Start | None:
-    """The start that a checkpoint's meta names."""
+    """Return the start that a checkpoint's meta names."""
     named = record.starts.get(header.start or '')
     alike = (s for s in record.trainings if header.log and header.log in (s.log, s.id))
     return named or next((s for s in alike if is_imported(s) or not header.start), None)
@@ -38,6 +39,7 @@ def saver_of(record: RunRecord, header: Header) -> Start | None:
 def import_starts(
     record: RunRecord, logs: list[Log], headers: Mapping[Path, Header], has_logs: bool
 ) -> None:
+    """Add the starts that logs and files tell of, and their validations."""
     recorded, is_blank = set(record.starts), not record.trainings or record.is_damaged
     described = {
         row.id: row
@@ -79,7 +81,10 @@ def _rows(record: RunRecord) -> list[Validation | File]:
 def _put_last(
     record: RunRecord, start: Start | None, recorded: set[str], headers: Mapping[Path, Header]
 ) -> None:
-    """Clocks can go backwards, but `last_checkpoint` names the last start that saved one."""
+    """Order the start that `last_checkpoint` names after all others that saved one.
+
+    Clocks can go backwards, so the times alone do not tell.
+    """
     if start is None or start.id in recorded:
         return
     savers = [saver_of(record, header) for header in headers.values()]
@@ -89,7 +94,7 @@ def _put_last(
 
 
 def _import_nameless(record: RunRecord, headers: Mapping[Path, Header]) -> None:
-    """One start for files that name none: that of the newest checkpoint, or else newest file."""
+    """Add one start for all files that name none."""
     newest = max(headers, key=lambda path: (headers[path].info is None, path.stat().st_mtime))
     header, info = headers[newest], headers[newest].info
     name = (info.run_id if info else header.run_id) or 'unknown'
@@ -98,6 +103,7 @@ def _import_nameless(record: RunRecord, headers: Mapping[Path, Header]) -> None:
 
 
 def _import_log(record: RunRecord, log: Log, headers: Mapping[Path, Header]) -> None:
+    """Add a log's start, unless the record has it, and the validations that it lacks."""
     own = {path: header for path, header in headers.items() if header.log == log.name}
     trained = log.progress or any(row.step for row in log.validations)
     if not (own or (trained and log.validations)):
@@ -138,6 +144,7 @@ def _start_of(
     own: Mapping[Path, Header],
     headers: Mapping[Path, Header],
 ) -> Start:
+    """Make the row of the start that wrote a log, linked to its run."""
     time, wanted = time_of(log.name), preference_of(log.settings)
     identity = next((header.start for header in own.values() if header.start), None)
     # Where only its row is lost, a later start or a row with one of its scores still names it.
@@ -184,7 +191,7 @@ def _parent_of(
     own: Mapping[Path, Header],
     headers: Mapping[Path, Header],
 ) -> tuple[Start | None, int]:
-    """The start that this one resumed, and the step at which it did."""
+    """Return the start that this one resumed, and the step at which it did."""
     by_epoch = start.unit == 'epoch'
     begun = _first_step(log, by_epoch, steps, list(own.values()))
     if saver := saver_of(record, _ancestor(log, own, headers) or Header()):
@@ -202,7 +209,7 @@ def _parent_of(
 def _ancestor(
     log: Log, own: Mapping[Path, Header], headers: Mapping[Path, Header]
 ) -> Header | None:
-    """The checkpoint that the log says it resumed, or else the newest that may lead to its own."""
+    """Return the checkpoint that the log says it resumed, or else the newest that may lead to its own."""
     others = [header for header in headers.values() if header.log not in ('', log.name)]
     if log.resumed is not None:
         return next((each for each in others if each.iteration == log.resumed.iteration), None)
@@ -222,7 +229,7 @@ def _as_logged(row: Validation) -> Metrics:
 
 
 def _first_step(log: Log, by_epoch: bool, steps: list[int], own: list[Header]) -> int:
-    """The step that a start went on from, or where the log does not say, the latest possible."""
+    """Return the step that a start went on from, or where the log does not say, the latest possible."""
     if log.resumed is not None:
         return (log.resumed.epoch or 0) if by_epoch else log.resumed.iteration
     positions: list[TrainingRow | Header] = [*log.progress[:1], *own]
@@ -231,6 +238,7 @@ def _first_step(log: Log, by_epoch: bool, steps: list[int], own: list[Header]) -
 
 
 def _by_prefix(logged: Metrics, prefixes: set[str]) -> dict[str, Metrics]:
+    """Sort one logged row's scores by the average that they are of; '' for the raw ones."""
     groups: dict[str, Metrics] = {}
     for key, value in logged.items():
         prefix = max((each for each in prefixes if has_prefix(key, each)), key=len, default='')
