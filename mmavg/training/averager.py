@@ -239,6 +239,7 @@ class Averager:
         return track
 
     def _outcome(self) -> Outcome | None:
+        """Find the best file of the open or the latest run, or of the one to be resumed."""
         if self._run is not None:
             return self._run.outcome_so_far()
         if self._saved is not None:

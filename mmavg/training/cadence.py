@@ -25,10 +25,11 @@ class Cadence:
 
     @classmethod
     def ending_at(cls, last: int, begin: int, interval: int, accumulation: int) -> Cadence:
-        """Evenly spaced samples after `begin`, of which the last is that of the last step."""
+        """Space samples evenly after `begin`, so that the last falls on the last step."""
         return cls(begin + 1 + (last - begin - 1) % interval, interval, last, accumulation)
 
     def samples_at(self, step: int, previous_update: int | None = None) -> bool:
+        """Tell whether a sample is due at `step`, after an optimizer step at `previous_update`."""
         if step < self.first or (step % self.accumulation and step != self.last):
             return False
         if previous_update is None:
@@ -39,6 +40,7 @@ class Cadence:
         return step - (step - self.first) % self.interval
 
     def steps(self, after: int = 0) -> Iterator[int]:
+        """Yield the steps at which it samples, from the one after `after` on."""
         return filter(self.samples_at, range(max(self.first, after + 1), self.last + 1))
 
     @property
@@ -64,6 +66,7 @@ class ThinningCadence(Cadence):
 
 
 def check_begin(begin: float) -> float:
+    """Return `begin`, and refuse anything but a count or a share of the run."""
     is_count = isinstance(begin, int) and not isinstance(begin, bool) and begin >= 0
     if not is_count and not (isinstance(begin, float) and 0 <= begin < 1):
         raise InputError(
@@ -74,6 +77,6 @@ def check_begin(begin: float) -> float:
 
 
 def steps_left_out(begin: float, total: int) -> int:
-    """A `begin` below 1 is a share of `total`, rounded down."""
+    """Turn `begin` into steps. Below 1 it is a share of `total`, rounded down."""
     # By its decimal digits: the float 0.29 times 100 is just below 29.
     return int(begin) if begin >= 1 else math.floor(Fraction(str(begin)) * total)

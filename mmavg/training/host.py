@@ -75,7 +75,7 @@ class Host:
         self._generators = generators
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
-        """A validation pass that the trainer does not notice. The model holds `weights`."""
+        """Run a validation pass that the trainer does not notice. The model holds `weights`."""
         with failing_together():
             self.model.eval()
             metrics = self._evaluate(self.model) if self._evaluate else None
@@ -88,17 +88,17 @@ class Host:
         return True
 
     def generators(self) -> Sequence[object]:
-        """What a pass draws from beside the global streams: generators, loaders or collators."""
+        """List what a pass draws from beside the global streams: generators or their holders."""
         return self._generators
 
     def optimizers(self) -> Sequence[object]:
-        """Those that a pass may change. The `Averager` adds any that it sees step the model."""
+        """List those that a pass may change. The `Averager` adds any that step the model."""
         return ()
 
     @property
     def refresh_batches(self) -> int:
         """How many batches `refresh` can be asked for; 0 if it cannot refresh."""
-        return int(self._refresh is not None)  # The function is one call, however long.
+        return 0 if self._refresh is None else 1  # The function is one call, however long.
 
     def refresh(self, batches: int, step: int) -> None:
         """Estimate BatchNorm's statistics anew, on training batches that depend on `step` alone."""
@@ -106,24 +106,24 @@ class Host:
             refresh_batchnorm(self.model, [None], lambda _: self.run_training_batches())
 
     def run_training_batches(self) -> None:
-        """Run some of them forward, while `refresh` collects the statistics."""
+        """Run some training batches forward, while `refresh` collects the statistics."""
         if self._refresh is not None:
             self._refresh(self.model)
 
     def writer(self) -> Writer:
-        """What saves the weights that the model holds now, in the form that the trainer opens."""
+        """Return a function that saves the model's present weights in the trainer's own form."""
         state_dict = whole_state_dict(self.model)
         return lambda path, meta: save_torch(weights_file(state_dict, meta), path)
 
     def load(self, path: Path) -> Weights:
-        """The weights of such a file."""
+        """Open the weights of such a file."""
         return FileWeights(read_weights(path), path)
 
     def mirror(self, written: Sequence[Path], removed: Sequence[Path]) -> None:
         """Repeat these changes in a remote folder, if the trainer keeps one."""
 
     def averaged_key(self, key: str, prefix: str) -> str:
-        """The name under which an average's score is logged."""
+        """Return the name under which an average's score is logged."""
         return prefixed(key, prefix)
 
     def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
@@ -138,7 +138,7 @@ class Host:
         return read_record(work_dir, recover_from_files)
 
     def new_start(self, record: RunRecord, at: Position) -> Start:
-        """On rank 0: the record's row for this launch."""
+        """Make the record's row for this launch. On rank 0."""
         identity = uuid.uuid4().hex
         return Start(
             id=identity,
@@ -149,11 +149,12 @@ class Host:
         )
 
     def validation_setup(self) -> ValidationSetup:
-        """On rank 0: what `evaluate` measures, if that is known. Only equal ones compete."""
+        """Describe what `evaluate` measures, since only equal ones compete. On rank 0."""
         return ValidationSetup()
 
 
 def _checked_scores(metrics: object) -> Metrics:
+    """Select the numbers in what `evaluate` returned, and refuse a result without any."""
     if not isinstance(metrics, Mapping):
         raise InputError(
             f"evaluate returned {type(metrics).__name__}, not a dict such as {{'accuracy': 0.91}}."

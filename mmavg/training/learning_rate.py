@@ -31,17 +31,18 @@ class ConstantLR:
     _held: list[tuple[dict[str, Any], Any, float]] = field(default_factory=list)
 
     def hold(self, optimizers: Iterable[Any]) -> None:
-        """It may be called again, to follow a rate that was set since."""
+        """Set each group's rate to the constant one. A second call follows a rate set since."""
         self.restore()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         rated = [group for group in groups if group.get('lr') is not None]  # Adafactor has none.
         self.peaks += [0.0] * (len(rated) - len(self.peaks))  # A fine-tune adds groups.
         for group, peak in zip(rated, self.peaks):
-            self._held.append((group, group['lr'], max(peak, float(group['lr']))))
-            group['lr'] = self.factor * self._held[-1][2]
+            highest = max(peak, float(group['lr']))
+            self._held.append((group, group['lr'], highest))
+            group['lr'] = self.factor * highest
 
     def release(self) -> None:
-        """After the optimizer's step, and before the schedulers'."""
+        """Put the scheduled rates back after the optimizer's step, and count them as used."""
         self.peaks[: len(self._held)] = [peak for _, _, peak in self._held]
         self.restore()
 
@@ -56,10 +57,12 @@ class ConstantLR:
 def constant_lr(
     hold_lr: object, saved: Mapping[str, Any] | None = None, option: str = 'hold_lr={}'
 ) -> ConstantLR | None:
-    """What `hold_lr` asks for. A resumed run, whose state is `saved`, must ask for its own."""
+    """Make what `hold_lr` asks for, and refuse to resume `saved` with anything else."""
     stored = saved.get('held') if saved else None
-    if isinstance(hold_lr, bool):
-        fraction = (stored or DEFAULT_FRACTION) if hold_lr else None
+    if hold_lr is False:
+        fraction = None
+    elif hold_lr is True:
+        fraction = stored or DEFAULT_FRACTION
     else:
         fraction = check_fraction('hold_lr', hold_lr)
     if saved and fraction != stored:
@@ -77,7 +80,7 @@ def constant_lr(
 
 
 def constant_lr_state_of(constant: ConstantLR | None) -> dict[str, Any]:
-    """For a checkpoint, as `constant_lr` takes it."""
+    """Return the state for a checkpoint, as `constant_lr` takes it."""
     if constant is None:
         return {'held': None}
     return {'held': constant.fraction, 'factor': constant.factor, 'peaks': list(constant.peaks)}
@@ -94,7 +97,7 @@ class RateWatch:
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def read(self, optimizer: Optimizer) -> None:
-        """Of all optimizers in the process, the first that steps this model counts."""
+        """Note the rate of an optimizer that is about to step, if it is the model's first."""
         if optimizer not in self.optimizers and optimizer not in self._strangers:
             stepped = {id(each) for group in optimizer.param_groups for each in group['params']}
             if stepped.isdisjoint(map(id, self._model.parameters())):

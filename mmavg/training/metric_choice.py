@@ -56,6 +56,7 @@ class MetricChoice:
             self._criteria = {each: self._choose(each) for each in wishes}
 
     def _choose(self, asked: Preference) -> Criterion | None:
+        """Choose the metric for one wish, or note why there is none."""
         scores, names = [self._scores], self._option_names
         try:
             if asked != AUTO:  # Raises if that very key is missing.

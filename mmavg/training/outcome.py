@@ -18,6 +18,8 @@ from mmavg.workdir.reading import read_record
 
 @dataclass(frozen=True)
 class Outcome:
+    """A run's best file, with what is needed to find it again."""
+
     named: Best
     fingerprint: str
     work_dir: Path
@@ -25,6 +27,7 @@ class Outcome:
 
     @classmethod
     def of(cls, result: Ranking | None) -> Outcome | None:
+        """Take the best file from a ranking, if that has one."""
         if result is None or result.best is None or result.file is None:
             return None
         file = result.file
@@ -32,7 +35,7 @@ class Outcome:
 
     @classmethod
     def on_disk(cls, work_dir: Path, run: str) -> Outcome | None:
-        """Of a run that has not ended, or that another process has trained."""
+        """Read the best file of a run that has not ended, or that another process has trained."""
         try:
             return cls.of(rank_files(read_record(work_dir).on_disk(), run=run))
         except InputError:  # There is no key to rank by.
@@ -40,7 +43,7 @@ class Outcome:
 
     @property
     def best(self) -> Best:
-        """A later run in the folder may have set the file aside, and taken its name."""
+        """The file where it lies now. A later run may have set it aside, and taken its name."""
         if fingerprint(self.named.path) == self.fingerprint:
             return self.named
         record = read_record(self.work_dir)
@@ -50,6 +53,7 @@ class Outcome:
 
 
 def load_into(model: nn.Module, outcome: Outcome | None, read: Callable[[Path], Weights]) -> None:
+    """Put the best file's weights into the model, if the file is still as it was scored."""
     if outcome is None:
         raise InputError('The run has no file yet. Finish the training first.')
     path = Path(outcome.best.path)

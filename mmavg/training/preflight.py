@@ -38,6 +38,7 @@ def check_method(track: Track) -> None:
 
 
 def _check_window_fits(track: Track) -> None:
+    """Refuse a window of snapshots that the machine has no memory for."""
     samples = min(track.sampling.method.n_snapshots, track.sampling.cadence.count)
     needed = (samples + 1) * sum(track.bytes_by_device().values())
     memory = room.memory_of_a_rank()
@@ -64,6 +65,7 @@ def describe(track: Track, is_scored: bool) -> str:
 
 
 def _describe_sampling(track: Track) -> str:
+    """Say what is averaged, and when."""
     sampling, cadence = track.sampling, track.sampling.cadence
     unit = 'epoch' if sampling.by_epoch else 'iteration'
     every = unit if cadence.interval == 1 else f'{cadence.interval} {unit}s'
@@ -72,6 +74,7 @@ def _describe_sampling(track: Track) -> str:
 
 
 def _describe_memory(track: Track) -> str:
+    """Say how much memory the averages take where, and how much they add to a checkpoint."""
     sizes = track.bytes_by_device()
     per_copy = sum(sizes.values())
     averages, snapshots = len(track.methods), track.sampling.method.n_snapshots
@@ -84,6 +87,7 @@ def _describe_memory(track: Track) -> str:
 
 
 def _describe_passes(track: Track) -> str:
+    """Say how many validation passes the widths cost."""
     interval = track.config.eval_interval
     each = 'each validation' if interval == 1 else f'every {interval} validations'
     # The other widths, the refresh, and the raw weights once more.

@@ -14,7 +14,7 @@ _SPARE = 0.05  # Of a GPU's memory, for fragmentation and for a larger batch tha
 
 
 def memory_of_a_rank() -> float:
-    """This rank's share of the machine's memory, in bytes."""
+    """Measure this rank's share of the machine's memory, in bytes."""
     memory = math.inf
     with suppress(AttributeError, ValueError):  # Windows does not tell.
         memory = os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')
@@ -24,7 +24,7 @@ def memory_of_a_rank() -> float:
 
 
 def has_room(gpu: torch.device, copies: int, bytes_per_copy: int) -> bool:
-    """After an optimizer step: whether so many copies of the weights fit beside the training."""
+    """Tell, after an optimizer step, whether so many copies fit beside the training."""
     try:
         free, total = torch.cuda.mem_get_info(gpu)
         # Older releases of torch do not tell whether the process may use only a share.

@@ -102,6 +102,7 @@ class Run:
 
     @collective
     def _open_keeper(self, at: Position, resumed: Lineage | None, asked: Preference) -> Keeper:
+        """Record this start, and make the keeper for it."""
         host = self.host
 
         def new_start(record: RunRecord) -> Start:
@@ -190,6 +191,7 @@ class Run:
         return self.sample(track, epoch)
 
     def _before_step(self, optimizer: Optimizer) -> None:
+        """Note the learning rate, and follow parameters that were unfrozen for this step."""
         self._rates.read(optimizer)
         for track in self.tracks:
             try:
@@ -321,6 +323,7 @@ class Run:
     @collective
     @signals_held()
     def _after_validation(self, raw_scores: Scores, weights: Weights) -> dict[str, Any]:
+        """Keep the raw weights with their scores, and any average that is still due."""
         averaged, self._scored_ahead = self._scored_ahead, {}
         raw = replace(self._raw(weights), scored_as=self._evaluator.end_raw_pass())
         self._score_and_keep(raw, scores=raw_scores)
@@ -342,6 +345,7 @@ class Run:
         return [track for track in self.tracks if validation % track.config.eval_interval == 0]
 
     def _with_prefixes(self, by_prefix: Mapping[str, Scores]) -> dict[str, Any]:
+        """Merge the averages' scores under the keys that the host logs them by."""
         return {
             self.host.averaged_key(key, prefix): value
             for prefix, scores in by_prefix.items()
@@ -487,6 +491,7 @@ class Run:
 
     @collective
     def _try_at_the_end(self, candidate: Candidate, track: Track) -> None:
+        """Score and keep a candidate of the final search, and log its score."""
         is_new = self.keeper.known(candidate) is None
         scores = scalars(self._score_and_keep(candidate, track))
         criterion = self.keeper.metric.criterion(track.config.asked)
@@ -496,6 +501,7 @@ class Run:
 
     @collective
     def _name_the_best_file(self) -> None:
+        """Rank the run's files, and tell the log and the trackers."""
         self.keeper.remove_spare_raw()
         ranking = self.keeper.ranking()
         self.outcome = Outcome.of(ranking)

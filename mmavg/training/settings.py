@@ -27,7 +27,7 @@ Device = Any  # A torch.device, its name or its index; None for the model's own.
 
 @dataclass(frozen=True)
 class Settings:
-    """`Averager` describes them. They are checked at once, long before there is a model."""
+    """The arguments of `Averager`, which are checked at once, long before there is a model."""
 
     method: Method | None = None
     begin: float = 0
@@ -61,9 +61,11 @@ class Settings:
 
     @property
     def preference(self) -> Preference:
+        """The key and the direction that they ask for."""
         return Preference(self.metric or 'auto', self.rule)
 
     def first_sample(self, total_steps: int | None) -> int:
+        """Find the step of the first sample, and refuse one that the run does not reach."""
         if 0 < self.begin < 1 and total_steps is None:
             raise InputError(
                 f'begin={self.begin} is a share of the run, whose length is not known. Give '
@@ -96,6 +98,7 @@ class Settings:
         return Track(host.model, config)
 
     def _sampling(self, total_steps: int | None) -> Sampling:
+        """Plan how and when to sample in a run of that length."""
         if self.method is None:
             # No end is set, so that a longer resume samples as an unbroken run does.
             thinning = ThinningCadence(1, 1, sys.maxsize, sigma_rel=min(OTHER_WIDTHS))

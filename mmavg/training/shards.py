@@ -22,17 +22,18 @@ _GROUP = re.compile(r'^(module|window\.\d+)\.')
 
 
 def are_gathered(model: nn.Module) -> bool:
-    """Whether every rank must take part in making or loading a state."""
+    """Tell whether every rank must take part in making or loading a state."""
     return sharding.saves_whole_weights(model) or sharding.has_shards(model)
 
 
 def _like(model: nn.Module, keys: Iterable[str]) -> StateDict:
-    """For each key of a state, the model's tensor."""
+    """Find the model's tensor for each key of a state."""
     own = LiveTensors(model).registered
     return {key: own.get(_GROUP.sub('', key, 1)) for key in keys}
 
 
 def stored(average: TrackedAverage, model: nn.Module) -> StateDict:
+    """Make an average's state dict for a checkpoint: whole, and on the CPU."""
     average.tensors_for(model)  # Picks up what the model has registered since the last sample.
     state = average.own_state()
     if sharding.has_shards(model):
@@ -51,7 +52,7 @@ def stored(average: TrackedAverage, model: nn.Module) -> StateDict:
 
 
 def local(state: StateDict, model: nn.Module) -> StateDict:
-    """A stored average as this rank holds it."""
+    """Cut this rank's share out of a stored average."""
     if sharding.has_shards(model):
         return {
             key: _share(state, key, like)
@@ -69,7 +70,7 @@ def local(state: StateDict, model: nn.Module) -> StateDict:
 
 
 def _share(state: StateDict, key: str, like: Any) -> Any:
-    """One tensor at a time travels, so that only rank 0 needs them all."""
+    """Send one tensor from rank 0, so that only it needs them all, and keep this rank's part."""
     # A copy, since a view would take its whole block along.
     whole = on_rank_zero(
         lambda: state[key].clone() if isinstance(state[key], Tensor) else state[key]
@@ -79,13 +80,13 @@ def _share(state: StateDict, key: str, like: Any) -> Any:
 
 
 def outline(state: TrackState) -> TrackState:
-    """What the other ranks need to know of rank 0's state."""
+    """Reduce rank 0's state to what the other ranks need to know of it."""
     stub = {'n_averaged': state.n_averaged}
     others = state.other_widths and dict.fromkeys(state.other_widths, stub)
     return replace(state, average=state.average and stub, other_widths=others)
 
 
 def _groups(state: StateDict) -> list[str]:
-    """The average itself, and each snapshot of a window."""
+    """List the prefixes in a state: that of the average, and of each snapshot of a window."""
     matches = (_GROUP.match(key) for key in state)
     return list({match[0]: None for match in matches if match})

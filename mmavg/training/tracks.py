@@ -153,6 +153,7 @@ class Track:
             average.move(self.device)
 
     def _make_averages(self, sampled: list[int]) -> None:
+        """Make an empty average for each method."""
         device = self.device if self._is_placed else _CPU  # A resumed one waits for `_place`.
         settings = dict(device=device, mode=self.sampling.mode, copy=self.config.copy)
         self.averages = [
