@@ -8,7 +8,7 @@ from typing import Any, Mapping
 def add_texts(
     experiment: Any, texts: Mapping[str, str], step: int, run_id: str | None = None
 ) -> None:
-    """To a TensorBoard writer, to W&B, to MLflow, or to its client with a `run_id`."""
+    """Send texts to a TensorBoard writer, to W&B, to MLflow, or to its client with a `run_id`."""
     run = getattr(experiment, 'run', experiment)
     for name, text in texts.items():
         if hasattr(experiment, 'add_text'):

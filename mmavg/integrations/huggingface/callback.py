@@ -120,6 +120,7 @@ def auto_average(
 
 
 def _check(trainer: Any, settings: Settings) -> None:
+    """Refuse a Trainer that mmavg cannot follow, and a metric that is an average's."""
     internals.check_private_parts(trainer)
     for name, key in (
         ('metric_for_best_model', trainer.args.metric_for_best_model),
@@ -175,6 +176,7 @@ class AutoAverage(TrainerCallback):
         self._note_loaded(outcome)
 
     def _note_loaded(self, outcome: Outcome) -> None:
+        """Have the trainer's state and its model card tell of the loaded weights."""
         args, state, best = self._trainer.args, self._trainer.state, outcome.best
         self._loaded = len(state.log_history), {**outcome.metrics, 'step': best.step}
         if not _is_the_trainers_own_best(best, state):
@@ -183,7 +185,7 @@ class AutoAverage(TrainerCallback):
             state.best_metric = outcome.metrics.get(key, best.score)
 
     def _creating_card(self, *args: Any, **kwargs: Any) -> Any:
-        """A card gives the last evaluation as the model's, and the loaded weights had another."""
+        """Create the model card with the loaded weights' scores as the last evaluation's."""
         state = self._trainer.state
         history = list(state.log_history)
         if self._loaded is not None:
@@ -194,6 +196,7 @@ class AutoAverage(TrainerCallback):
     def _train_with_averaging(
         self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        """Stand in for `Trainer.train`, so that the work dir is released however it ends."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         _check(trainer, self._settings)
         if self._stops_on_average and not _stoppers(trainer):
@@ -226,6 +229,7 @@ class AutoAverage(TrainerCallback):
         self._host = None
 
     def _saved_state(self, source: Any) -> Mapping[str, Any] | None:
+        """Read the averages in the checkpoint that the training resumes, if it has any."""
         source = get_last_checkpoint(self._trainer.args.output_dir) if source is True else source
         path = Path(source or '', STATE_NAME)
         # Mapped, so that it takes no memory once the averages are restored.
@@ -237,6 +241,7 @@ class AutoAverage(TrainerCallback):
         return constant.factor * max([scheduled, *constant.peaks[:1]]) if constant else scheduled
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Open the work dir, and let the Trainer's best checkpoint from before compete."""
         self._close()  # auto_find_batch_size starts over.
         self._host = host = TrainerHost(self._trainer, self._evaluate_again, self._settings)
         at, total_steps = _position(args, state), state.max_steps or None
@@ -258,10 +263,12 @@ class AutoAverage(TrainerCallback):
         return self._work_dir / output_dir.name if state.is_hyper_param_search else self._work_dir
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Hold the learning rate for this step."""
         if self._training.constant is not None:
             self._training.constant.hold([self._trainer.optimizer])
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Give the scheduler its own learning rate back."""
         if self._training.constant is not None:
             self._training.constant.release()
 
@@ -269,7 +276,7 @@ class AutoAverage(TrainerCallback):
         self._training.step(_position(self._trainer.args, self._trainer.state))
 
     def _whole_evaluation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """With several data sets, `evaluate` calls itself for each."""
+        """Run the Trainer's `evaluate`, which calls itself for each of several data sets."""
         with replaced(self, '_is_evaluating', True):
             return self._evaluate(*args, **kwargs)
 
@@ -277,7 +284,10 @@ class AutoAverage(TrainerCallback):
         return self._whole_evaluation(ignore_keys=self._ignored_keys)
 
     def _evaluating(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """It returns no score of ours: a hyperparameter search would add them to its objective."""
+        """Stand in for `Trainer.evaluate`, and score the average before a regular evaluation.
+
+        It returns no score of ours: a hyperparameter search would add them to its objective.
+        """
         run, host = self._training.run, self._host
         is_regular = not (self._is_evaluating or args or kwargs.keys() - {'ignore_keys'})
         is_training = self._trainer.state.global_step > 0 and not self._is_concluded
@@ -294,6 +304,7 @@ class AutoAverage(TrainerCallback):
         return metrics
 
     def _saving(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Stand in for `Trainer.save_model`, and add the averages to each training checkpoint."""
         self._save_model(output_dir, *args, **kwargs)
         folder, step = Path(output_dir or ''), self._trainer.state.global_step
         if self._training.run is None or self._trainer.args.save_only_model:
@@ -319,6 +330,7 @@ class AutoAverage(TrainerCallback):
             self._training.run.conclude()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Name the best folder, and load it if the Trainer is to load its best."""
         is_pruned = state.is_hyper_param_search and not (self._is_concluded or has_summary(state))
         if self._training.run is None or is_pruned:
             return
@@ -332,13 +344,13 @@ class AutoAverage(TrainerCallback):
 
 
 def _is_the_trainers_own_best(best: Best, state: Any) -> bool:
-    """Whether its own best checkpoint has the same weights."""
+    """Tell whether the Trainer's own best checkpoint has the same weights."""
     name = Path(state.best_model_checkpoint or '').name
     return best.weights == RAW and name == f'checkpoint-{best.step}'
 
 
 def _add_baseline(run: Run, args: Any, state: Any) -> None:
-    """The Trainer's best checkpoint from before mmavg was added, with the scores that it logged."""
+    """Let the Trainer's best checkpoint from before mmavg compete, with its logged scores."""
     stored = Path(state.best_model_checkpoint or '')
     places = (stored, Path(args.output_dir, stored.name))  # The folder may have moved.
     best = next((each.absolute() for each in places if stored.name and each.is_dir()), None)
@@ -350,7 +362,10 @@ def _add_baseline(run: Run, args: Any, state: Any) -> None:
 
 @contextmanager
 def _following_the_average(stopper: Any, host: TrainerHost, prefix: str) -> Iterator[None]:
-    """It reads the average's scores from the history, and sits out an evaluation without one."""
+    """Have early stopping follow the average's score within the block.
+
+    It reads the average's scores from the history, and sits out an evaluation without one.
+    """
     check = stopper.check_metric_value
 
     def check_the_average(args: Any, state: Any, control: Any, raw_score: float) -> None:

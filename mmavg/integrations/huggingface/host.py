@@ -42,6 +42,7 @@ class FolderWeights:
     path: Path
 
     def copy_to(self, model: nn.Module) -> None:
+        """Load the folder into the model, in the way that its kind of model needs."""
         inner: Any = unwrap(model)
         with private_random_streams(model):  # Some ways to load build a model first.
             if load := self.trainer and internals.own_loader(self.trainer):
@@ -54,6 +55,7 @@ class FolderWeights:
                 self._copy_whole(inner)
 
     def _copy_prompt(self, model: Any) -> None:
+        """Load the encoder of a prompt's adapter."""
         if not (self.path / _PROMPT_ENCODER).is_file():
             raise InputError(
                 f"{self.path} lacks the weights of the prompt's encoder. Open it with "
@@ -62,6 +64,7 @@ class FolderWeights:
         FileWeights(read_checkpoint(self.path / _PROMPT_ENCODER), self.path).copy_to(model)
 
     def _copy_adapters(self, model: Any) -> None:
+        """Load each of the model's PEFT adapters."""
         from peft import set_peft_model_state_dict
 
         if has_shards(model):  # PEFT would copy whole tensors into the shards.
@@ -84,6 +87,7 @@ class FolderWeights:
         return _read(self.path if name == 'default' else self.path / name)
 
     def _copy_whole(self, model: Any) -> None:
+        """Load a whole model, whose keys `save_pretrained` may have renamed."""
         weights = _read(self.path)
         is_renamed = not weights.keys() <= model.state_dict().keys()
         if is_renamed and hasattr(model, 'config'):  # Only its class knows the old names.
@@ -92,7 +96,7 @@ class FolderWeights:
 
 
 def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
-    """The model's name for each key of the folder that it was just saved to, by their values."""
+    """Return the model's name for each key of the folder that it was just saved to, by their values."""
 
     def mark(tensor: Tensor) -> tuple[object, ...]:
         flat = tensor.detach().flatten()
@@ -118,7 +122,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 class TrainerHost(Host):
-    """`evaluate` is the Trainer's own, as its loop calls it."""
+    """Evaluates, saves and logs through a Trainer. `evaluate` is the one that its loop calls."""
 
     ending = ''
     refresh_batches = 1
@@ -139,11 +143,13 @@ class TrainerHost(Host):
         return self._trainer.eval_dataset is not None or has_evaluator
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+        """Run the Trainer's evaluation, of which no callback hears."""
         with failing_together(), internals.without_callbacks(self._trainer):
             metrics = self._evaluate_again()
         return scores_in(metrics)
 
     def check(self) -> None:
+        """Refuse a sharded model that cannot be saved."""
         super().check()
         has_own_form = hasattr(self.model, 'prompt_encoder') or internals.own_loader(self._trainer)
         if has_own_form and has_shards(self.model):
@@ -153,15 +159,18 @@ class TrainerHost(Host):
             )
 
     def generators(self) -> Sequence[object]:
+        """List the collator and the data sets, which may have generators of their own."""
         trainer, sets = self._trainer, self._trainer.eval_dataset
         held = sets.values() if isinstance(sets, dict) else [sets]
         return [trainer.data_collator, trainer.train_dataset, *held]
 
     def optimizers(self) -> Sequence[object]:
+        """List the Trainer's optimizer, once it has one."""
         optimizer = self._trainer.optimizer  # A Trainer makes it when it begins to train.
         return [] if optimizer is None else [optimizer]
 
     def run_training_batches(self) -> None:
+        """Compute the loss of some training batches, without a step."""
         if self._refresh is not None:
             return super().run_training_batches()
         trainer = self._trainer
@@ -170,6 +179,7 @@ class TrainerHost(Host):
                 trainer.compute_loss(self.model, batch, num_items_in_batch=None)
 
     def writer(self) -> Writer:
+        """Return a function that saves the model's present weights as `save_model` does."""
         trainer = self._trainer
         takes_all_ranks = trainer.is_deepspeed_enabled or has_shards(self.model)
         gathered = whole_state_dict(self.model) if takes_all_ranks else None
@@ -188,35 +198,45 @@ class TrainerHost(Host):
         return write
 
     def load(self, path: Path) -> Weights:
+        """Open such a folder."""
         return FolderWeights(self._trainer, path)
 
     def averaged_key(self, key: str, prefix: str) -> str:
+        """Put the prefix behind `eval_`, as in `eval_swa_loss`."""
         return eval_key(prefix) + key[len('eval_') :]
 
     def log(self, metrics: Metrics) -> None:
-        """Not through `Trainer.log`, to which a subclass adds the metrics that it has gathered."""
+        """Add a row to the history, and send it to the trackers.
+
+        Not through `Trainer.log`, to which a subclass adds the metrics that it has gathered.
+        """
         trainer, state = self._trainer, self._trainer.state
         logs, history = {**metrics, 'epoch': state.epoch}, state.log_history
         # Programs look for the training's summary in the last row.
-        place = len(history) - has_summary(state)
+        place = len(history) - 1 if has_summary(state) else len(history)
         history.insert(place, {**logs, 'step': state.global_step})
         trainer.callback_handler.on_log(trainer.args, state, copy.copy(trainer.control), logs)
 
     def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        """Tell the Trainer's trackers of the best folder."""
         trainer = self._trainer
         if numbers:
             self.log(numbers)
-        for callback in trainer.callback_handler.callbacks if is_rank_zero() else ():
-            add_texts(internals.experiment_of(callback), texts, trainer.state.global_step)
+        if is_rank_zero():
+            for callback in trainer.callback_handler.callbacks:
+                add_texts(internals.experiment_of(callback), texts, trainer.state.global_step)
 
 
 def has_summary(state: Any) -> bool:
-    """Whether the training's own last row has just been logged."""
+    """Tell whether the training's own last row has just been logged."""
     return any('train_runtime' in row for row in state.log_history[-1:])
 
 
 def _configured(trainer: Any, metric: str | None) -> Preference:
-    """The Trainer's own key, or else its loss. `greater_is_better` alone is about `metric`."""
+    """Return the Trainer's own key, or else its loss.
+
+    `greater_is_better` alone is about `metric`.
+    """
     args, sets = trainer.args, trainer.eval_dataset
     loss = f'{next(iter(sets))}_loss' if isinstance(sets, dict) and sets else 'loss'
     rule = {True: 'greater', False: 'less', None: None}[args.greater_is_better]

@@ -27,6 +27,7 @@ _NEEDED = (
 
 
 def check_private_parts(trainer: Any) -> None:
+    """Refuse a release of transformers that lacks a private part that mmavg calls."""
     from transformers import Trainer
 
     can_keep_local = '_internal_call' in inspect.signature(Trainer.save_model).parameters
@@ -38,12 +39,15 @@ def check_private_parts(trainer: Any) -> None:
 
 
 def output_dir(trainer: Any) -> Path:
-    """In a hyperparameter search, that of the present trial."""
+    """Return the Trainer's output folder, which in a hyperparameter search is the trial's."""
     return Path(trainer._get_output_dir(getattr(trainer, '_trial', None)))
 
 
 def save_without_pushing(trainer: Any, folder: Path, gathered: dict[str, Any] | None) -> None:
-    """On one rank. Under FSDP and DeepSpeed, `save_model` would wait for the others."""
+    """Save the model on one rank, and push nothing to a hub.
+
+    Under FSDP and DeepSpeed, `save_model` would wait for the other ranks.
+    """
     if gathered is None:
         trainer.save_model(str(folder), _internal_call=True)
     else:
@@ -51,7 +55,7 @@ def save_without_pushing(trainer: Any, folder: Path, gathered: dict[str, Any] | 
 
 
 def own_loader(trainer: Any) -> Callable[[str], None] | None:
-    """How a subclass that saves in a layout of its own loads a folder into its model."""
+    """Find how a subclass that saves in a layout of its own loads a folder into its model."""
     from transformers import Trainer
 
     is_own = type(trainer)._load_from_checkpoint is not Trainer._load_from_checkpoint
@@ -59,7 +63,10 @@ def own_loader(trainer: Any) -> Callable[[str], None] | None:
 
 
 def before_loading_the_best(trainer: Any, action: Callable[[], None]) -> ContextManager[None]:
-    """The end of the training is announced only when its last weights are gone."""
+    """Call `action` before the Trainer loads its best checkpoint.
+
+    The end of the training is announced only when its last weights are gone.
+    """
     load = trainer._load_best_model
 
     def load_after(*arguments: object, **keywords: object) -> None:
@@ -71,7 +78,7 @@ def before_loading_the_best(trainer: Any, action: Callable[[], None]) -> Context
 
 @contextmanager
 def without_callbacks(trainer: Any) -> Iterator[None]:
-    """No callback hears of the block, and it leaves no row in the history and no worker."""
+    """Hide the block from the callbacks. It leaves no row in the history and no worker."""
     accelerator, handler = trainer.accelerator, trainer.callback_handler
     shared = trainer, handler, accelerator, accelerator.gradient_state
     with attributes_restored(*shared), ExitStack() as stack:
@@ -98,12 +105,12 @@ def logging_rate(trainer: Any, used: Callable[[float], float]) -> ContextManager
 
 
 def training_batches(trainer: Any, count: int) -> Iterator[Any]:
-    """On the model's device, from a loader that the training does not use."""
+    """Yield training batches on the model's device, from a loader of their own."""
     for batch in islice(trainer.get_train_dataloader(), count):
         yield trainer._prepare_inputs(batch)
 
 
 def experiment_of(callback: object) -> object:
-    """The tracker's own object behind an integration's callback, if it has one."""
+    """Return the tracker's own object behind an integration's callback, if it has one."""
     found = (getattr(callback, name, None) for name in ('tb_writer', '_wandb', '_ml_flow'))
     return next(filter(None, found), None)

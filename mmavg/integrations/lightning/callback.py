@@ -157,6 +157,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         return is_averaged_key(key, self._settings.prefix)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Put this callback first, add those that compute a score, and check the trainer."""
         added = [c for c in _listeners(trainer, self._callbacks) if c not in trainer.callbacks]
         for callback in added:
             callback.setup(trainer, pl_module, stage)
@@ -227,6 +228,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
                 run.add_baseline(path, read_header(Path(path)).iteration or 0)
 
     def _folder(self, trainer: Any) -> Path:
+        """Choose the work dir: the one that was given, the resumed run's, or the checkpoints'."""
         folder = self._work_dir or getattr(trainer.checkpoint_callback, 'dirpath', None)
         folder = folder or f'{trainer.log_dir}/checkpoints'
         if is_remote(folder):
@@ -330,7 +332,10 @@ def _best_checkpoints(trainer: Any) -> list[str]:
 
 
 def _listeners(trainer: Any, given: Sequence[Any]) -> list[Any]:
-    """A config cannot name one object twice, so each also stands for the trainer's of its class."""
+    """List the trainer's callbacks that are to hear of the average's pass.
+
+    A config cannot name one object twice, so each also stands for the trainer's of its class.
+    """
     found = []
     for each in given:
         alike = [other for other in trainer.callbacks if type(other) is type(each)]
@@ -339,6 +344,7 @@ def _listeners(trainer: Any, given: Sequence[Any]) -> list[Any]:
 
 
 def _check(trainer: Any, prefix: str) -> None:
+    """Refuse a strategy or a callback beside which the averages would be wrong."""
     internals.check_private_parts(trainer)
     if is_a(trainer.strategy, *_SHARDING):
         raise InputError(
@@ -360,6 +366,7 @@ def _check(trainer: Any, prefix: str) -> None:
 
 
 def _check_loaders(trainer: Any) -> None:
+    """Refuse a validation loader that cannot be iterated twice."""
     if any(isinstance(each, Iterator) for each in internals.validation_loaders(trainer)):
         raise InputError(
             'A validation loader is an iterator, so the pass for the average would use up its '
@@ -368,6 +375,7 @@ def _check_loaders(trainer: Any) -> None:
 
 
 def _checked_callbacks(callbacks: object) -> list[Any]:
+    """Return the argument `callbacks`, and refuse any that must not hear of a pass."""
     if not isinstance(callbacks, (list, tuple)):
         raise InputError(f'callbacks must be a list, not {type(callbacks).__name__}.')
     for each in callbacks:
@@ -389,7 +397,7 @@ def _position(trainer: Any, epochs_done: int) -> Position:
 
 
 def _total_steps(trainer: Any) -> int | None:
-    """As `global_step` counts them, which is once for each optimizer."""
+    """Count the run's steps as `global_step` does, which is once for each optimizer."""
     batches = trainer.estimated_stepping_batches
     if not 0 < batches < math.inf:
         return None
@@ -399,11 +407,14 @@ def _total_steps(trainer: Any) -> int | None:
 
 @contextmanager
 def _stepping_at(constant: ConstantLR, trainer: Any) -> Iterator[None]:
-    """Schedulers step right after the optimizer, also after a step that AMP has skipped."""
+    """Hold the learning rate around each optimizer step within the block.
+
+    Schedulers step right after the optimizer, also after a step that AMP has skipped.
+    """
     step = trainer.strategy.optimizer_step
     owners = type(trainer.lightning_module).__mro__
     # A module may set a warm-up after each step, which leaves the first step at the full rate.
-    sets_its_own = sum('optimizer_step' in vars(each) for each in owners) > 1
+    sets_its_own = len([each for each in owners if 'optimizer_step' in vars(each)]) > 1
 
     def held_step(*arguments: Any, **keywords: Any) -> Any:
         constant.hold(trainer.optimizers)

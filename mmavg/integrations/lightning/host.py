@@ -48,6 +48,7 @@ class CheckpointWeights:
     path: Path
 
     def copy_to(self, model: nn.Module) -> None:
+        """Load the checkpoint into the module, through its own hook if keys differ."""
         checkpoint = read_checkpoint(self.path, lazy=True, skip_objects=True)
         weights, own = checkpoint['state_dict'], model.state_dict()
         for key in [key for key in weights if f'{key}_orig' in own and f'{key}_mask' in own]:
@@ -59,7 +60,7 @@ class CheckpointWeights:
 
 
 class LightningHost(Host):
-    """`listeners` are the callbacks that hear of the extra pass."""
+    """Evaluates, saves and logs through a trainer. `listeners` hear of the extra pass."""
 
     ending = '.ckpt'
 
@@ -81,28 +82,32 @@ class LightningHost(Host):
         return self._trainer.enable_validation
 
     def evaluate(self, weights: Weights, prefix: str) -> Mapping[str, object]:
+        """Run a validation that only the listeners hear of, and return what it logged."""
         with failing_together(), internals.in_epoch(self._trainer, self.epoch):
             metrics = internals.silent_validation(self._trainer, self._listeners)
         return metrics
 
     def generators(self) -> Sequence[object]:
+        """List the data loaders, which may have generators of their own."""
         trainer = self._trainer
         return [*internals.validation_loaders(trainer), *internals.training_loaders(trainer)]
 
     def optimizers(self) -> Sequence[object]:
+        """List the trainer's optimizers."""
         return self._trainer.optimizers
 
     @property
     def refresh_batches(self) -> int:
+        """1 if a refresh is possible, since that is one call, and else 0."""
         takes_batches = 'dataloader_iter' not in self._step_parameters
-        return int(self._refresh is not None or takes_batches)
+        return 1 if self._refresh is not None or takes_batches else 0
 
     @property
     def _step_parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self._trainer.lightning_module.training_step).parameters
 
     def run_training_batches(self) -> None:
-        """Only the training step knows how to feed the module, so it runs, with nothing to step."""
+        """Run `training_step` with nothing to step, since only it can feed the module."""
         trainer = self._trainer
         module, count = trainer.lightning_module, min(REFRESH_BATCHES, trainer.num_training_batches)
         with trainer.precision_plugin.forward_context(), ExitStack() as stack:
@@ -113,13 +118,16 @@ class LightningHost(Host):
             stack.enter_context(replaced(module, 'optimizers', _idle(trainer.optimizers)))
             stack.enter_context(internals.in_epoch(trainer, self.epoch))
             batches = stack.enter_context(internals.training_batches(trainer, count))
-            takes_one = [
-                each.kind != each.VAR_POSITIONAL for each in self._step_parameters.values()
-            ]
+            first, *others = self._step_parameters.values()
+            takes_an_index = bool(others) or first.kind == first.VAR_POSITIONAL
             for index, batch in enumerate(batches):
-                module.training_step(*([batch] if takes_one == [True] else [batch, index]))
+                if takes_an_index:
+                    module.training_step(batch, index)
+                else:
+                    module.training_step(batch)
 
     def writer(self) -> Writer:
+        """Return a function that saves the present weights as a checkpoint of Lightning's."""
         with replaced(self, 'is_saving', True), internals.in_epoch(self._trainer, self.epoch):
             checkpoint = internals.weights_checkpoint(self._trainer)
         # A hook may rename tensors or leave them out, but not put others in their place.
@@ -128,18 +136,24 @@ class LightningHost(Host):
         return lambda path, meta: save_torch({**checkpoint, **weights_file(weights, meta)}, path)
 
     def load(self, path: Path) -> Weights:
+        """Open such a checkpoint."""
         return CheckpointWeights(path)
 
     def averaged_key(self, key: str, prefix: str) -> str:
+        """Put the prefix on the metric's name, which a loader's index may follow."""
         name = _LOADER_INDEX.sub('', key)
         return prefixed(name, prefix) + key[len(name) :]
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        for logger in self._trainer.loggers if metrics else ():
+        """Send scores to the trainer's loggers."""
+        if not metrics:
+            return
+        for logger in self._trainer.loggers:
             logger.log_metrics(dict(metrics), step=internals.logger_step(self._trainer))
             logger.save()
 
     def log_best(self, numbers: Metrics, texts: Mapping[str, str]) -> None:
+        """Tell the trainer's loggers of the best file."""
         self.log(numbers)
         for logger in self._trainer.loggers:
             experiment, run_id = (getattr(logger, name, None) for name in ('experiment', 'run_id'))
@@ -147,7 +161,7 @@ class LightningHost(Host):
 
 
 def _idle(optimizers: Sequence[Any]) -> Callable[..., object]:
-    """In place of `LightningModule.optimizers`. Their steps only run their closures."""
+    """Stand in for `LightningModule.optimizers`, with steps that only run their closures."""
     idle = [
         SimpleNamespace(
             step=lambda closure=nothing, **_: closure(),
@@ -160,11 +174,12 @@ def _idle(optimizers: Sequence[Any]) -> Callable[..., object]:
 
 
 def is_averaged_key(key: object, prefix: str) -> bool:
+    """Tell whether a monitored key is that of the average with this prefix."""
     return isinstance(key, str) and has_prefix(_LOADER_INDEX.sub('', key), prefix)
 
 
 def _configured(trainer: Any, settings: Settings) -> Preference:
-    """What the trainer's own parts follow: the given key's direction, or else the first key."""
+    """Return what the trainer's own parts follow: the given key's direction, or else the first key."""
 
     def raw(key: str) -> str:
         name, is_averaged = _LOADER_INDEX.sub('', key), is_averaged_key(key, settings.prefix)

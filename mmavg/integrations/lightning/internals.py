@@ -43,6 +43,7 @@ def _module(trainer: Any, name: str) -> Any:
 
 
 def check_private_parts(trainer: Any) -> None:
+    """Refuse a release of Lightning that lacks a private part that mmavg uses."""
     try:
         attrgetter(*_NEEDED)(trainer)
     except AttributeError as error:
@@ -53,19 +54,22 @@ def check_private_parts(trainer: Any) -> None:
 
 
 def logger_step(trainer: Any) -> int:
+    """Return the step at which the trainer's loggers are."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def validation_loaders(trainer: Any) -> list[Any]:
+    """List the loaders of the validation within `fit`."""
     return getattr(trainer.fit_loop.epoch_loop.val_loop._combined_loader, 'flattened', [])
 
 
 def training_loaders(trainer: Any) -> list[Any]:
+    """List the loaders of the training."""
     return getattr(trainer.fit_loop._combined_loader, 'flattened', [])
 
 
 def weights_checkpoint(trainer: Any) -> dict[str, Any]:
-    """A checkpoint that the callbacks and the module have edited, without the training's state."""
+    """Return a checkpoint that the callbacks and the module have edited, without the training's state."""
     with replaced(trainer.strategy, 'optimizer_state', lambda _: {}):  # It may be gathered.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
     left_out = (*_TRAINING_STATE, type(trainer.precision_plugin).__qualname__)
@@ -93,7 +97,10 @@ def around_fitting(
 
 
 def before_each_validation(trainer: Any, action: Callable[[], None]) -> ContextManager[None]:
-    """The first hook comes too late: by then the loaders have drawn their seeds."""
+    """Call `action` before each validation within the block.
+
+    The first hook comes too late: by then the loaders have drawn their seeds.
+    """
     loop = trainer.fit_loop.epoch_loop.val_loop
     run = loop.run
 
@@ -108,6 +115,7 @@ def before_each_validation(trainer: Any, action: Callable[[], None]) -> ContextM
 
 @contextmanager
 def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
+    """Have the trainer report that epoch within the block."""
     counts = trainer.fit_loop.epoch_progress.current
     with attributes_restored(counts):
         counts.processed = counts.completed = epoch
@@ -116,7 +124,7 @@ def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
 
 @contextmanager
 def _without_logging(trainer: Any) -> Iterator[None]:
-    """Hooks read the trainer's metrics and its loggers' folders, and write to neither."""
+    """Let hooks read the trainer's metrics and its loggers' folders, and write to neither."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     with attributes_restored(trainer, trainer.state, *schedulers):
         own, trainer._logger_connector = (
@@ -132,7 +140,7 @@ def _without_logging(trainer: Any) -> Iterator[None]:
 
 
 def _mute_copy(logger: object, experiment: object) -> object:
-    """Of the logger's own class, since hooks ask for that."""
+    """Copy a logger so that it writes nothing. It keeps its class, since hooks ask for that."""
     kind: Any = type(logger)
     writers = (n for n in dir(kind) if n.startswith('log_') and callable(getattr(kind, n)))
     parts: dict[str, object] = dict.fromkeys((*writers, 'save', 'finalize'), nothing)
@@ -143,7 +151,7 @@ def _mute_copy(logger: object, experiment: object) -> object:
 
 
 def silent_validation(trainer: Any, listeners: Sequence[object]) -> dict[str, Any]:
-    """A pass in a loop of its own, of which only these callbacks hear. Returns what it logged."""
+    """Validate in a loop of which only these callbacks hear, and return what it logged."""
     epoch_loop, loop = trainer.fit_loop.epoch_loop, _loop_copy(trainer)
     for result in epoch_loop.val_loop._results.values():
         if is_a(metric := getattr(result, 'value', None), 'Metric'):  # It may hold the raw pass.
@@ -152,7 +160,8 @@ def silent_validation(trainer: Any, listeners: Sequence[object]) -> dict[str, An
         stack.enter_context(preserved(*listeners))
         stack.callback(undo_sending(trainer.strategy.model))
         stack.enter_context(replaced(epoch_loop, 'val_loop', loop))
-        for callback in (each for each in trainer.callbacks if each not in listeners):
+        others = [each for each in trainer.callbacks if each not in listeners]
+        for callback in others:
             for hook in _VALIDATION_HOOKS:
                 stack.enter_context(replaced(callback, hook, nothing))
         trainer.state.stage = loop._stage
@@ -166,11 +175,13 @@ def silent_validation(trainer: Any, listeners: Sequence[object]) -> dict[str, An
 
 
 def logged_since(before: dict[str, Any], trainer: Any) -> dict[str, Any]:
+    """Select the trainer's metrics that were logged after it had `before`."""
     metrics = trainer.callback_metrics
     return {key: value for key, value in metrics.items() if value is not before.get(key)}
 
 
 def _loop_copy(trainer: Any) -> Any:
+    """Make a validation loop like the trainer's, with workers of its own."""
     original = trainer.fit_loop.epoch_loop.val_loop
     loop = type(original)(
         trainer, original._trainer_fn, original._stage, False, original.inference_mode
@@ -191,7 +202,7 @@ def _loaders_copy(combined: Any) -> Any:
 
 @contextmanager
 def training_batches(trainer: Any, count: int) -> Iterator[Iterator[Any]]:
-    """On the module's device, from loaders of their own. No logger hears of the block."""
+    """Yield an iterator of training batches on the module's device. No logger hears of it."""
     loaders = _loaders_copy(trainer.fit_loop._combined_loader)
 
     def on_device(batch: object) -> object:

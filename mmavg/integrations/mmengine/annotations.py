@@ -32,13 +32,14 @@ class Annotations:
 
     @contextmanager
     def checked_against(self, runner: Any) -> Iterator[None]:
-        """Around the runner's scoring.
+        """Check the runner's classes against the files, around its scoring.
 
         A class that a file lacks altogether does harm only if it is predicted, so it is named then.
         """
         absent = []
         for path, names in self._categories.items():
-            for name in (each for each in _classes(runner, self._split) if each not in names):
+            unlisted = [each for each in _classes(runner, self._split) if each not in names]
+            for name in unlisted:
                 _check_spelling(name, names, path)
                 absent.append(
                     f'The config has the class {name!r}, but {path} has no such category.'
@@ -53,14 +54,16 @@ class Annotations:
 
 @contextmanager
 def naming_unreadable_files(cfg: Any) -> Iterator[None]:
-    """If the block fails, look for a broken COCO file, which the libraries' errors do not name."""
+    """Name a broken COCO file if the block fails, which the libraries' errors do not."""
     try:
         yield
     except (ValueError, KeyError, TypeError, AssertionError, RecursionError) as error:
         if isinstance(error, InputError):
             raise
         for split in ('train', 'val', 'test'):
-            for path in (each for each in _files(cfg, split) if each.suffix == '.json'):
+            for path in _files(cfg, split):
+                if path.suffix != '.json':
+                    continue
                 if flaw := _flaw(path, path in _coco_files(_readers(cfg, split))):
                     raise InputError(
                         f'Cannot read the annotation file {path} ({flaw}). It must be UTF-8 '
@@ -78,7 +81,7 @@ def _files(cfg: Any, split: str) -> list[Path]:
 
 
 def _coco_files(settings: object) -> list[Path]:
-    """A data set beside COCO's may keep its labels in another layout."""
+    """List the annotation files of COCO data sets. Others may have another layout."""
     if isinstance(settings, Mapping):
         if 'Coco' in str(settings.get('type')):
             return files_in(settings)
@@ -88,11 +91,14 @@ def _coco_files(settings: object) -> list[Path]:
 
 
 def _flaw(path: Path, is_coco: bool) -> str | None:
+    """Say what is wrong with a JSON annotation file, if anything is."""
     try:
         content = json.loads(path.read_text(encoding='utf-8'))
     except (ValueError, RecursionError) as error:
         return one_line(error)
-    for part, fields in _REQUIRED.items() if is_coco else ():
+    if not is_coco:
+        return None
+    for part, fields in _REQUIRED.items():
         # A test split may have no labels.
         entries = content.get(part, []) if isinstance(content, dict) else None
         if not isinstance(entries, list) or (part == 'images' and not entries):
@@ -122,6 +128,7 @@ def _classes(runner: Any, split: str) -> Sequence[str]:
 
 
 def _check_spelling(wanted: str, names: Sequence[str], path: Path) -> None:
+    """Refuse a class that a file has in another spelling."""
     for name in names:
         if name.casefold().split() == wanted.casefold().split():
             raise InputError(
@@ -131,9 +138,10 @@ def _check_spelling(wanted: str, names: Sequence[str], path: Path) -> None:
 
 
 def _check_boxes(annotations: object, path: Path) -> None:
+    """Refuse a box or an area that is not made of finite numbers."""
     for annotation in _entries(annotations):
-        for field in (each for each in ('bbox', 'area') if annotation.get(each)):
-            value = annotation[field]
+        for field in ('bbox', 'area'):
+            value = annotation.get(field) or []
             numbers = value if isinstance(value, list) else [value]
             if not all(isinstance(n, (int, float)) and math.isfinite(n) for n in numbers):
                 raise InputError(

@@ -34,6 +34,7 @@ class _Assignment:
     has_ours: bool
 
     def place(self) -> str:
+        """Say where it stands."""
         return f'line {self.line} of {self.path}'
 
 
@@ -67,6 +68,7 @@ def _assignments_in(path: Path) -> dict[str, _Assignment]:
 
 
 def _check_replacement(variable: str, old: _Assignment, new: _Assignment) -> None:
+    """Refuse an assignment that drops hooks where only one side has a hook of mmavg's."""
     dropped = [hook for hook in old.hooks if hook not in new.hooks]
     if old.has_ours != new.has_ours and dropped:
         raise InputError(

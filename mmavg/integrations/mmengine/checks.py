@@ -22,6 +22,7 @@ from mmavg.workdir.ranking import RAW_NAMES
 
 
 def check_priorities(runner: Runner, hooks: Sequence[Hook]) -> None:
+    """Refuse an averaging hook that would run after the logger or the checkpoint hook."""
     others = [other for other in runner.hooks if isinstance(other, (LoggerHook, CheckpointHook))]
     for hook, other in product(hooks, others):
         if hasattr(hook, 'prefix') and get_priority(hook.priority) >= get_priority(other.priority):
@@ -32,13 +33,15 @@ def check_priorities(runner: Runner, hooks: Sequence[Hook]) -> None:
 
 
 def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
+    """Refuse prefixes, keys, file names and sharding with which the averages would fail."""
     if tracks:
         _check_sharding(runner)
     for track in tracks:
         prefix = track.prefix
         if [other.prefix.lower() for other in tracks].count(prefix.lower()) > 1:
             raise InputError(f"Two hooks have prefix={prefix!r}. Give one another, as 'ema_'.")
-        for key in (each.key for each in runner_state.saver_preferences(runner)):
+        for wish in runner_state.saver_preferences(runner):
+            key = wish.key
             if has_prefix(key, prefix) and key != 'auto':
                 raise InputError(
                     f'CheckpointHook(save_best={key!r}) would save raw weights for an averaged '
@@ -55,6 +58,7 @@ def check_setup(runner: Runner, tracks: Sequence[Track]) -> None:
 
 
 def _check_file_names(runner: Runner, prefix: str) -> None:
+    """Refuse a CheckpointHook whose files would be named like mmavg's."""
     for saver in runner_state.checkpoint_hooks(runner):
         name = saver.filename_tmpl.format(1)
         if re.fullmatch(
@@ -67,6 +71,7 @@ def _check_file_names(runner: Runner, prefix: str) -> None:
 
 
 def _check_sharding(runner: Runner) -> None:
+    """Refuse a model that is sharded in a way that the runner cannot save."""
     strategy = getattr(runner, 'strategy', None)
     for base in type(strategy).__mro__:
         check_strategy(base.__name__)
@@ -80,12 +85,13 @@ def _check_sharding(runner: Runner) -> None:
 
 
 def unsaveable_part(runner: Runner) -> str | None:
+    """Name a sharded part of the model that the runner would not gather, if there is one."""
     is_gathered = is_a(getattr(runner, 'strategy', None), 'FSDPStrategy')
     return None if is_gathered else first_sharded(runner.model)
 
 
 def check_track(runner: Runner, track: Track) -> None:
-    """The run must be long enough for an average, in time for whatever monitors its keys."""
+    """Refuse a run that is too short for its average, or monitors its keys too early."""
     cadence = track.sampling.cadence
     steps = list(islice(cadence.steps(), track.config.min_samples))
     if not steps:
@@ -107,7 +113,7 @@ def check_track(runner: Runner, track: Track) -> None:
 
 
 def strict_monitors(runner: Runner) -> Iterator[tuple[Any, str, range]]:
-    """Whatever raises on a missing key, and the epochs in which it looks."""
+    """Yield whatever raises on a missing key, with that key and the epochs in which it looks."""
     for scheduler in all_schedulers(runner):
         if getattr(type(scheduler), 'need_val_args', False) and hasattr(scheduler, 'monitor'):
             yield scheduler, scheduler.monitor, range(scheduler.begin, scheduler.end)
@@ -117,6 +123,7 @@ def strict_monitors(runner: Runner) -> Iterator[tuple[Any, str, range]]:
 
 
 def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: range) -> None:
+    """Refuse a monitor that would look for the average's score before there is one."""
     if not track.config.is_scored:
         raise InputError(f'{who} needs scores, which eval_hook=None turns off. Remove that.')
     if track.config.eval_interval > 1:
@@ -125,7 +132,8 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
         )
     in_epochs = runner_state.counts_epochs(runner)
     coming_looks = runner_state.validation_steps(runner, after=runner_state.file_step(runner))
-    looks = (s for s in coming_looks if (s if in_epochs else 0) in active)
+    # An iteration-based loop stays in epoch 0.
+    looks = (step for step in coming_looks if (step if in_epochs else 0) in active)
     first_look = next(looks, None)
     if first_look is None:
         return
@@ -135,8 +143,8 @@ def _check_monitored_in_time(runner: Runner, track: Track, who: str, active: ran
     coming = track.sampling.cadence.steps(
         after=runner.epoch if track.sampling.by_epoch else runner.iter
     )
-    in_time = sum(step <= in_hook_unit for step in islice(coming, track.config.min_samples))
-    if track.n_averaged + in_time < track.config.min_samples:
+    in_time = [step for step in islice(coming, track.config.min_samples) if step <= in_hook_unit]
+    if track.n_averaged + len(in_time) < track.config.min_samples:
         raise InputError(
             f'{who} would fail at {runner_state.unit_name(in_epochs)} {first_look}, where that key '
             "does not exist yet. Lower the hook's begin, or raise the scheduler's begin or "

@@ -67,11 +67,12 @@ def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -
 
 
 def override_action(flags: Sequence[str], name: str) -> argparse.Action:
-    """What parses `--cfg-options`."""
+    """Return the action that parses `--cfg-options`."""
     return DictAction(flags, name)
 
 
 def as_config(config: Config | PathLike, overrides: Mapping[str, object] | None = None) -> Config:
+    """Load a config, or copy one that is loaded, with these overrides."""
     if not isinstance(config, Config):
         return load_config(config, overrides)
     use_torchvision_ops()
@@ -81,12 +82,13 @@ def as_config(config: Config | PathLike, overrides: Mapping[str, object] | None 
 
 
 def _example_configs() -> Path:
-    """Inside an installed package, and beside it in a clone."""
+    """Find the example configs: inside an installed package, or beside it in a clone."""
     package = Path(__file__).parents[2]
     return package / 'configs' if (package / 'configs').is_dir() else package.parent / 'configs'
 
 
 def _config_path(name: str) -> Path:
+    """Find a config's file, which may be named as `PACKAGE::PATH`."""
     package, separator, inner = name.partition('::')
     path = Path(name).expanduser()
     if separator and package == 'mmavg':
@@ -102,7 +104,10 @@ def _config_path(name: str) -> Path:
 
 
 def add_auto_average(cfg: Config) -> None:
-    """What `--average` does. A `default_hooks.swa` without a type holds the hook's arguments."""
+    """Add the hook of `--average`.
+
+    A `default_hooks.swa` without a type holds that hook's arguments.
+    """
     if any(type_name(hook) == 'AutoAverageHook' for hook in hook_configs(cfg)):
         return
     cfg.default_hooks = cfg.get('default_hooks') or {}
@@ -138,7 +143,7 @@ def join_ranks(cfg: Config) -> None:
 
 
 def without_strategy(cfg: Config) -> Config:
-    """A copy for scoring whole files, which needs no sharding and so runs on any device count."""
+    """Copy a config for scoring whole files, which needs no sharding."""
     cfg = copy.deepcopy(cfg)
     if 'FlexibleRunner' in str(cfg.get('runner_type')):
         cfg.pop('runner_type')
@@ -147,6 +152,7 @@ def without_strategy(cfg: Config) -> Config:
 
 
 def check_strategy(name: str) -> None:
+    """Refuse one of MMEngine's strategies under which no average can be kept."""
     if name in UNSUPPORTED_STRATEGIES:
         raise InputError(
             f'{name} {UNSUPPORTED_STRATEGIES[name]}. Use FSDPStrategy or DDP, or run '
@@ -155,7 +161,7 @@ def check_strategy(name: str) -> None:
 
 
 def check_safe_loading(cfg: Config, trust: bool) -> None:
-    """These strategies unpickle a checkpoint themselves, where no allow-list reaches."""
+    """Refuse a strategy that unpickles checkpoints itself, unless they are trusted."""
     strategy = type_name(cfg.get('strategy') or {})
     if strategy in UNSUPPORTED_STRATEGIES and not trust:
         raise InputError(
@@ -165,6 +171,7 @@ def check_safe_loading(cfg: Config, trust: bool) -> None:
 
 
 def _check_mmengine_ema(hook: Mapping[str, object]) -> None:
+    """Refuse MMEngine's EMAHook with an argument that only mmavg's has."""
     is_known = type_name({'type': hook.get('ema_type', _MMENGINE_EMAS[0])}) in _MMENGINE_EMAS
     if is_known and (ours := [name for name in _NOT_OF_THE_MMENGINE_EMA if name in hook]):
         raise InputError(
@@ -174,7 +181,7 @@ def _check_mmengine_ema(hook: Mapping[str, object]) -> None:
 
 
 def check_hooks(cfg: Config) -> None:
-    """Fail here, before the runner prints pages of config and builds the model."""
+    """Refuse faulty hooks, before the runner prints pages of config and builds the model."""
     for hook in hook_configs(cfg):
         kind = hook.get('type')
         if kind is None:

@@ -15,6 +15,7 @@ from mmavg.utils.patching import replaced
 
 
 def prepare_cpu_ranks(cfg: Config) -> None:
+    """Start a gloo group and take the devices out of the config, if there is no GPU."""
     if cfg.get('launcher', 'none') == 'none' or get_device() != 'cpu':
         return
     if not is_distributed():

@@ -43,15 +43,19 @@ class RecordHook(Hook):
         internals.around_every_resume(_resuming_safely_with_our_hooks)
 
     def make_track(self, runner: Runner, resumed: Mapping[str, TrackState]) -> Track | None:
+        """Make the hook's track for this run. This one averages nothing."""
         return None
 
     def before_run(self, runner: Runner) -> None:
+        """Have the driver settle what is to be loaded."""
         Driver.of(runner).prepare(runner)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Hand the checkpoint to the driver."""
         Driver.of(runner).take_checkpoint(runner, checkpoint)
 
     def before_train(self, runner: Runner) -> None:
+        """Join the run, which opens when the last hook has."""
         Driver.of(runner).join(runner, self)
 
 
@@ -64,7 +68,9 @@ def keep_record(runner: Runner) -> None:
 
 
 class Driver(Hook):
-    """Stands before the other hooks of its priority, so that they see the averages' scores.
+    """Passes a runner's events on to its `Run`.
+
+    Stands before the other hooks of its priority, so that they see the averages' scores.
 
     The averaging hooks stand behind those, so that they sample what a mean teacher has written.
     """
@@ -81,6 +87,7 @@ class Driver(Hook):
 
     @classmethod
     def of(cls, runner: Runner) -> Driver:
+        """Return the runner's driver, which is added at the first call."""
         members = [hook for hook in runner.hooks if isinstance(hook, RecordHook)]
         driver = next((hook for hook in runner.hooks if isinstance(hook, cls)), None)
         if driver is None:
@@ -90,12 +97,14 @@ class Driver(Hook):
         return driver
 
     def take_in(self, runner: Runner, members: list[RecordHook]) -> None:
+        """Adopt these hooks, and move them behind the others of their priority."""
         if members != self._members:
             self._members, self._waiting = members, list(members)
             internals.detach_hook_list(runner)
             runner.hooks.sort(key=lambda hook: (get_priority(hook.priority), hook in members))
 
     def prepare(self, runner: Runner) -> None:
+        """Settle what the runner loads, and prepare to clean up after a training."""
         if not internals.will_train(runner):
             resuming.load_weights_for_scoring(runner)
         elif self._training is None:
@@ -106,6 +115,7 @@ class Driver(Hook):
 
     @contextmanager
     def _around_training(self) -> Iterator[None]:
+        """Close the run however the training ends, and raise a write's error at the last."""
         try:
             with self._training or ExitStack():
                 yield
@@ -116,6 +126,7 @@ class Driver(Hook):
             raise self._run.failures.write_error
 
     def take_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Keep a loaded checkpoint's averages, and bring back hooks that a resume forgot."""
         self._loaded = resuming.inspect_checkpoint(runner, checkpoint)
         if not (internals.will_train(runner) and internals.will_resume(runner)):
             return
@@ -185,6 +196,7 @@ class Driver(Hook):
             yield
 
     def _tracks(self, runner: Runner, loaded: resuming.Loaded | None) -> list[Track]:
+        """Make, check, announce and resume the track of each hook."""
         for member in self._members:
             member.track = member.make_track(runner, loaded.states if loaded else {})
         tracks = [member.track for member in self._members if member.track]
@@ -226,18 +238,22 @@ class Driver(Hook):
     # The runner's own counts lag while its checkpoint is saved, so the run is told here.
 
     def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
+        """Count the iteration."""
         if self._run is not None:
             self._run.advance(self._run.at._replace(iteration=runner.iter + 1))
 
     def after_train_epoch(self, runner: Runner) -> None:
+        """Count the epoch."""
         if self._run is not None and self._run.at.unit == 'epoch':
             self._run.advance(self._run.at._replace(epoch=runner.epoch + 1))
 
     def before_val(self, runner: Runner) -> None:
+        """Score the averages."""
         if self._run is not None and not self._is_over:
             self._run.before_validation()
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, object] | None = None) -> None:
+        """Keep the raw weights, and give the averages' scores to the later hooks."""
         if self._run is None:
             return
         metrics, found = {} if metrics is None else metrics, {}
@@ -247,7 +263,10 @@ class Driver(Hook):
         publishing.publish(runner, metrics, averaged, [t.prefix for t in self._run.tracks])
 
     def _validated_weights(self, runner: Runner) -> Weights:
-        """MMEngine's EMAHook, if it comes later in the order, still has its average swapped in."""
+        """Return what the validation has scored.
+
+        MMEngine's EMAHook, if it comes later in the order, still has its average swapped in.
+        """
         place = runner.hooks.index
         is_swapped_in = any(
             place(hook) > place(self) for hook in runner_state.mmengine_emas(runner)
@@ -255,6 +274,7 @@ class Driver(Hook):
         return LIVE if is_swapped_in else _usual_weights(runner)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Name this start in a checkpoint, and add the averages if it is for resuming."""
         if self._run is None:
             return
         start = self._run.keeper.start
@@ -267,11 +287,13 @@ class Driver(Hook):
             checkpoint[KEY] = states
 
     def after_train(self, runner: Runner) -> None:
+        """Name the best file."""
         if self._run is not None:
             self._is_over = True
             self._run.conclude(_usual_weights(runner))
 
     def before_test(self, runner: Runner) -> None:
+        """Say which weights are tested."""
         if self._loaded is not None:
             runner.logger.info(f'Testing {self._loaded.description}.')
 

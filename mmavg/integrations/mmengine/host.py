@@ -100,7 +100,8 @@ class RunnerHost(Host):
         with ExitStack() as stack:
             if calls:
                 stack.enter_context(preserved(model, *hooks))
-            for part in (value for hook in hooks for value in vars(hook).values()):
+            parts = [value for hook in hooks for value in vars(hook).values()]
+            for part in parts:
                 if isinstance(part, nn.Module) and unwrap(part) is not unwrap(model):
                     stack.enter_context(restored(part))
             for hook, stage in calls:
@@ -111,22 +112,25 @@ class RunnerHost(Host):
             yield
 
     def refresh(self, batches: int, step: int) -> None:
+        """Estimate BatchNorm's statistics anew, on the runner's training data."""
         refresh_on_training_data(self.runner, batches, step)
 
     @cached_property
     def _meta(self) -> dict[str, Any]:
-        """Formatting a config takes up to seconds."""
+        """The classes and the config for each file. It is kept, since formatting takes seconds."""
         dataset_meta = getattr(self.runner.train_dataloader.dataset, 'metainfo', None)
         return {'dataset_meta': dataset_meta, 'cfg': self.runner.cfg.pretty_text}
 
     def writer(self) -> Writer:
+        """Return a function that saves the present weights with the classes and the config."""
         state_dict = whole_state_dict(self.model)
         return lambda path, meta: save_torch(weights_file(state_dict, {**self._meta, **meta}), path)
 
     def check(self) -> None:
-        """The hooks do that, since a runner can save some sharded models."""
+        """Check nothing: the hooks do, since a runner can save some sharded models."""
 
     def validation_setup(self) -> ValidationSetup:
+        """Describe what the runner's validation measures."""
         return runner_state.validation_setup(self.runner)
 
     def read_record(self, work_dir: Path) -> RunRecord:
@@ -175,6 +179,7 @@ class RunnerHost(Host):
         return [each for each in folders if is_remote(each.path)]
 
     def mirror(self, written: Sequence[Path], removed: Sequence[Path]) -> None:
+        """Repeat these changes in each remote `out_dir`."""
         for folder, backend_args in self._remotes():
             for path in written:
                 with self._reporting(f'copy {path.name} to {folder}'):
@@ -184,7 +189,7 @@ class RunnerHost(Host):
                     fileio.remove(f'{folder}/{path.name}', backend_args)
 
     def fetch(self, path: Path) -> None:
-        """On a new machine, the score to beat is beside the remote checkpoints."""
+        """Download a best file that a new machine lacks from beside the remote checkpoints."""
         for folder, backend_args in self._remotes():
             source = f'{folder}/{path.name}'
             with self._reporting(f'fetch {source}'):
@@ -201,6 +206,7 @@ class RunnerHost(Host):
 
 
 def _traits_of(runner: Runner, tracks: Sequence[Track]) -> Traits:
+    """Read the fixed facts off a runner."""
     raw_tag = runner_state.raw_tag(runner)
     is_name_taken = any(best_stem(track.prefix) == best_stem(raw_tag) for track in tracks)
     savers = runner_state.checkpoint_hooks(runner)
@@ -214,6 +220,7 @@ def _traits_of(runner: Runner, tracks: Sequence[Track]) -> Traits:
 
 
 def preparing_hooks(runner: Runner, split: str) -> Iterator[tuple[Hook, str]]:
+    """Yield the hooks that prepare the model for a pass, each with the stage that it uses."""
     for stage in (split, f'{split}_epoch'):
         for hook in runner.hooks:
             is_exempt = type(hook).__module__.startswith('mmavg.') or isinstance(hook, _BOOKKEEPERS)

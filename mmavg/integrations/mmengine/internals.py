@@ -22,23 +22,27 @@ from mmavg.utils.sharding import FSDP, is_a
 
 
 def will_train(runner: Runner) -> bool:
+    """Tell whether the runner has built its training loop, as `train()` does first."""
     return not (runner._train_loop is None or isinstance(runner._train_loop, dict))
 
 
 def will_resume(runner: Runner) -> bool:
+    """Tell whether the runner is still to resume a checkpoint."""
     return bool(runner._resume) and not runner._has_loaded
 
 
 def load_source(runner: Runner) -> str | None:
+    """Return the checkpoint that the runner loads or resumes."""
     return runner._resume if isinstance(runner._resume, str) else runner._load_from
 
 
 def set_load_source(runner: Runner, path: str | None, resume: bool) -> None:
+    """Set that checkpoint, and whether it is resumed."""
     runner._load_from, runner._resume = path, resume
 
 
 def train_loader_setting(runner: Runner) -> object:
-    """The config of the training loader, or the loader if it was given as an object."""
+    """Return the config of the training loader, or the loader if it was given as an object."""
     return runner._train_dataloader
 
 
@@ -48,10 +52,12 @@ def built_val_loop(runner: Runner) -> object:
 
 
 def validation_settings(runner: Runner) -> tuple[object, object]:
+    """Return the validation's loader and evaluator as they were given."""
     return runner._val_dataloader, runner._val_evaluator
 
 
 def accumulation_of(optim_wrapper: Any) -> int:
+    """Count the iterations between two steps of an optimizer."""
     return optim_wrapper._accumulative_counts
 
 
@@ -75,7 +81,10 @@ def around_training(runner: Runner, context: Callable[[], ContextManager[None]])
 
 @lru_cache(maxsize=None)
 def around_every_resume(context: Callable[[Runner], ContextManager[None]]) -> None:
-    """On the classes, since a runner can resume before it first calls a hook."""
+    """Run every `resume` of any runner inside `context(runner)`.
+
+    It is set on the classes, since a runner can resume before it first calls a hook.
+    """
 
     def wrapped(resume: Callable[..., None]) -> Callable[..., None]:
         @wraps(resume)
@@ -104,17 +113,22 @@ def around_saving(
 
 
 def can_run_forward(runner: Runner) -> bool:
+    """Tell whether the model derives from MMEngine's `BaseModel`."""
     return hasattr(unwrap(runner.model), '_run_forward')
 
 
 def forward_loss(runner: Runner, batch: object) -> None:
-    """A training pass without its backward. Some detectors (DINO) have no working tensor mode."""
+    """Compute a batch's loss without a backward pass.
+
+    Some detectors, such as DINO, have no working tensor mode.
+    """
     inner: Any = unwrap(runner.model)
     outer = runner.model if is_a(runner.model, FSDP) else inner
     outer._run_forward(inner.data_preprocessor(batch, True), mode='loss')
 
 
 def set_epoch(runner: Runner, epoch: int) -> None:
+    """Have the runner report that epoch."""
     runner.train_loop._epoch = epoch
 
 
@@ -132,7 +146,7 @@ def base_names(path: Path) -> list[str]:
 
 
 def loop_copy(loop: Any, runner: object) -> Any:
-    """A loop that reports to `runner`, and whose workers are its own."""
+    """Copy a loop, so that it reports to `runner` and has workers of its own."""
     clone = copy.copy(loop)
     vars(clone).pop('run', None)
     clone._runner = runner
@@ -145,6 +159,7 @@ def loop_copy(loop: Any, runner: object) -> Any:
 
 
 def visual_backends(runner: Runner) -> list[Any]:
+    """List the backends of the runner's visualizer."""
     return list(runner.visualizer._vis_backends.values())
 
 

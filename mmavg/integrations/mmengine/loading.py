@@ -59,7 +59,7 @@ def reading_safely(trust: bool = False) -> Iterator[None]:
 
 
 def teach_loader(uri: str, backend_args: dict[str, Any] | None) -> None:
-    """MMEngine saves through any file backend, but loads through only a few."""
+    """Let MMEngine load from the backend of `uri`. It saves through any, but loads through few."""
 
     def load(filename: str, map_location: Any = None) -> object:
         content = fileio.get(filename, backend_args=backend_args)
@@ -70,6 +70,7 @@ def teach_loader(uri: str, backend_args: dict[str, Any] | None) -> None:
 
 
 def exists_remotely(uri: str) -> bool:
+    """Tell whether a remote file exists, as far as this machine can reach it."""
     try:
         return fileio.exists(uri)
     except Exception:  # The backend's package or credentials may be missing on this machine.

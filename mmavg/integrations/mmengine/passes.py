@@ -29,6 +29,7 @@ class _HooklessRunner:
         return getattr(self._runner, name)
 
     def call_hook(self, stage: str, metrics: dict[str, object] | None = None, **_: object) -> None:
+        """Keep the metrics, and call no hook."""
         self.metrics = metrics or self.metrics
 
 
@@ -37,6 +38,7 @@ def _evaluators_of(loop: Any) -> list[Any]:
 
 
 def metrics_of(loop: object) -> list[BaseMetric]:
+    """List the metrics of all of a loop's evaluators."""
     return [each for one in _evaluators_of(loop) for each in getattr(one, 'metrics', None) or ()]
 
 
@@ -54,9 +56,10 @@ def run_pass(runner: Runner, loop: object, prefix: str) -> dict[str, object]:
             if dist.is_distributed():
                 compute = partial(_noting_failure, metric.compute_metrics, failures)
                 stack.enter_context(replaced(metric, 'compute_metrics', compute))
-        for evaluator in _evaluators_of(loop) if dist.is_distributed() else ():
-            evaluate = partial(_if_all_ranks_came, evaluator.evaluate)
-            stack.enter_context(replaced(evaluator, 'evaluate', evaluate))
+        if dist.is_distributed():
+            for evaluator in _evaluators_of(loop):
+                evaluate = partial(_if_all_ranks_came, evaluator.evaluate)
+                stack.enter_context(replaced(evaluator, 'evaluate', evaluate))
         loop_copy(loop, listener).run()
         if failures:
             raise failures[0]
@@ -64,7 +67,7 @@ def run_pass(runner: Runner, loop: object, prefix: str) -> dict[str, object]:
 
 
 def _labelled(prefix: str, record: logging.LogRecord) -> bool:
-    """What an evaluator logs, such as its `copypaste` line, must not pass for the raw model's."""
+    """Mark a log line with the prefix, so that it does not pass for the raw model's."""
     record.msg = f'[{prefix.rstrip("_")}] {record.msg}' if prefix else record.msg
     return True
 
@@ -72,7 +75,10 @@ def _labelled(prefix: str, record: logging.LogRecord) -> bool:
 def _noting_failure(
     compute: Callable[..., object], failures: list[Exception], *arguments: object
 ) -> object:
-    """Only rank 0 computes the metrics, and the others wait for it to return."""
+    """Compute the metrics, and note a failure instead of raising it.
+
+    Only rank 0 computes the metrics, and the others wait for it to return.
+    """
     try:
         return compute(*arguments)
     except Exception as error:
@@ -86,6 +92,7 @@ def _if_all_ranks_came(evaluate: Callable[..., object], *arguments: object) -> o
 
 
 def _private_attributes(metric: BaseMetric, prefix: str) -> Iterator[tuple[str, object]]:
+    """Yield the attributes that a metric gets anew for the pass: its results and dumps."""
     yield 'results', []  # What a failed pass leaves must not count in the next raw one.
     for name in filter(DUMP_SETTING.fullmatch, dir(metric)):
         path = getattr(metric, name)
@@ -95,6 +102,7 @@ def _private_attributes(metric: BaseMetric, prefix: str) -> Iterator[tuple[str, 
 
 
 def _beside(original: Path, prefix: str, metric: BaseMetric) -> Path:
+    """Name the place for the average's dump, beside that of the raw weights."""
     sibling = original.with_name(prefix + original.name)
     if original.name == getattr(metric, 'TRACKER', None):  # TrackEval looks for this very name.
         sibling = original.parent / prefix / original.name

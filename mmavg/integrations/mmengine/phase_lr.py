@@ -72,12 +72,14 @@ class PhaseLR(_ParamScheduler):
 
     @classmethod
     def build_iter_from_epoch(cls, *args: Any, by_epoch: bool = True, **kwargs: Any) -> PhaseLR:
+        """Build it, as the runner does for `convert_to_iter_based=True`."""
         return cls(*args, **kwargs)
 
     def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
         raise NotImplementedError
 
     def _get_value(self) -> list[float]:
+        """Compute each group's rate for the present iteration."""
         share = 1 if self._has_own_lr else self._share
         return [
             self._rate(group, initial * self.scale * share, self._global_step - self.begin)
@@ -85,7 +87,7 @@ class PhaseLR(_ParamScheduler):
         ]
 
     def follow_constant(self, constant: ConstantLR | None) -> None:
-        """After a constant learning rate, that is the peak, unless the phase has its own."""
+        """Peak at the rate that was held before the phase, unless it has its own."""
         if constant is not None:
             self._share = constant.fraction
 
@@ -106,6 +108,7 @@ class PhaseLR(_ParamScheduler):
         self._last_value = [group['lr'] for group in self.optimizer.param_groups]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the position and the default peak from a checkpoint."""
         # The config decides all but the position and the default, and MMEngine may hand over the
         # state of another scheduler that once stood at this place in the list.
         if 'begin_epoch' in state_dict:
@@ -146,5 +149,6 @@ class EndAtEpoch:
     def build_iter_from_epoch(
         optimizer: Any, epoch_length: int, scheduler: dict[str, Any], end: int
     ) -> _ParamScheduler:
+        """Build the wrapped scheduler with its end in iterations."""
         defaults = {'optimizer': optimizer, 'end': end * epoch_length}
         return registry.PARAM_SCHEDULERS.build(scheduler, default_args=defaults)

@@ -12,12 +12,13 @@ from mmavg.workdir.metrics import has_prefix, scalars
 
 
 def published_keys(runner: Runner, prefix: str) -> list[str]:
+    """List the keys of that average that the message hub has."""
     names = (*runner.message_hub.log_scalars, *runner.message_hub.runtime_info)
     return sorted(n[4:] for n in names if n.startswith('val/') and has_prefix(n, prefix))
 
 
 def withdraw(runner: Runner, keys: Iterable[str]) -> None:
-    """The logger repeats a key's last value for as long as the message hub has it."""
+    """Take keys out of the message hub, since the logger would repeat their last values."""
     for key in keys:
         runner.message_hub.log_scalars.pop(f'val/{key}', None)
         runner.message_hub.pop_info(f'val/{key}')
@@ -26,7 +27,7 @@ def withdraw(runner: Runner, keys: Iterable[str]) -> None:
 def publish(
     runner: Runner, metrics: dict[str, object], named: Mapping[str, object], prefixes: list[str]
 ) -> None:
-    """`named` has the scores of those averages that were scored this time."""
+    """Give the averages' scores in `named` to the logger and to the later hooks."""
     numbers = scalars(named)
     earlier = {key for prefix in prefixes for key in published_keys(runner, prefix)}
     withdraw(runner, earlier - named.keys() - metrics.keys())

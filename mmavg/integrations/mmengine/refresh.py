@@ -30,6 +30,7 @@ _SHARED_ATTRIBUTES = ('data_list', 'data_bytes', 'data_address')
 
 
 def check_refreshable(runner: Runner) -> None:
+    """Refuse a BatchNorm refresh for a model that mmavg cannot feed."""
     if not can_run_forward(runner):
         raise InputError("update_bn needs a model derived from MMEngine's BaseModel. Set it to 0.")
 
@@ -49,12 +50,13 @@ def refresh_on_training_data(runner: Runner, batches: int, step: int) -> None:
 
 
 def _assigners(model: torch.nn.Module) -> list[object]:
-    """They are no modules, but a loss may tune them, as that of Dynamic R-CNN does."""
+    """List the model's assigners. They are no modules, but a loss may tune them."""
     held = (item for module in model.modules() for item in vars(module).items())
     return [each for name, each in held if name.endswith('assigner') and hasattr(each, 'assign')]
 
 
 def _training_batches(runner: Runner, count: int, seed: int) -> Iterator[object]:
+    """Yield up to `count` training batches from a loader of their own."""
     original = runner.train_dataloader
     # Workers get a copy of the dataset anyway.
     dataset = original.dataset if original.num_workers else _own_copy(original.dataset)
@@ -88,7 +90,7 @@ class _Uncopied:
 
 
 def _own_copy(dataset: object) -> Any:
-    """A dataset whose pipeline caches, counters and generators are its own."""
+    """Copy a data set, with pipeline caches, counters and generators of its own."""
     if not hasattr(dataset, '__dict__') or isinstance(dataset, (list, torch.Tensor)):
         return dataset
     clone = object.__new__(type(dataset))
@@ -98,6 +100,7 @@ def _own_copy(dataset: object) -> Any:
 
 
 def _own_attribute(name: str, value: object) -> object:
+    """Copy one attribute of a data set, unless it is data or cannot be copied."""
     if isinstance(value, Dataset) or name in ('dataset', '_dataset'):
         return _own_copy(value)
     if name == 'datasets' and isinstance(value, list):

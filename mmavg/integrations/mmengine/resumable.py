@@ -25,7 +25,7 @@ NOT_RESUMABLE = (
 
 
 def find_resumable(folder: Path, out_dirs: Sequence[OutDir] = ()) -> str | None:
-    """The newest readable training checkpoint. None only if the run has never saved one."""
+    """Find the newest readable training checkpoint. None if the run has never saved one."""
     last = checkpoints.last_checkpoint(folder)
     for out_dir in out_dirs:
         if is_remote(out_dir.path) and (found := _newest_remote(out_dir, last)):
@@ -44,7 +44,7 @@ def find_resumable(folder: Path, out_dirs: Sequence[OutDir] = ()) -> str | None:
     # A lone damaged file is a first checkpoint that was never finished.
     damaged = [str(path) for path in candidates if read_header(path).damage]
     recorded = [file.path for file in read_record(folder).files if file.metrics is None]
-    for sign in filter(None, [last, *damaged[1:], *recorded]):
+    if sign := next(filter(None, [last, *damaged[1:], *recorded]), None):
         raise InputError(
             f'{folder} holds a run ({Path(sign).name}), but no checkpoint that can be resumed. '
             'Name one, or start anew in another --work-dir.'
@@ -53,6 +53,7 @@ def find_resumable(folder: Path, out_dirs: Sequence[OutDir] = ()) -> str | None:
 
 
 def _newest_first(folder: Path, files: list[Path], last: Path) -> list[Path]:
+    """List the training checkpoints that may be resumed, in the order to try them."""
     paths = [path for each in checkpoints.training_series(files).values() for path in each]
     if not last.is_file():
         paths = of_newest_run(paths, folder)
@@ -64,6 +65,7 @@ def _newest_first(folder: Path, files: list[Path], last: Path) -> list[Path]:
 
 
 def _newest_remote(out_dir: OutDir, last: str | None) -> str | None:
+    """Find the newest training checkpoint in a remote folder."""
     if last and fileio.exists(last, out_dir.backend_args):
         return last
     if not fileio.exists(out_dir.path, out_dir.backend_args):

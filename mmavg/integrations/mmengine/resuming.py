@@ -75,7 +75,7 @@ class Loaded:
 
 @contextmanager
 def resuming_safely() -> Iterator[None]:
-    """Around `Runner.resume`."""
+    """Have `Runner.resume` load only safe objects, and explain a file that is not for it."""
     # Outside the commands, which have a flag, the user's word for trust is torch's own.
     word = os.environ.get('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '')
     try:
@@ -88,6 +88,7 @@ def resuming_safely() -> Iterator[None]:
 
 
 def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
+    """Take from a checkpoint what the hooks will need if it turns out to be resumed."""
     check_versions(checkpoint, 'The checkpoint')
     header, ema = header_of(checkpoint), None
     _replace_config_code(checkpoint.get('meta') or {})
@@ -104,17 +105,19 @@ def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
 
 
 def _replace_config_code(meta: dict[str, object]) -> None:
-    """`Runner.resume` runs `meta['config']` as Python, only to count its `gpu_ids`."""
+    """Replace `meta['config']`, which `Runner.resume` runs only to count its `gpu_ids`."""
     if 'config' in meta:
         text = str(meta['config'])
         ids = parse_settings(text).get('gpu_ids')
         counted = re.search(r'^gpu_ids = range\(0, (\d{1,6})\)$', text, re.MULTILINE)
-        count = int(counted[1]) if counted else len(ids) if isinstance(ids, list) else 0
+        count = len(ids) if isinstance(ids, list) else 0
+        if counted:
+            count = int(counted[1])
         meta['config'] = f'gpu_ids = {list(range(count))}'
 
 
 def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[ConfigValues]:
-    """The configs of the resumed run's hooks that a flag had added, and that are now missing.
+    """Return the configs of the resumed run's hooks that a flag had added, and that are now missing.
 
     Beside other averaging hooks, one that is not `--average`'s was taken out on purpose.
     """
@@ -164,14 +167,17 @@ def settle_source(runner: Runner) -> None:
 
 
 def load_weights_for_scoring(runner: Runner) -> None:
-    """The config that a resumed run dumps says resume=True, and test.py leaves that on."""
+    """Load an averaged file for a test, although the config says `resume=True`.
+
+    The config that a resumed run dumps says resume=True, and test.py leaves that on.
+    """
     source = internals.load_source(runner)
     if internals.will_resume(runner) and source and read_header(Path(source)).is_result:
         internals.set_load_source(runner, source, resume=False)
 
 
 def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
-    """Those that the resumed run's CheckpointHook has saved and that still exist, with scores."""
+    """Find the resumed run's `save_best` files that still exist, with their scores."""
     stored, found = runner.message_hub.runtime_info, {}
     beside = Path(internals.load_source(runner) or '').parent  # The folder may have moved.
     for saver in runner_state.checkpoint_hooks(runner):
@@ -184,6 +190,7 @@ def best_checkpoints(runner: Runner) -> dict[Path, Metrics]:
 
 
 def resume_run(runner: Runner, loaded: Loaded) -> None:
+    """Point CheckpointHook at this folder, and take the raw weights out of an EMA's file."""
     # CheckpointHook deletes its previous best file by a stored path, wherever that is.
     if all(each.path == runner.work_dir for each in runner_state.out_dirs(runner)):
         for key, path in list(runner.message_hub.runtime_info.items()):
@@ -200,6 +207,7 @@ def resume_run(runner: Runner, loaded: Loaded) -> None:
 def resume_track(
     runner: Runner, track: Track, loaded: Loaded, adoption: EMAAdoption | None
 ) -> None:
+    """Give a track its saved average, or that of MMEngine's EMAHook, and log which."""
     state = loaded.states.get(track.prefix)
     position = runner.epoch if track.sampling.by_epoch else runner.iter
     if state is not None and state.average:

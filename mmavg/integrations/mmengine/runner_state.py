@@ -34,24 +34,27 @@ class OutDir(NamedTuple):
 
 
 def counts_epochs(runner: Runner) -> bool:
+    """Tell whether the training loop counts epochs, and not iterations."""
     return not isinstance(runner.train_loop, IterBasedTrainLoop)
 
 
 def unit_name(by_epoch: bool) -> str:
+    """Name what a loop or a hook counts."""
     return 'epoch' if by_epoch else 'iteration'
 
 
 def file_step(runner: Runner) -> int:
-    """The N of file names, during validation and after training."""
+    """Return the N of file names, during validation and after training."""
     return runner.epoch if counts_epochs(runner) else runner.iter
 
 
 def iteration_at(runner: Runner, epochs: int) -> int:
-    """The iteration count after `epochs` epochs, also if a resume changed the epoch length."""
+    """Return the iteration count after `epochs` epochs, also if a resume changed the epoch length."""
     return runner.iter + (epochs - runner.epoch) * len(runner.train_dataloader)
 
 
 def last_iteration(runner: Runner) -> int:
+    """Count the iterations that are done when the run ends."""
     return iteration_at(runner, runner.max_epochs) if counts_epochs(runner) else runner.max_iters
 
 
@@ -71,15 +74,18 @@ def phase_shift(runner: Runner) -> int:
 
 
 def optim_wrappers(runner: Runner) -> list[OptimWrapper]:
+    """List the runner's optimizer wrappers, of which a GAN has several."""
     wrapper = runner.optim_wrapper
     return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
 
 
 def accumulation(runner: Runner) -> int:
+    """Count the iterations after which every optimizer has stepped."""
     return max(map(accumulation_of, optim_wrappers(runner)))
 
 
 def optimizers(runner: Runner) -> Iterator[Optimizer]:
+    """Yield the torch optimizers inside the wrappers."""
     for wrapper in optim_wrappers(runner):
         yield wrapper.optimizer
         if hasattr(wrapper.optimizer, 'optim'):  # ZeroRedundancyOptimizer's own shard.
@@ -87,6 +93,7 @@ def optimizers(runner: Runner) -> Iterator[Optimizer]:
 
 
 def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
+    """List the runner's CheckpointHooks."""
     return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
 
 
@@ -110,6 +117,7 @@ def is_training_checkpoint(runner: Runner, name: str) -> bool:
 
 
 def out_dirs(runner: Runner) -> list[OutDir]:
+    """List the folders that those save to."""
     folders = []
     for saver in checkpoint_hooks(runner):
         path = str(saver.out_dir or runner.work_dir)
@@ -121,7 +129,7 @@ def out_dirs(runner: Runner) -> list[OutDir]:
 
 
 def saver_preferences(runner: Runner) -> list[Preference]:
-    """The configured keys. With 'auto', CheckpointHook may follow one class's score."""
+    """List the keys that CheckpointHooks save their best files by."""
     savers = checkpoint_hooks(runner)
     return [
         Preference(*wish)
@@ -131,31 +139,33 @@ def saver_preferences(runner: Runner) -> list[Preference]:
 
 
 def preference(runner: Runner, own: Iterable[Preference]) -> Preference:
-    """The hooks' `own` wishes, with their gaps filled from the config."""
+    """Return the hooks' `own` wishes, with their gaps filled from the config."""
     half = Preference(scope=shipped_half(unwrap(runner.model)))
     return reduce(Preference.over, [*own, *saver_preferences(runner), half], AUTO)
 
 
 def with_direction(runner: Runner, asked: Preference) -> Preference:
-    """`asked`, with the rule that the config gives elsewhere for that very key."""
+    """Give `asked` the rule that the config has elsewhere for that very key."""
     stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
     wishes = [*saver_preferences(runner), *(Preference(s.monitor, s.rule) for s in stoppers)]
     return asked if asked.key == 'auto' else reduce(Preference.over, wishes, asked)
 
 
 def mmengine_emas(runner: Runner) -> list[MMEngineEMAHook]:
+    """List the hooks that are MMEngine's own EMAHook."""
     return [hook for hook in runner.hooks if isinstance(hook, MMEngineEMAHook)]
 
 
 def raw_tag(runner: Runner) -> str:
-    """Which weights the runner's own validation scores."""
+    """Find which weights the runner's own validation scores."""
     return MMENGINE_EMA if mmengine_emas(runner) else RAW
 
 
 def mmengine_ema_tensors(runner: Runner) -> dict[str, Tensor]:
-    """What MMEngine's EMAHook swaps in for a validation."""
+    """Return what MMEngine's EMAHook swaps in for a validation."""
     tensors: dict[str, Tensor] = {}
-    for average in (hook.ema_model for hook in mmengine_emas(runner)):
+    for hook in mmengine_emas(runner):
+        average = hook.ema_model
         live = LiveTensors(average.module)
         left_out = set() if average.update_buffers else live.buffer_names
         tensors.update({name: live.tensors[name] for name in live.tensors.keys() - left_out})
@@ -163,7 +173,7 @@ def mmengine_ema_tensors(runner: Runner) -> dict[str, Tensor]:
 
 
 def validation_setup(runner: Runner) -> ValidationSetup:
-    """What the runner's validation measures."""
+    """Return what the runner's validation measures."""
     loop = runner.val_loop
     if loop is None:
         return ValidationSetup(data='none')
@@ -177,15 +187,17 @@ def validation_setup(runner: Runner) -> ValidationSetup:
 
 
 def last_step(runner: Runner) -> int:
+    """Return the run's length, in what its loop counts."""
     return runner.max_epochs if counts_epochs(runner) else runner.max_iters
 
 
 def val_begin(runner: Runner) -> int:
+    """Return the first epoch or iteration that may be validated."""
     return getattr(runner.train_loop, 'val_begin', 1)  # A loop of one's own may have none.
 
 
 def validation_steps(runner: Runner, after: int) -> Iterator[int]:
-    """The later epochs or iterations after which the loop validates."""
+    """Return the later epochs or iterations after which the loop validates."""
     if runner.val_loop is None:
         return
     loop, last = runner.train_loop, last_step(runner)
@@ -200,7 +212,7 @@ def validation_steps(runner: Runner, after: int) -> Iterator[int]:
 
 
 def validation_is_due(runner: Runner) -> bool:
-    """Whether the loop validates at the very point that the runner is at."""
+    """Tell whether the loop validates at the very point that the runner is at."""
     step = file_step(runner)
-    in_mid_epoch = counts_epochs(runner) and runner.iter % len(runner.train_dataloader)
+    in_mid_epoch = counts_epochs(runner) and runner.iter % len(runner.train_dataloader) != 0
     return not in_mid_epoch and next(validation_steps(runner, after=step - 1), None) == step

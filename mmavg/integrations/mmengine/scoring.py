@@ -45,6 +45,7 @@ _DEFAULT_HOOKS = (
 
 
 def config_for(config: Config | PathLike, options: Mapping[str, object] | None) -> Config:
+    """Load a config for scoring, and join the other ranks if it has a launcher."""
     with _silent():
         cfg = as_config(config, options)
     if not isinstance(config, Config):  # A dumped config names the launcher of its training.
@@ -57,7 +58,7 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
 def open_scoring(
     cfg: Config, trust: bool = False, splits: Sequence[str] = ()
 ) -> Iterator[ConfigScoring]:
-    """The runner gets a throwaway work dir, so that it adds nothing to the run's logs."""
+    """Build a config's runner for scoring, in a work dir that is deleted afterwards."""
     preference, cfg = preference_of(cfg), without_strategy(cfg)
     for name in (*_DEFAULT_HOOKS, 'visualization'):
         (cfg.get('default_hooks') or {}).pop(name, None)
@@ -89,6 +90,7 @@ def _silent() -> ContextManager[object]:
 
 
 def require_split(cfg: Config, split: str) -> None:
+    """Refuse a config that lacks that split."""
     if not cfg.get(f'{split}_dataloader'):
         raise InputError(f'The config has no {split}_dataloader. Add one, with {split}_evaluator.')
 
@@ -121,17 +123,20 @@ class ConfigScoring(Scoring):
             return super().batches_to_refresh()
 
     def conditions(self, is_refreshed: bool) -> str:
+        """Hash the parts of the config that a score depends on."""
         parts = ['model', 'val_dataloader', 'val_evaluator', 'val_cfg']
         parts += ['train_dataloader', 'randomness'] if is_refreshed else []
         return digest(repr([self.runner.cfg.get(part) for part in parts]))
 
     def score(self, weights: Weights, split: str = 'val') -> Metrics:
+        """Score the weights, without the evaluator's print-outs."""
         with _silent():
             return super().score(weights, split)
 
     def statistics(
         self, weights: Weights, batches: int, step: int, epoch: int | None
     ) -> Mapping[str, Tensor]:
+        """Estimate BatchNorm's statistics, with the pipeline that the run had in that epoch."""
         runner = self.runner
         if train_loader_setting(runner) is None:
             raise InputError('--update-bn needs a config with a train_dataloader.')
@@ -146,13 +151,16 @@ class ConfigScoring(Scoring):
         return super().statistics(weights, batches, step, epoch)
 
     def split_setup(self, split: str) -> ValidationSetup:
+        """Hash the config's data and evaluator for that split."""
         cfg = self.runner.cfg
         return setup_of(cfg[f'{split}_dataloader'], cfg[f'{split}_evaluator'], None)
 
     def only_formats(self, split: str) -> bool:
+        """Tell whether a metric of that split has `format_only`."""
         return any(getattr(each, 'format_only', False) for each in metrics_of(self._loop(split)))
 
     def why_not_test(self) -> str | None:
+        """Say why the test split gives no independent score, if it gives none."""
         cfg = self.runner.cfg
         if not cfg.get('test_dataloader'):
             return 'the config has no test split'
@@ -166,7 +174,9 @@ class ConfigScoring(Scoring):
 
 
 def _datasets(loaders: Any) -> list[object]:
-    return [each['dataset'] for each in (loaders if isinstance(loaders, list) else [loaders])]
+    if not isinstance(loaders, list):
+        loaders = [loaders]
+    return [each['dataset'] for each in loaders]
 
 
 def _content(dataset: object) -> object:

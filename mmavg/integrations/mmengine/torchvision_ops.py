@@ -50,7 +50,7 @@ def use_torchvision_ops() -> bool:
 
 
 def _replace_imports(original: object, op: Callable[..., Tensor]) -> None:
-    """Layers such as SAConv2d have imported the op by name already."""
+    """Replace an op in the modules of mmcv that have imported it by name already."""
     for name, module in list(sys.modules.items()):
         if name.startswith('mmcv.') and vars(module).get(op.__name__) is original:
             setattr(module, op.__name__, op)
@@ -90,6 +90,7 @@ def roi_align(
     pool_mode: str = 'avg',
     aligned: bool = True,
 ) -> Tensor:
+    """Run torchvision's RoIAlign with mmcv's arguments."""
     if pool_mode != 'avg':
         _refuse(f'RoIAlign(pool_mode={pool_mode!r})')
     return _torchvision().roi_align(
@@ -108,6 +109,7 @@ def modulated_deform_conv2d(
     dilation: Any = 1,
     *inferred_from_shapes: Any,
 ) -> Tensor:
+    """Run torchvision's deformable convolution with mmcv's arguments."""
     # As in mmcv, the offset's dtype decides: under AMP it comes from an autocast convolution.
     return _torchvision().deform_conv2d(
         features.type_as(offset),
@@ -122,6 +124,7 @@ def modulated_deform_conv2d(
 
 
 def deform_conv2d(features: Tensor, offset: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    """Run that convolution without a mask."""
     return modulated_deform_conv2d(features, offset, None, weight, None, *geometry)
 
 
@@ -133,6 +136,7 @@ def sigmoid_focal_loss(
     weight: Tensor | None = None,
     reduction: str = 'mean',
 ) -> Tensor:
+    """Compute torchvision's focal loss with mmcv's arguments."""
     # The label that equals the class count is the background, whose row is all zeros.
     targets = labels[:, None] == torch.arange(logits.size(1), device=labels.device)
     loss = _torchvision().sigmoid_focal_loss(logits, targets.to(logits.dtype), alpha, gamma)
@@ -146,6 +150,7 @@ def sigmoid_focal_loss(
 def _deformable_attention(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, step: int
 ) -> Tensor:
+    """Run mmcv's own PyTorch version of deformable attention."""
     module = import_module('mmcv.ops.multi_scale_deform_attn')
     return module.multi_scale_deformable_attn_pytorch(
         value, shapes, locations.type_as(value), weights.type_as(value)

@@ -19,10 +19,12 @@ _TIMING = ('by_epoch', 'begin', 'interval')
 
 
 def leaves_timing_open(given: Mapping[str, object]) -> bool:
+    """Tell whether the arguments leave it to the hook when to sample."""
     return given.keys().isdisjoint(_TIMING) and not given.get('write_back')
 
 
 def refuse_unknown(hook_class: type, unknown: Iterable[str]) -> None:
+    """Refuse an argument that the hook does not have, and suggest the nearest."""
     for name in unknown:
         known = {
             parameter.name
@@ -37,13 +39,14 @@ def refuse_unknown(hook_class: type, unknown: Iterable[str]) -> None:
 
 
 def refuse_together(given: Collection[str], *spellings: str) -> None:
+    """Refuse two arguments that set the same thing."""
     both = [name for name in spellings if name in given]
     if len(both) > 1:
         raise InputError(f'{" and ".join(both)} set the same thing. Give only one of them.')
 
 
 def check_device(device: Any) -> Any:
-    """Only the spelling: a config must stay usable for testing on a machine without the device."""
+    """Check only a device's spelling, so that a config can be tested without that device."""
     try:
         if device is not None and not isinstance(device, int):
             torch.device(device)
@@ -53,7 +56,7 @@ def check_device(device: Any) -> Any:
 
 
 def build_method(method: object) -> Method:
-    """A method, or its config for the `METHODS` registry."""
+    """Return a method as it is, or build it from its config for the `METHODS` registry."""
     if isinstance(method, Mapping):
         settings = {key: value for key, value in method.items() if key != '_scope_'}
         kind = settings.pop('type', None)
@@ -76,6 +79,7 @@ def build_method(method: object) -> Method:
 
 
 def refuse_method(shared: dict[str, Any]) -> dict[str, Any]:
+    """Refuse `method` among the arguments of a hook that has its own, and return them."""
     if 'method' in shared:
         raise InputError("This hook has its own method. For another, use 'mmavg.AveragingHook'.")
     return shared

@@ -98,11 +98,12 @@ class AveragingHook(RecordHook):
 
     @property
     def averaged_model(self) -> AveragedModel | None:
-        """None before the first sample."""
+        """The average, which is None before the first sample."""
         return next(iter(self.track.averages), None) if self.track else None
 
     @property
     def n_averaged(self) -> int:
+        """The number of samples so far."""
         return self.track.n_averaged if self.track else 0
 
     def plan(self, run: RunShape, fixed: TrackState | None) -> Sampling:
@@ -174,6 +175,7 @@ class AveragingHook(RecordHook):
             self._write_back(runner, self.track)
 
     def _write_back(self, runner: Runner, track: Track) -> None:
+        """Copy the average into the trained model, if that was asked for."""
         if not (self.write_back and track.is_ready):
             return
         track.averages[0].copy_to(runner.model)

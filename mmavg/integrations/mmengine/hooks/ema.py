@@ -159,7 +159,7 @@ class EMAHook(AveragingHook):
 
 
 def _check_ema_type(ema_type: str | type, given: list[str]) -> str:
-    """The bare name of a type that a config gives as a class or with a scope."""
+    """Return the bare name of a type that a config gives as a class or with a scope."""
     name = str(getattr(ema_type, '__name__', ema_type)).rpartition('.')[2]
     check_choice('ema_type', name, (_PLAIN, *_WARM_UPS, _UNIFORM))
     unused = {_PLAIN: ['gamma'], _UNIFORM: ['momentum', 'half_life', 'sigma_rel', 'gamma']}

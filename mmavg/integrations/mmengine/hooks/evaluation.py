@@ -47,6 +47,7 @@ class AveragedEvalHook(Hook):
         self.interval = check_int('The interval of eval_hook', interval, 1)
 
     def before_run(self, runner: Runner) -> None:
+        """Refuse to be registered as a hook of its own."""
         raise InputError(
             'AveragedEvalHook does not run by itself. Give its arguments to an averaging hook: '
             "dict(type='mmavg.SWAHook', eval_hook=dict(save_best=...))."
@@ -54,6 +55,7 @@ class AveragedEvalHook(Hook):
 
 
 def build_eval_hook(cfg: object) -> AveragedEvalHook | None:
+    """Build the argument `eval_hook` from its settings. None turns scoring off."""
     if cfg is None:
         return None
     if isinstance(cfg, Mapping):

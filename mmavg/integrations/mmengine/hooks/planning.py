@@ -91,6 +91,7 @@ def continued(saved: TrackState, run: RunShape, method: Method, mode: str) -> Sa
 
 
 def _scheduled_share(runner: Runner) -> float:
+    """Find the share of the run up to which a scheduler sets the learning rate."""
     if any(isinstance(hook, ConstantLRHook) for hook in runner.hooks):
         return 0
     shares = [0.0]

@@ -26,7 +26,7 @@ _FLAG = '--hold-fraction {}'
 
 
 def hold_lr(cfg: Config | ConfigValues, fraction: float | None = None) -> Config:
-    """A copy of the config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
+    """Return a copy of the config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
 
     An SWA phase and the schedules of other values stay.
 
@@ -61,12 +61,14 @@ class ConstantLRHook(Hook):
         self._step_hooks = ExitStack()
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Keep the checkpoint's state until the training begins."""
         self._loaded = _state_in(checkpoint)
         is_scaled = self._loaded and self._loaded['held'] and self._loaded['factor'] == 1
         if is_scaled and will_resume(runner) and runner.param_schedulers:
             _keep_those_saved(runner.param_schedulers, checkpoint.get('param_schedulers'))
 
     def before_train(self, runner: Runner) -> None:
+        """Resume that state, and hold the rate before each optimizer step."""
         if runner.iter > 0 and self._loaded:
             self._constant, self._loaded = constant_lr(self.hold_lr, self._loaded, _FLAG), None
         for phase in runner_state.phases(runner):
@@ -76,6 +78,7 @@ class ConstantLRHook(Hook):
             self._step_hooks.callback(handle.remove)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
+        """Hold the rate, and have the log show it."""
         # An SWA phase may start from the rate before it.
         phase_begins = runner.epoch == runner_state.phase_begin(runner) and batch_idx == 0
         self._hold(runner, or_phase_begins=phase_begins)
@@ -89,13 +92,16 @@ class ConstantLRHook(Hook):
             self._constant.hold(runner_state.optim_wrappers(runner))
 
     def after_train_iter(self, runner: Runner, *args: object, **kwargs: object) -> None:
+        """Give the schedulers their own rate back."""
         if self._constant is not None:
             self._constant.release()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Save the fraction and the peaks."""
         checkpoint['meta'][_STATE_KEY] = constant_lr_state_of(self._constant)
 
     def after_train(self, runner: Runner) -> None:
+        """Leave the optimizers alone again."""
         self._step_hooks.close()
 
 
@@ -107,7 +113,7 @@ def check_resumed_schedule(runner: Runner, checkpoint: Checkpoint) -> None:
 
 
 def _state_in(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
-    """None if the checkpoint does not tell how it was trained."""
+    """Read a checkpoint's constant rate. None if it does not tell how it was trained."""
     if state := (checkpoint.get('meta') or {}).get(_STATE_KEY):
         return constant_lr_state(state)
     settings = saved_settings(checkpoint)
@@ -115,18 +121,22 @@ def _state_in(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
 
 
 def _keep_those_saved(schedulers: Any, states: Any) -> None:
-    """MMEngine restores schedulers by position, and a run of release 0.1 saved no decay."""
+    """Drop the schedulers that a checkpoint has no state for.
+
+    MMEngine restores schedulers by position, and a run of release 0.1 saved no decay.
+    """
     if isinstance(schedulers, dict):
         for name, own in schedulers.items():
             _keep_those_saved(own, (states or {}).get(name))
         return
     waiting, kept = [each for each in states or () if 'begin_epoch' not in each], []  # No phase.
-    if len(waiting) >= sum(not isinstance(each, PhaseLR) for each in schedulers):
+    if len(waiting) >= len([each for each in schedulers if not isinstance(each, PhaseLR)]):
         return
     for scheduler in schedulers:
         own, saved = scheduler.state_dict(), waiting[0] if waiting else {}
         is_next = own.keys() == saved.keys() and own['param_name'] == saved['param_name']
         if is_next or isinstance(scheduler, PhaseLR):
             kept.append(scheduler)
-            waiting = waiting[is_next:]
+        if is_next:
+            waiting = waiting[1:]
     schedulers[:] = kept

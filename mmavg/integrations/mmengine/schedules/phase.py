@@ -24,7 +24,7 @@ def add_swa_phase(
     *,
     load_from: str | None = None,
 ) -> Config:
-    """A copy of an epoch-based config with `epochs` more epochs, whose ends are averaged.
+    """Return a copy of an epoch-based config with `epochs` more epochs, whose ends are averaged.
 
     A phase that the config has already is replaced. If early stopping ends the base schedule, the
     phase begins there, and early stopping does not end the phase.
@@ -73,7 +73,7 @@ def add_swa_phase(
 
 
 def phase_settings(cfg: Config) -> ConfigValues:
-    """`begin`, `epochs`, `lr` and `policy` of the config's SWA phase; empty if it has none."""
+    """Read `begin`, `epochs`, `lr` and `policy` of a config's SWA phase; empty without one."""
     schedulers: Any = cfg.get('param_scheduler')
     if is_per_optimizer(schedulers):
         schedulers = next(iter(schedulers.values()), None)
@@ -87,6 +87,7 @@ def phase_settings(cfg: Config) -> ConfigValues:
 
 
 def _check_epoch_based(cfg: Config) -> None:
+    """Refuse a config that has no epochs, and say how to average it instead."""
     loop = cfg.get('train_cfg')
     if not loop:
         raise InputError('An SWA phase needs a config with train_cfg.')
@@ -100,17 +101,24 @@ def _check_epoch_based(cfg: Config) -> None:
 
 
 def is_per_optimizer(schedulers: object) -> bool:
+    """Tell whether `param_scheduler` has an entry for each of several optimizers."""
     return isinstance(schedulers, Mapping) and 'type' not in schedulers
 
 
 def as_list(schedulers: Any) -> list[Any]:
+    """Turn the settings of none, one or several schedulers into a list."""
     return [schedulers] if isinstance(schedulers, Mapping) else list(schedulers or ())
 
 
 def _extended(schedulers: Any, begin: int, phase: ConfigValues) -> list[ConfigValues]:
-    """The phase comes last, since MMEngine restores the others' state by position."""
+    """End the schedulers at `begin`, and add the phase's.
+
+    The phase comes last, since MMEngine restores the others' state by position.
+    """
+    if begin == 0:
+        return [dict(phase)]
     kept = []
-    for scheduler in as_list(schedulers) if begin else ():
+    for scheduler in as_list(schedulers):
         if type_name(scheduler) in _POLICIES.values():
             continue
         if type_name(scheduler) == 'OneCycleLR':  # It overwrites the groups' initial rates.
@@ -148,6 +156,7 @@ def _keep_timing(hook: ConfigValues, old_total: int, new_total: int, skipped: in
 
 
 def _add_hooks(cfg: Config, begin: int) -> None:
+    """Add the hook that averages the phase, and the one that starts it."""
     hooks = cfg.default_hooks
     swa = hooks.pop('swa', None) or {}
     if 'type' in swa and type_name(swa) != 'SWAHook':

@@ -155,10 +155,12 @@ class _FinalRateHook(Hook):
     priority = 'LOWEST'
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
+        """Set the phase's rate."""
         _set_rates(runner, batch_idx)
 
 
 def _set_rates(runner: Runner, batch_idx: int) -> None:
+    """Set the phase's rate for this iteration, and have the log show it."""
     for phase in runner_state.phases(runner):
         before = runner.optim_wrapper.get_lr()
         phase.seek(runner.epoch * phase.epoch_length + batch_idx)
@@ -173,6 +175,7 @@ class SamePhaseHook(Hook):
     priority = 'HIGHEST'
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: Checkpoint) -> None:
+        """Refuse the checkpoint if it has a phase and the config has none."""
         saved = saved_settings(checkpoint) if internals.will_resume(runner) else {}
         phase = saved.get('train_cfg') and phase_settings(Config(saved))
         if phase and not phase_settings(runner.cfg):

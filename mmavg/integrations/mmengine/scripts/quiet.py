@@ -42,11 +42,13 @@ class _News(logging.Filter):
         self._seen: set[str] = set()
 
     def is_new(self, text: str) -> bool:
+        """Tell whether this text comes for the first time."""
         was_seen = text in self._seen
         self._seen.add(text)
         return not was_seen
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Tell whether the record is to be shown."""
         text = record.getMessage()
         if _ROUTINE.match(text):
             return False
@@ -63,6 +65,7 @@ class _Stdout:
         self._was_diverted = False
 
     def write(self, text: str) -> int:
+        """Send the text to the log file if it is pycocotools', and else to the terminal."""
         is_its_newline = self._was_diverted and text == '\n'  # `print` writes that separately.
         self._was_diverted = bool(_OF_PYCOCOTOOLS.match(text))
         if self._was_diverted:

@@ -19,7 +19,7 @@ from mmavg.utils.errors import InputError
 
 @contextmanager
 def running(args: argparse.Namespace, work_dir_suffix: str = '') -> Iterator[Config]:
-    """The command's config, with a quiet terminal and safe loading for as long as it is used."""
+    """Yield the command's config, with a quiet terminal and safe loading within the block."""
     terminal = nullcontext() if args.verbose else quiet_terminal(args.command == 'test')
     with terminal, reading_safely(args.trust_checkpoints):
         cfg = config_of(args)
@@ -30,6 +30,7 @@ def running(args: argparse.Namespace, work_dir_suffix: str = '') -> Iterator[Con
 
 
 def config_of(args: argparse.Namespace) -> Config:
+    """Load the config that the command line names, with its overrides and its launcher."""
     cfg = load_config(args.config, args.cfg_options)
     cfg.launcher = args.launcher
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
@@ -37,5 +38,6 @@ def config_of(args: argparse.Namespace) -> Config:
 
 
 def check_exists(checkpoint: str | None) -> None:
+    """Refuse a local checkpoint that does not exist."""
     if checkpoint and '://' not in checkpoint and not Path(checkpoint).expanduser().exists():
         raise InputError(f'The checkpoint {checkpoint} does not exist. Check the path.')

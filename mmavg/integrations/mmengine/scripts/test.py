@@ -21,6 +21,7 @@ from mmavg.workdir.metrics import Metrics, scalars
 
 
 def test(cfg: Config, checkpoint: str, args: argparse.Namespace) -> Metrics:
+    """Score a checkpoint on the config's test split, and return the numbers."""
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise InputError(f'--out must end in .pkl or .pickle, not {args.out}.')
     if not cfg.get('test_dataloader'):
@@ -52,6 +53,7 @@ def test(cfg: Config, checkpoint: str, args: argparse.Namespace) -> Metrics:
 
 
 def _enable_tta(cfg: Config) -> None:
+    """Wrap the config's model and test pipeline for test-time augmentation."""
     dataset = cfg.test_dataloader.dataset
     while 'dataset' in dataset:
         dataset = dataset.dataset

@@ -33,6 +33,7 @@ from mmavg.utils.files import locked
 
 
 def train(args: argparse.Namespace) -> None:
+    """Train as the command line says."""
     with running(args, '_swa_from' if args.swa_from else '') as cfg:
         refuse_dropped_hooks(cfg)
         cfg = _with_flags(cfg, args)
@@ -66,6 +67,7 @@ def _is_first_rank(args: argparse.Namespace) -> bool:
 
 
 def _with_flags(cfg: Config, args: argparse.Namespace) -> Config:
+    """Apply the command line's flags to the config."""
     if args.amp:
         if get_device() == 'cpu':
             raise InputError('--amp needs a GPU, and torch finds none. Leave it out.')
@@ -87,6 +89,7 @@ def _with_flags(cfg: Config, args: argparse.Namespace) -> Config:
 
 
 def _score_less_often(cfg: Config, interval: int) -> None:
+    """Have every averaging hook score only at each such validation."""
     hooks = [hook for hook in hook_configs(cfg) if is_averaging_hook(hook)]
     if not hooks:
         raise InputError('--eval-interval needs an average to score. Add --average.')
@@ -98,13 +101,14 @@ def _score_less_often(cfg: Config, interval: int) -> None:
 
 
 def _source(cfg: Config, args: argparse.Namespace) -> str | None:
-    """What to resume: a checkpoint, 'auto' for the newest one, or None."""
+    """Find what to resume: a checkpoint, 'auto' for the newest one, or None."""
     if args.resume or not cfg.get('resume'):
         return args.resume
     return cfg.resume if isinstance(cfg.resume, str) else cfg.get('load_from') or 'auto'
 
 
 def _apply_phase(cfg: Config, args: argparse.Namespace) -> Config:
+    """Add or change the SWA phase as the `--swa` flags say."""
     settings = phase_settings(cfg)
     flags = {'epochs': args.swa, 'lr': args.swa_lr, 'policy': args.swa_policy}
     flags = {name: value for name, value in flags.items() if value is not None}
