@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Averaged(Result):
+    """What `average` wrote."""
+
     path: str
     method: str
     n_averaged: int
@@ -90,7 +92,8 @@ def average(
         allow_mismatch: Go on although the files differ in their classes or settings.
     """
     out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
-    from_state = '' if from_state is True else None if from_state is False else from_state
+    if isinstance(from_state, bool):  # '' stands for the checkpoint's only average.
+        from_state = '' if from_state else None
     _refuse_together(last=last, range=range, best=best, from_state=from_state)
     _refuse_together(sigma_rel=sigma_rel, weights=weights)
     check_output(out, force)
@@ -122,7 +125,8 @@ def average(
         )
     else:
         stored = [] if sigma_rel is None else stored_averages(paths, trust_checkpoints)
-        if sigma_rel is not None and len({each.path.parent for each in stored}) == 1 < len(stored):
+        is_one_run = len({each.path.parent for each in stored}) == 1
+        if sigma_rel is not None and is_one_run and len(stored) > 1:
             result = rebuild(stored, sigma_rel, trust_checkpoints, copied)
         elif len(paths) < 2:
             raise InputError(
@@ -153,7 +157,7 @@ def _refuse_together(**arguments: object) -> None:
 
 
 def _checkpoints(given: list[Path], out: Path, must_tell: bool) -> tuple[Path | None, list[Path]]:
-    """The work dir, if one was given, and the checkpoints in the order of their training."""
+    """Return the work dir, if one was given, and the checkpoints in the order of their training."""
     if not given:
         raise InputError('Give a work dir, or the checkpoints to average.')
     folder = run_folder(given[0]) if len(given) == 1 and _is_a_run(given[0]) else None
@@ -174,6 +178,7 @@ def _is_a_run(path: Path) -> bool:
 def _method(
     paths: list[Path], given: list[Path], sigma_rel: float | None, weights: Sequence[float] | None
 ) -> Method:
+    """Choose how the files are weighted."""
     if weights is None:
         return Uniform() if sigma_rel is None else Power(sigma_rel)
     if len(weights) != len(paths):
@@ -192,7 +197,7 @@ def _fitted(
     batches: int,
     trust: bool,
 ) -> Average:
-    """Checked against the config's model, and refreshed if that was asked for."""
+    """Check the average against the config's model, and refresh it if that was asked for."""
     require('mmengine', '--config')
     from mmavg.integrations.mmengine.scoring import config_for, open_scoring
 

@@ -30,7 +30,7 @@ class ClassMatches:
     objects: torch.Tensor  # For each image, the number of objects to find.
 
     def average_precision(self, counts: torch.Tensor) -> torch.Tensor:
-        """For each row of `counts`, which says how often each image is drawn. NaN if no object."""
+        """Compute the AP for each row of `counts`, which says how often each image is drawn."""
         total = (counts * self.objects).sum(1, keepdim=True).double()
         repeats = counts[:, self.images]
         ranks = repeats.cumsum(1, dtype=counts.dtype)
@@ -52,22 +52,25 @@ class ClassMatches:
 
 @dataclass(frozen=True)
 class Matches:
+    """The matches of one evaluation, by class."""
+
     names: list[str]
     classes: list[ClassMatches]
     miscounts: bool  # pycocotools takes a match with the annotation of id 0 for none.
 
     @property
     def images(self) -> int:
+        """The number of images."""
         return len(self.classes[0].objects)
 
     def precisions(self, counts: torch.Tensor | None = None) -> torch.Tensor:
-        """A row for each draw and a column for each class. The AP is a row's `nanmean`."""
+        """Compute a row of APs for each draw, with a column for each class."""
         counts = torch.ones(1, self.images) if counts is None else counts
         return torch.stack([each.average_precision(counts.int()) for each in self.classes], 1)
 
 
 def bootstrap_counts(images: int, draws: int) -> Iterator[torch.Tensor]:
-    """How often each image is drawn when as many are drawn with replacement, some rows at a time.
+    """Yield how often each image is drawn with replacement, some draws at a time.
 
     They are the same in every call, which pairs the draws of two models.
     """
@@ -80,7 +83,7 @@ def bootstrap_counts(images: int, draws: int) -> Iterator[torch.Tensor]:
 
 @contextmanager
 def collected_evaluations() -> Iterator[list[Any]]:
-    """Each `COCOeval` that runs in the block, with its matches."""
+    """Collect each `COCOeval` that runs in the block, with its matches."""
     evaluations: list[Any] = []
     if find_spec('pycocotools') is None:
         yield evaluations
@@ -98,7 +101,7 @@ def collected_evaluations() -> Iterator[list[Any]]:
 
 
 def matches_behind(key: str, metrics: Metrics, evaluations: Sequence[Any]) -> Matches | None:
-    """Those that give the logged score. None for a key that is not COCO's box or mask AP."""
+    """Find the matches that give a score. None unless it is COCO's box or mask AP."""
     kind = re.search(rf'(bbox|segm)_(mAP(?:_(?:{"|".join(_SUBSETS)}))?)$', key)
     if kind is None:
         return None
@@ -113,6 +116,7 @@ def matches_behind(key: str, metrics: Metrics, evaluations: Sequence[Any]) -> Ma
 
 
 def matches_of(evaluation: Any, subset: str = '') -> Matches:
+    """Take the matches out of an evaluation, for one IoU threshold or size if `subset` says."""
     params, truth = evaluation.params, evaluation.cocoGt
     threshold, area = _SUBSETS.get(subset, (None, 0))
     levels = np.flatnonzero([threshold in (None, each) for each in params.iouThrs])
@@ -128,6 +132,7 @@ def matches_of(evaluation: Any, subset: str = '') -> Matches:
 
 
 def _class_matches(of_images: Sequence[Any], levels: np.ndarray, limit: int) -> ClassMatches:
+    """Join one class's detections over all images, by falling score."""
     objects = np.zeros(len(of_images), np.int32)
     # An empty part first, for a class that is never detected.
     parts = [(np.zeros(0), np.zeros(0, int), np.zeros((len(levels), 0), np.int8))]

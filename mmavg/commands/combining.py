@@ -52,10 +52,11 @@ class Average:
     info: AveragedInfo
 
     def computed(self) -> Average:
+        """Return it with all its weights in memory."""
         return replace(self, source=self.source.computed())
 
     def refreshed(self, scoring: Scoring, batches: int) -> Average:
-        """With BatchNorm statistics from the training data."""
+        """Return it with BatchNorm statistics from the training data."""
         source = self.source.computed()
         found = scoring.statistics(
             weights_for(scoring, source, self.name),
@@ -72,15 +73,17 @@ class Average:
 
     @property
     def name(self) -> str:
+        """Its newest source, for messages."""
         return (self.info.sources or ['The average'])[-1]
 
     def save(self, path: Path, name: Path) -> None:
+        """Write it at `path`, in the form that its final `name` asks for."""
         self.source.save(path, name, {KEY: self.info.stored()})
 
 
 @dataclass
 class _Mean:
-    """It sums in float32 or wider, and gives the inputs' own dtypes."""
+    """Computes the mean of some keys over all files, in float32 or wider."""
 
     paths: Sequence[Path]
     method: Method
@@ -93,7 +96,10 @@ class _Mean:
 
     @torch.no_grad()
     def __call__(self, keys: Sequence[str]) -> StateDict:
-        """Of small shards it reads a few at once, and between such groups keeps the sum so far."""
+        """Compute the mean of these keys, in the inputs' own dtypes.
+
+        Of small shards it reads a few at once, and between such groups keeps the sum so far.
+        """
         size = sum(self.sizes.get(key, 0) for key in keys)
         is_a_shard = size < sum(self.sizes.values())
         group = max(1, min(_MOST_FILES, _MOST_MAPPED // max(1, size))) if is_a_shard else 1
@@ -108,7 +114,7 @@ class _Mean:
             for key in filter(self.dtypes.__contains__, keys):
                 terms, dtype = [in_memory(each[key]) for each in inputs], self.dtypes[key]
                 dtype = dtype if end == len(self.paths) else at_least_float32(dtype)
-                is_in_place = first and sums[key].dtype == dtype
+                is_in_place = first > 0 and sums[key].dtype == dtype
                 out = sums[key] if is_in_place else torch.empty(terms[0].shape, dtype=dtype)
                 sums[key] = _running_mean([sums[key], *terms] if first else terms, shares, out)
                 self.advance(len(terms) * self.sizes[key])
@@ -117,7 +123,7 @@ class _Mean:
         return _tied_as(mean, inputs[-1])
 
     def _read_part(self, path: Path, keys: Sequence[str]) -> StateDict:
-        """Just the files that have these keys, so that the time is linear in the model's size."""
+        """Read just the files that have these keys, so that time is linear in the model's size."""
         read = partial(read_checkpoint, lazy=True)
         if path not in self._shards:
             shards = (s for s in shards_in(path) if is_safetensors(s.path)) if path.is_dir() else ()
@@ -128,7 +134,7 @@ class _Mean:
         return read_shards({by_key[key] for key in keys}, read)
 
     def _check(self, mean: StateDict) -> None:
-        """A sum shows any term that is not finite. The inputs then tell which file to blame."""
+        """Refuse a mean that is not finite, and name the file that made it so."""
         try:
             check_finite(mean, 'the mean')
         except NonFiniteError:
@@ -138,7 +144,7 @@ class _Mean:
 
 
 def _running_mean(terms: Sequence[Tensor], shares: Sequence[float], mean: Tensor) -> Tensor:
-    """Each term after the first comes in with its share, so a constant stays exact."""
+    """Average the terms into `mean`. Each comes in with its share, so a constant stays exact."""
     wide = at_least_float32(mean.dtype)
     piece = _PIECE if any(each.dtype != wide for each in (mean, *terms)) else mean.numel() + 1
     for out, first, *others in zip(*(t.reshape(-1).split(piece) for t in (mean, *terms))):
@@ -150,7 +156,7 @@ def _running_mean(terms: Sequence[Tensor], shares: Sequence[float], mean: Tensor
 
 
 def _tied_as(mean: StateDict, like: StateDict) -> StateDict:
-    """So that a file stores a tied weight once."""
+    """Tie the tensors that are tied in `like`, so that a file stores each once."""
     first: dict[object, Tensor] = {}
     for key, tensor in tensors_of(mean).items():
         place = key if isinstance(like[key], OnDisk) else like[key].data_ptr()
@@ -167,7 +173,7 @@ def average_files(
     check: Callable[[Path, Source], None] = nothing,
     advance: Callable[[int], object] = nothing,
 ) -> Average:
-    """It only checks the files here. Their mean is computed as it is used or saved."""
+    """Check the files, and return their mean, which is computed as it is used or saved."""
     mean = _Mean(paths, method, read, advance)
     shapes: Shapes = {}
     unaveraged: set[str] = set()
@@ -190,7 +196,7 @@ def average_files(
 
 
 def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> Average:
-    """The running average of a training checkpoint: mmavg's, or its trainer's own EMA."""
+    """Return the running average of a training checkpoint: mmavg's, or its trainer's own EMA."""
     checkpoint = read_trained(path, trust)
     states, has_ema = layouts.running_averages(checkpoint), layouts.has_own_ema(checkpoint)
     if prefix is None and len(states) == 1:
@@ -217,6 +223,7 @@ def average_from_state(path: Path, prefix: str | None, trust: bool = False) -> A
 
 
 def with_sources(info: AveragedInfo, paths: Sequence[Path]) -> AveragedInfo:
+    """Note in `info` the files that an average was made from, and their steps."""
     first, last = step_of(paths[0]), step_of(paths[-1])
     info = replace(info, sources=list(map(str, paths)))
     return (
@@ -225,6 +232,7 @@ def with_sources(info: AveragedInfo, paths: Sequence[Path]) -> AveragedInfo:
 
 
 def _check_alike(shapes: Shapes, path: Path, earlier: Shapes, first: Path) -> None:
+    """Refuse a file whose keys or shapes differ from those of the first."""
     for name in (*shapes, *earlier):
         here, there = (
             f'shape {each[name]}' if name in each else 'no value' for each in (shapes, earlier)

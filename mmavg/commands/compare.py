@@ -37,7 +37,7 @@ _MOST_DRAWS = 100_000
 
 @dataclass
 class Comparison(Result):
-    """Each difference is B minus A."""
+    """What `compare` found. Each difference is B minus A."""
 
     key: str
     scores: list[float]
@@ -47,6 +47,8 @@ class Comparison(Result):
 
 
 class _Scored(NamedTuple):
+    """One file's scores, with what an interval can be computed from."""
+
     metrics: Metrics
     criterion: Criterion
     setup: ValidationSetup
@@ -97,13 +99,14 @@ def compare(
     if check_int('--draws', draws, 40) > _MOST_DRAWS:
         raise InputError(f'--draws takes up to {_MOST_DRAWS}, not {draws}. 1000 are enough.')
     splits, asked = [check_choice('--split', split, ('val', 'test'))], preference(metric, rule)
+    configs = [config] if config_b is None else [config, config_b]
     openings = [
-        scoring_with(each, cfg_options, trust_checkpoints, splits, test_dataset)
-        for each in ([config] if config_b is None else [config, config_b])
+        scoring_with(each, cfg_options, trust_checkpoints, splits, test_dataset) for each in configs
     ]
     targets = [resolve(each, asked) for each in (a, b)]
     sources, similarity = [], Similarity(allow_mismatch, are_scored=config_b is None)
-    for path in (Path(each.path) for each in targets):
+    for target in targets:
+        path = Path(target.path)
         sources.append(source := read_source(path, trust_checkpoints, raw=False))
         check_finite(source.weights, path)
         similarity.check(path, source, is_averaged=False)
@@ -153,6 +156,7 @@ def compare(
 def _score(
     scoring: Scoring, source: Source, path: str, split: str, asked: Preference, of_runs: Preference
 ) -> _Scored:
+    """Score one file, and choose the key to compare by."""
     if scoring.only_formats(split):
         raise InputError(f'The {split} evaluator has format_only=True. Use a split with labels.')
     with collected_evaluations() as evaluations:
@@ -175,13 +179,14 @@ def _score(
 
 
 def _differences(first: ValidationSetup, second: ValidationSetup) -> list[str]:
-    """Two configs may prepare the inputs in their own ways, but must score the same examples."""
+    """Name what differs between the examples of two configs. Their pipelines may differ."""
     return first.differences(ValidationSetup(labels=second.labels, files=second.files))
 
 
 def _check_same_data(
     first: ValidationSetup, second: ValidationSetup, split: str, is_allowed: bool
 ) -> None:
+    """Refuse a second config that scores other examples, unless that is allowed."""
     if (differences := _differences(first, second)) and not is_allowed:
         raise InputError(
             f'--config-b has {differences[0]} in its {split} split, so the scores would not '
@@ -190,7 +195,7 @@ def _check_same_data(
 
 
 def _interval_of_means(first: Tensor, second: Tensor, draws: int) -> list[float]:
-    """As `paired_interval`, for a score that is the mean over the examples."""
+    """Compute the interval as `paired_interval` does, for a mean over the examples."""
     if len(first) != len(second):
         raise InputError(
             f'A was scored on {len(first)} examples and B on {len(second)}. Give both the same, in '
@@ -208,7 +213,7 @@ def _middle(differences: Tensor) -> list[float]:
 
 
 def paired_interval(first: Matches, second: Matches, draws: int) -> list[float]:
-    """The middle 95% of the second's AP minus the first's, on images drawn with replacement."""
+    """Return the middle 95% of the second's AP minus the first's, on images drawn with replacement."""
     differences = [
         second.precisions(counts).nanmean(1) - first.precisions(counts).nanmean(1)
         for counts in bootstrap_counts(first.images, draws)
@@ -223,7 +228,7 @@ def _note(
     key: str,
     interval: list[float] | None,
 ) -> None:
-    """In each file's run, from that file's side."""
+    """Keep the result in each file's run, as seen from that file."""
     for own, other, sign in ((0, 1, -1), (1, 0, 1)):
         difference = metrics[own][key] - metrics[other][key]
         ends = interval and sorted(sign * end for end in interval)
@@ -237,6 +242,7 @@ def _text(
     scores: Mapping[str, Sequence[float]],
     interval: list[float] | None,
 ) -> str:
+    """Write the table of scores, and the sentence on their difference."""
     key = criterion.key
     rows = [
         (name, format_score(a, key), format_score(b, key), format_difference(b - a, key))
@@ -251,6 +257,11 @@ def _text(
             'AP, or a value for each example.'
         )
     low, high = interval if criterion.rule == 'greater' else (-interval[1], -interval[0])
-    reading = 'B is better' if low > 0 else 'A is better' if high < 0 else 'it may be noise'
+    if low > 0:
+        reading = 'B is better'
+    elif high < 0:
+        reading = 'A is better'
+    else:
+        reading = 'it may be noise'
     ends = ' to '.join(format_difference(end, key) for end in interval)
     return f'{text}, with the 95% interval {ends} over the examples: {reading}.'

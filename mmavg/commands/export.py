@@ -22,6 +22,8 @@ _OF_THE_START = ('resume', 'load_from', 'work_dir', 'launcher')
 
 @dataclass
 class Export(Result):
+    """What `export` wrote, and where its weights came from."""
+
     path: str
     source: str
     method: str | None
@@ -81,10 +83,13 @@ def _deployable(config_text: str) -> str | None:
 def _origin(
     target: Target, source: Source, asked: Preference
 ) -> tuple[str | None, str | None, float | None]:
-    """The method, the key and the score, as far as the file or its run knows them."""
+    """Return the method, the key and the score, as far as the file or its run knows them."""
     info, criterion = averaged_info({'meta': source.meta}), target.criterion
-    method = method_of(target.row) if target.row else info.label if info else None
-    metrics = target.row.metrics if target.row else info.metrics if info else None
+    method = metrics = None
+    if target.row is not None:
+        method, metrics = method_of(target.row), target.row.metrics
+    elif info is not None:
+        method, metrics = info.label, info.metrics
     with suppress(InputError):
         criterion = criterion or choose_criterion([metrics or {}], asked)
     score = criterion.score(metrics) if criterion else None

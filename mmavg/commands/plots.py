@@ -34,6 +34,7 @@ _STYLE = {
 
 @contextmanager
 def picture(path: Path, height: float = 5) -> Iterator[Figure]:
+    """Yield a figure in mmavg's style, and save it at `path` afterwards."""
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(8.5, height), dpi=110, layout='constrained')
         yield figure
@@ -42,6 +43,8 @@ def picture(path: Path, height: float = 5) -> Iterator[Figure]:
 
 
 class Mark(NamedTuple):
+    """A named score at a step."""
+
     name: str
     step: int
     score: float
@@ -56,7 +59,10 @@ def plot_run(
     unit: str,
     path: Path,
 ) -> None:
-    """`curves` are scores by step, the raw one first. `final` are the last passes."""
+    """Plot a run's scores, its learning rate and its final evaluations.
+
+    `curves` are scores by step, the raw one first.
+    """
     heights = [3.2, *([0.9] if rates else []), *([0.2 + 0.27 * len(final)] if final else [])]
     with picture(path, height=1.3 + sum(heights)) as figure:
         parts: Any = (
@@ -85,6 +91,7 @@ def plot_run(
 
 
 def _draw_curves(axes: Axes, curves: Mapping[str, Mapping[int, float]], best: Mark | None) -> None:
+    """Draw the curves, with a ring around the best file's score."""
     styles = zip(cycle(COLOURS), cycle(_MARKERS))
     for index, curve in enumerate(curves.values()):
         colour, marker = next(styles) if index else (GREY, '.')

@@ -23,13 +23,15 @@ _MAX_FILES = 64  # Bounds the linear system. More snapshots do not make the fit 
 
 
 class Stored(NamedTuple):
+    """One power EMA inside a checkpoint."""
+
     path: Path
     prefix: str
     profile: Profile
 
 
 def stored_averages(paths: Sequence[Path], trust: bool = False) -> list[Stored]:
-    """The power EMAs that share one axis of time, and reach the last of `paths`."""
+    """Return the power EMAs that share one axis of time, and reach the last of `paths`."""
     axes: dict[tuple[bool, int, str], list[Stored]] = defaultdict(list)
     for path in paths[:: -((len(paths) - 1) // _MAX_FILES + 1)]:
         if not (trust or path.is_dir() or read_header(path).prefixes):
@@ -58,6 +60,7 @@ def _time(state: TrackState) -> float:
 def rebuild(
     stored: Sequence[Stored], sigma_rel: float, trust: bool = False, copied: Sequence[str] = ()
 ) -> Average:
+    """Mix stored power EMAs into one of the width `sigma_rel`."""
     method, newest = Power(sigma_rel), [each for each in stored if each.path == stored[0].path]
     wanted = Profile(max(each.profile.time for each in newest), sigma_rel)
     shares = dict(zip(stored, mixing_shares([each.profile for each in stored], wanted)))
@@ -83,7 +86,7 @@ def _tensors(checkpoint: Checkpoint, stored: Stored) -> dict[str, Tensor]:
 
 
 def _terms(shares: dict[Stored, float], trust: bool) -> Iterator[tuple[dict[str, Tensor], float]]:
-    """One file at a time."""
+    """Yield each stored average with its share, reading one file at a time."""
     by_file = defaultdict(list)
     for stored, share in shares.items():
         if abs(share) > _NEGLIGIBLE:

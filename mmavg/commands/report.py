@@ -31,6 +31,8 @@ _HISTORY_ROWS = 24
 
 @dataclass
 class Report(Result):
+    """The report on one run. `report` describes its fields."""
+
     key: str | None
     rule: str | None
     deploy: Best | None
@@ -111,7 +113,7 @@ def report(
 
 
 def _of_the_training(result: Ranking) -> Ranking:
-    """A search with a validation of its own names the best file, but has no curve."""
+    """Rank the training's own rows, if a search with its own validation names the best."""
     record = result.record
     if result.history or record.latest is None:
         return result
@@ -123,6 +125,7 @@ def _of_the_training(result: Ranking) -> Ranking:
 
 
 def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:
+    """Turn a validation's row into its entry in the report."""
     return {
         'step': row.step,
         'epoch': row.epoch,
@@ -136,12 +139,13 @@ def _validation(row: Validation, criterion: Criterion | None) -> dict[str, Any]:
 
 
 def _evaluations(result: Ranking) -> list[Evaluation]:
-    """The latest of each kind, of files that have not been replaced since."""
+    """List the latest test or comparison of each kind, of files that are unchanged."""
     rows = filter(result.record.exists, result.record.evaluations)
     return list({(row.path, row.split, row.key, row.against): row for row in rows}.values())
 
 
 def _test(result: Ranking, row: Evaluation) -> dict[str, Any]:
+    """Turn such a row into its entry in the report."""
     metrics = for_json(row.metrics)
     return {
         'path': result.record.locate(row),
@@ -156,7 +160,7 @@ def _test(result: Ranking, row: Evaluation) -> dict[str, Any]:
 
 
 def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]]:
-    """By tag, the raw one first."""
+    """Collect the scores by step for each tag, the raw one first."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in result.history:
         if not row.is_final and (score := criterion.score(row.metrics)) is not None:
@@ -165,13 +169,14 @@ def _curves(result: Ranking, criterion: Criterion) -> dict[str, dict[int, float]
 
 
 def _final_evaluations(result: Ranking, criterion: Criterion) -> list[Validation]:
-    """Those of the latest end, with the regular pass that they tried to beat."""
+    """List those of the latest end, with the regular pass that they tried to beat."""
     rows = [row for row in result.history if criterion.score(row.metrics) is not None]
     places = [(row.tag, row.step) for row in rows if row.is_final]
     return [row for row in rows if (row.tag, row.step) in places[-1:]]
 
 
 def _tables(result: Ranking, evaluations: list[Evaluation]) -> list[str]:
+    """Tabulate the validations, the final evaluations and the tests."""
     criterion, start, tables = result.criterion, result.start, []
     if criterion and start and (curves := _curves(result, criterion)):
         steps = sorted({step for curve in curves.values() for step in curve})
@@ -198,6 +203,7 @@ def _cell(score: float | None, key: str) -> str | None:
 
 
 def _evaluation_cells(row: Evaluation) -> list[object]:
+    """Write one test or comparison as a table's row."""
     key, compared = row.key or '', None
     if row.difference is not None:
         compared = f'{format_difference(row.difference, key)} against {row.against}'
@@ -219,6 +225,7 @@ def try_to_plot(result: Ranking, criterion: Criterion, path: Path, is_optional: 
 
 
 def _plot(result: Ranking, criterion: Criterion, path: Path) -> None:
+    """Plot the run's scores."""
     if find_spec('matplotlib') is None:
         raise InputError('A plot needs a package: pip install matplotlib.')
     from mmavg.commands.plots import Mark, plot_run

@@ -17,7 +17,7 @@ from mmavg.workdir.metrics import Metrics, Preference
 
 @dataclass
 class Result:
-    """Its fields are the keys of the command's `--json`, and its `str` is the command's text."""
+    """What a command returns. Its fields are the keys of `--json`, and its `str` is the text."""
 
     text: InitVar[str]
 
@@ -29,14 +29,17 @@ class Result:
 
 
 def preference(metric: str, rule: str | None) -> Preference:
+    """Check `--metric` and `--rule`, and join them."""
     return Preference(metric or 'auto', check_choice('--rule', rule, ('greater', 'less', None)))
 
 
 def for_json(metrics: Metrics) -> dict[str, float | None]:
+    """Put None in place of the scores that JSON cannot hold."""
     return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
 
 
 def check_output(out: Path, force: bool) -> None:
+    """Refuse to write over a file without `--force`, and over a stranger's folder at all."""
     # Even --force replaces no folder but one that `average` or `export` wrote.
     header = read_header(out) if out.is_dir() else None
     if header and (header.rows or not header.is_result):
@@ -47,6 +50,7 @@ def check_output(out: Path, force: bool) -> None:
 
 @contextmanager
 def replacing(out: Path) -> Iterator[Path]:
+    """Yield a hidden name to write to, which replaces `out` when all went well."""
     remove_partial_files(out.parent, f'{glob.escape(out.name)}.????????')  # A kill left them.
     with staged(out) as partial:
         yield partial

@@ -91,12 +91,15 @@ class _FunctionScoring(Scoring):
         return {**found, **{key: each.mean().item() for key, each in self._examples.items()}}
 
     def select(self, split: str) -> None:
+        """Have the next passes call that split's function."""
         self._split = split
 
     def examples(self, key: str) -> Tensor | None:
+        """Return each example's value in the latest score of `key`, if the function gave them."""
         return self._examples.get(key)
 
     def why_not_test(self) -> str | None:
+        """Say that no test split was given, unless one was."""
         return None if self._functions['test'] else 'no test split was given'
 
 
@@ -125,10 +128,12 @@ class _ScorerScoring(_FunctionScoring):
         )
 
     def score(self, weights: Weights, split: str = 'val') -> Metrics:
+        """Score the weights without gradients."""
         with torch.no_grad():
             return super().score(weights, split)
 
     def load_folder(self, folder: Path) -> Weights:
+        """Open a model's folder without a Trainer."""
         return FolderWeights(None, folder)
 
 
@@ -186,13 +191,14 @@ class _ThroughAFolder:
     scoring: Scoring
 
     def copy_to(self, model: nn.Module) -> None:
+        """Save the weights as a folder, and load that into the model."""
         with TemporaryDirectory() as name:
             self.source.save(folder := Path(name, 'candidate'), folder, {})
             self.scoring.load_folder(folder).copy_to(model)
 
 
 def weights_for(scoring: Scoring, source: Source, name: object) -> Weights:
-    """Of a folder with several models, the one that fits the host's."""
+    """Prepare a source for the scoring model. Of several models, the one that fits is taken."""
     if source.folder is None:
         return FileWeights(source.weights, name)
     keys = set(map(without_wrappers, unwrap(scoring.host.model).state_dict()))

@@ -21,7 +21,7 @@ from mmavg.workdir.trainers import trainer_run
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The training checkpoints of a work dir's newest run, oldest first."""
+    """Return the training checkpoints of a work dir's newest run, oldest first."""
     if run := trainer_run(folder):
         if run.others:
             notices.warning(f'Left out {span(run.others)}: from another run in that folder.')
@@ -56,7 +56,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Path]:
-    """By their steps if they tell them, since a shell puts epoch_10 before epoch_9."""
+    """Sort files by their steps if they tell them. A shell puts epoch_10 before epoch_9."""
     seen = set()
     for path in paths:
         if not checkpoints.is_checkpoint(path):
@@ -81,12 +81,14 @@ def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Pa
 
 
 def known_step_of(path: Path) -> int:
+    """Return a checkpoint's step, and refuse one that does not tell it."""
     if (step := checkpoints.step_of(path)) is None:
         raise InputError(f'{path} has no number in its name. Name the files to average instead.')
     return step
 
 
 def last(paths: Sequence[Path], k: int) -> list[Path]:
+    """Select the newest `k` checkpoints."""
     if check_int('--last', k, 1) > len(paths):
         raise InputError(
             f'--last {k} needs {k} checkpoints, but there are {len(paths)}: {span(paths)}.'
@@ -95,6 +97,7 @@ def last(paths: Sequence[Path], k: int) -> list[Path]:
 
 
 def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
+    """Select the checkpoints from `first` to `final`, and refuse a gap."""
     if first > final:
         raise InputError(f'--range {first} {final} is empty. Give the lower end first.')
     names = {path: split_name(path) for path in paths}
@@ -115,7 +118,7 @@ def in_range(paths: Sequence[Path], first: int, final: int) -> list[Path]:
 
 
 def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Path]:
-    """Those of `paths` that the run scored, the best first."""
+    """Return those of `paths` that the run scored, the best first."""
     record = load_record(checkpoints.record_folder(folder))
     result = rank_files(record, asked)
     if (criterion := result.criterion) is None:
@@ -131,6 +134,7 @@ def by_score(paths: Sequence[Path], folder: Path, asked: Preference) -> list[Pat
 
 
 def best(paths: Sequence[Path], k: int, folder: Path, asked: Preference) -> list[Path]:
+    """Select the `k` checkpoints with the best logged scores, oldest first."""
     ranked = by_score(paths, folder, asked)
     if len(ranked) < check_int('--best', k, 1):
         raise InputError(
@@ -141,5 +145,6 @@ def best(paths: Sequence[Path], k: int, folder: Path, asked: Preference) -> list
 
 
 def span(paths: Sequence[Path]) -> str:
+    """Name some files in brief."""
     names = [path.name for path in paths]
     return ', '.join(names if len(names) < 5 else [*names[:2], '...', names[-1]])

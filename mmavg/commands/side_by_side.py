@@ -57,6 +57,7 @@ def side_by_side(work_dirs: Sequence[PathLike], asked: Preference) -> Runs:
 
 
 def _read(work_dir: PathLike, asked: Preference) -> _Run:
+    """Read and rank one run."""
     record = with_logged_setups(record_of(record_folder(work_dir)))
     if not record.starts:
         raise InputError(f'{work_dir} has no run. Give the work dir of each.')
@@ -97,6 +98,7 @@ def _place(run: _Run) -> tuple[int, float]:
 
 
 def _row(run: _Run) -> dict[str, Any]:
+    """Turn a run into its entry in the report."""
     ranking = run.ranking
     best = ranking.best if ranking.winner else None
     state = state_of(ranking.record)
@@ -112,6 +114,7 @@ def _row(run: _Run) -> dict[str, Any]:
 
 
 def _text(rows: Sequence[dict[str, Any]], key: str | None) -> str:
+    """Write the table, with a footnote for each run that does not compare."""
     cells, footnotes = [], []
     for row in rows:
         score = format_score(row['score'], row['key'] or '')

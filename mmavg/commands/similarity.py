@@ -32,6 +32,8 @@ _MEANING = {
 
 @dataclass(frozen=True)
 class _Sketch:
+    """The little of a file that is needed to compare it with the next."""
+
     path: Path
     meaning: dict[str, object]
     config_text: str
@@ -60,6 +62,7 @@ class Similarity:
         self._causes: set[str] = set()
 
     def check(self, path: Path, source: Source, is_averaged: bool = True) -> None:
+        """Compare a file with the one before it."""
         matrices = {
             name: in_memory(tensor).flatten()[:_SAMPLE].to(torch.float32, copy=True)
             for name, tensor in tensors_of(source.weights).items()
@@ -73,7 +76,8 @@ class Similarity:
         for name in _differing(before.meaning, now.meaning):
             values = ' and '.join(str(each.meaning[name])[:80] for each in (before, now))
             self._refuse(name, f'{pair} differ in their {name}: {values}.')
-        for name in _differing(before.scoring, now.scoring) if self._are_scored else ():
+        unlike = _differing(before.scoring, now.scoring) if self._are_scored else []
+        for name in unlike:
             self._refuse(
                 name,
                 f'{pair} were trained with different {name}, so one config cannot score both '
@@ -85,7 +89,10 @@ class Similarity:
                 f'{pair} look unrelated: their weights correlate at {correlation:.2f}. Runs that '
                 'share no starting point (initialisation) do not average.'
             )
-            (self._warn if self._are_scored else self._refuse)('start', text)
+            if self._are_scored:
+                self._warn('start', text)
+            else:
+                self._refuse('start', text)
 
     def _refuse(self, cause: str, text: str) -> None:
         if not self._allow_mismatch:
@@ -99,6 +106,7 @@ class Similarity:
 
 
 def _meaning(source: Source) -> dict[str, object]:
+    """Collect what gives a file's tensors their meaning, such as its classes."""
     found: dict[str, object] = {'classes': source.classes or None}
     for name, keys in _MEANING.items():
         if source.folder and (path := source.folder / name).is_file():
@@ -111,13 +119,13 @@ def _meaning(source: Source) -> dict[str, object]:
 
 
 def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The entries that both have."""
+    """Return the entries that both have."""
     known = (name for name in first if None not in (first[name], second.get(name)))
     return [name for name in known if first[name] != second[name]]
 
 
 def _are_of_one_run(first: Path, second: Path) -> bool:
-    """A high learning rate moves a run's weights far from where they were."""
+    """Tell whether two files are of one run, whose weights a high rate may have moved far."""
     one, other = read_header(first), read_header(second)
     if first.parent == second.parent and (run := trainer_run(first.parent)):
         return {first, second} <= {each.path for each in run.saved}
@@ -125,7 +133,7 @@ def _are_of_one_run(first: Path, second: Path) -> bool:
 
 
 def _correlation(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
-    """The mean over the matrices, by size. Equal ones, as frozen layers, tell nothing."""
+    """Correlate two files' matrices, in the mean by size. Equal ones tell nothing."""
     total = count = 0.0
     for name, one in first.items():
         other = second.get(name, one)

@@ -46,7 +46,7 @@ class NonFiniteError(InputError):
 
 @dataclass(frozen=True)
 class Source:
-    """`weights` are read from disk as they are used. With a `mean`, they only give its shapes."""
+    """Weights with their meta. They are read as they are used, or computed by `mean`."""
 
     weights: StateDict
     meta: Mapping[str, Any]
@@ -56,6 +56,7 @@ class Source:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The classes that its meta names."""
         dataset_meta = self.meta.get('dataset_meta') or {}
         old = dataset_meta.get('CLASSES') or self.meta.get('CLASSES')  # MMDetection 2.x
         return tuple(dataset_meta.get('classes') or old or ())
@@ -64,12 +65,12 @@ class Source:
         return self.mean(keys) if self.mean else {key: in_memory(self.weights[key]) for key in keys}
 
     def computed(self) -> Source:
-        """With all of its weights in memory, if it is a mean."""
+        """Return it with all its weights in memory."""
         weights = with_versions(self._part(list(self.weights)), versions_of(self.weights))
         return replace(self, weights=weights, mean=None)
 
     def save(self, path: Path, name: Path, meta: Mapping[str, object]) -> None:
-        """At `path`, in the form that its final `name` asks for."""
+        """Write it at `path`, in the form that its final `name` asks for."""
         if self.folder and not names_a_file(name):
             if any(isinstance(each, OnDisk) for each in self.weights.values()):
                 save_as_shards(self._part, {k: v.nbytes for k, v in self.weights.items()}, path)
@@ -86,11 +87,12 @@ class Source:
 
 
 def names_a_file(path: Path) -> bool:
+    """Tell whether a path has the ending of a file of weights, and so is no folder."""
     return path.suffix.lower() in ('.pth', '.pt', '.ckpt', '.tar', '.safetensors')
 
 
 def _passed_on(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the objects that could be programs."""
+    """Copy a checkpoint's entries without the objects that could be programs."""
     kept = {}
     for key, value in entries.items():
         if not (names := [each for each in unbuilt_names(value) if not is_a_setting(each)]):
@@ -109,7 +111,7 @@ Reader = Callable[[Path], Source]
 
 
 def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
-    """The raw weights, or else those that testing the file scores. Nothing else is read."""
+    """Read a file's raw weights, or else those that testing it scores."""
     checkpoint = (
         read_checkpoint(path, trust=trust, lazy=True)
         if path.is_dir()
@@ -120,6 +122,7 @@ def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
 
 
 def source_of(checkpoint: Checkpoint, weights: StateDict, path: Path) -> Source:
+    """Make a source of weights from a checkpoint, and refuse shards and quantised ones."""
     for name, value in weights.items():
         if is_a(value, 'DTensor', 'ShardedTensor'):
             raise InputError(
@@ -138,12 +141,14 @@ def source_of(checkpoint: Checkpoint, weights: StateDict, path: Path) -> Source:
 
 
 def check_finite(weights: StateDict, path: object) -> None:
+    """Refuse weights that hold NaN or infinity."""
     tensors = tensors_of(weights)
     if broken := first_non_finite(tensors, untrained_names(tensors)):
         raise NonFiniteError(f'{broken} in {path} holds NaN or infinity. Leave that file out.')
 
 
 def tensors_of(weights: StateDict) -> dict[str, Tensor]:
+    """Select the dense tensors of a state dict."""
     return {
         name: value
         for name, value in weights.items()
@@ -152,5 +157,6 @@ def tensors_of(weights: StateDict) -> dict[str, Tensor]:
 
 
 def untrained_names(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Guess which tensors of a file are buffers."""
     # A file does not say which tensors are buffers, but parameters mostly have these names.
     return {name for name in tensors if not name.endswith(('weight', 'bias', 'token'))}

@@ -28,12 +28,12 @@ NO_SCORES = (
 
 
 def record_of(folder: Path) -> RunRecord:
-    """All that is known of a work dir, with only the files that exist."""
+    """Read all that is known of a work dir, with only the files that exist."""
     return load_record(folder, _exists_remotely)
 
 
 def _exists_remotely(uri: str) -> bool:
-    """Only MMEngine saves there, so without it such a file is of no use."""
+    """Tell whether a remote file exists. Only MMEngine saves there, and can reach it."""
     if find_spec('mmengine') is None:
         return False
     from mmavg.integrations.mmengine.loading import exists_remotely
@@ -43,7 +43,7 @@ def _exists_remotely(uri: str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """The other fields are None for a file that no run knows."""
+    """The file that a command is to use. The other fields are None if no run knows it."""
 
     path: str
     record: RunRecord | None = None
@@ -56,6 +56,7 @@ class Target:
         return Preference(self.criterion.key, self.criterion.rule) if self.criterion else AUTO
 
     def note_test(self, split: str, metrics: Metrics) -> None:
+        """Keep a test's scores with the run."""
         criterion = None
         with suppress(InputError):  # The scores are worth keeping without a key.
             criterion = choose_criterion([metrics], AUTO, self.preference)
@@ -77,7 +78,7 @@ class Target:
 
 
 def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
-    """A checkpoint as it is, and for a work dir its best file."""
+    """Take a checkpoint as it is, and a work dir for its best file."""
     path = Path(target).expanduser()
     if is_remote(target):
         return Target(str(target))
@@ -98,6 +99,7 @@ def resolve(target: PathLike, asked: Preference = AUTO) -> Target:
 
 
 def _in_its_run(path: Path, asked: Preference) -> Target:
+    """Look a checkpoint up in the run whose folder it lies in."""
     folder = record_folder(path.parent) if path.is_dir() else path.parent
     is_foreign = path.is_dir() or path.suffix in ('.ckpt', '.tar')
     if path.exists() and (is_foreign or (folder / RECORD_NAME).is_file() or log_folders(folder)):

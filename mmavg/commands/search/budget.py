@@ -30,6 +30,7 @@ class BudgetedSearch(Generic[T]):
 
     @property
     def left(self) -> int:
+        """How many more candidates it may score."""
         return self.budget - len(self.scores)
 
     def __call__(self, candidate: T) -> float:
@@ -46,7 +47,7 @@ class BudgetedSearch(Generic[T]):
         return self(candidate)
 
     def ranking(self) -> list[T]:
-        """The best first, and of equal ones the earlier."""
+        """List the scored candidates, the best first, and of equal ones the earlier."""
         return sorted(self.scores, key=self, reverse=True)
 
 
@@ -78,7 +79,7 @@ def try_widths(score_of: Callable[[float], float], anchors: Sequence[float], bud
 
 
 def greedy_soup(ranked: Sequence[T], score_of: Callable[[tuple[T, ...]], float]) -> tuple[T, ...]:
-    """The greedy soup of arXiv 2203.05482: the best first, each kept if it raises the score."""
+    """Return the greedy soup of arXiv 2203.05482: the best first, each kept if it raises the score."""
     soup: tuple[T, ...] = (ranked[0],)
     best = score_of(soup)
     for ingredient in ranked[1:]:

@@ -57,12 +57,13 @@ class Inputs(Protocol):
 
 
 def own_folder(run: Path) -> Path:
-    """For the record and the results. A trainer that saves folders may push what lies beside."""
+    """Choose the folder for the record and the results, which no trainer pushes to a hub."""
     has_folders = any(path.is_dir() for path in weight_files(run))
     return run / UNPUSHED if has_folders and not (run / RECORD_NAME).is_file() else run
 
 
 def inputs_of(folders: Sequence[Path], settings: SearchSettings) -> Inputs:
+    """Read what a search of one run, or a soup of several, starts from."""
     return _Checkpoints(folders[0], settings) if len(folders) == 1 else _Runs(folders, settings)
 
 
@@ -94,6 +95,7 @@ class _Checkpoints:
         return remedy
 
     def _opens(self, path: Path) -> bool:
+        """Tell whether a checkpoint is whole and finite, and say so if it is not."""
         try:
             check_finite(self._read(path).weights, path)
         except (DamagedFileError, NonFiniteError, layouts.UnclearLayoutError) as error:
@@ -102,20 +104,23 @@ class _Checkpoints:
         return True
 
     def _read(self, path: Path) -> Source:
-        """Unpickling is slow, so mapped files stay open. The system can drop their pages."""
+        """Read a checkpoint. Mapped files stay open, since unpickling is slow."""
         source = self._mapped.get(path) or read_source(path, self._trust)
         if zipfile.is_zipfile(path):
             self._mapped[path] = source
         return source
 
     def build(self, recipe: Recipe) -> Average:
+        """Make a candidate's weights."""
         return recipe.build(self._read, self._stored, self._trust)
 
     def explore(self, search: BudgetedSearch[Recipe]) -> None:
+        """Try the checkpoints and their averages, the most promising first."""
         widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
         explore(self.paths, self._logged, widths, self._has_own_ema, search)
 
     def tag_of_its_file(self, recipe: Recipe) -> str | None:
+        """Tell which weights a candidate is, if testing its one file gives its score."""
         kind, tag = ('stock', MMENGINE_EMA) if self._has_own_ema else ('single', RAW)
         return tag if recipe.kind == kind else None
 
@@ -145,10 +150,13 @@ class _Runs:
             check_finite(source.weights, path)
 
     def build(self, recipe: Recipe) -> Average:
+        """Make a candidate's weights."""
         return recipe.build(self._read, (), trust=False)
 
     def explore(self, search: BudgetedSearch[Recipe]) -> None:
+        """Score each run's file, and make a greedy soup of them."""
         explore_runs(self.paths, search)
 
     def tag_of_its_file(self, recipe: Recipe) -> str | None:
+        """Tell which weights a candidate is, if it is one run's file."""
         return self._tags[recipe.paths[0]] if recipe.is_one_file else None

@@ -176,6 +176,7 @@ class _Job:
         return scores
 
     def _score(self, recipe: Recipe, split: str = 'val') -> Metrics:
+        """Score a candidate, also under the run's own name for its key."""
         average = self._build(recipe)
         weights = weights_for(self._scoring, average.source, average.name)
         scores = self._scoring.score(weights, split)
@@ -185,6 +186,7 @@ class _Job:
         return scores
 
     def _build(self, recipe: Recipe) -> Average:
+        """Make a candidate's weights, with new BatchNorm statistics if it is to have them."""
         if recipe not in self._built:
             self._built.clear()
             average = self._inputs.build(recipe).computed()
@@ -283,6 +285,7 @@ class _Job:
         return {'name': recipe.name, 'val': for_json(self._search.scores[recipe]), 'test': test}
 
     def _tried(self) -> list[dict[str, Any]]:
+        """List the scored candidates as plain data."""
         return [
             {
                 'name': recipe.name,
@@ -294,6 +297,7 @@ class _Job:
         ]
 
     def _table(self, ranked: list[Recipe], criterion: Criterion) -> str:
+        """Tabulate the candidates with their scores."""
         rows = []
         for recipe in ranked:
             score = format_score(criterion.score(self._search.scores[recipe]), criterion.key)
@@ -303,6 +307,7 @@ class _Job:
     def _test_sentence(
         self, best: Recipe, rival: Recipe, tests: dict[Recipe, Metrics], criterion: Criterion
     ) -> str:
+        """Say what the winner scores on the test split, or why there is no such score."""
         if not tests:
             return f'There is no independent score, since {self._scoring.why_not_test()}.'
         key = criterion.key

@@ -74,6 +74,7 @@ def _knows_its_data(start: Start) -> bool:
 
 
 def _aside(start: Start, cause: str) -> Placement:
+    """Place a search beside its run, and say why."""
     return Placement(
         replace(start, kind=ASIDE),
         f"{cause}, so this search scores differently. The winner does not compete with the run's "

@@ -29,6 +29,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
+        """What the tables call it."""
         if self.refresh:
             return replace(self, refresh=0).name + REFRESHED
         if self.kind == 'runs':
@@ -50,15 +51,17 @@ class Recipe:
 
     @property
     def label(self) -> str:
-        """Of one file's weights."""
+        """What a file with one file's weights says of them."""
         kind = {'single': 'raw weights of ', 'runs': 'weights of '}.get(self.kind, '')
         return kind + self.name
 
     @property
     def step(self) -> int:
+        """The step of its newest checkpoint."""
         return 0 if self.kind == 'runs' else known_step_of(self.paths[-1])
 
     def build(self, read: Reader, stored: Sequence[Stored], trust: bool) -> Average:
+        """Make its weights."""
         if self.kind == 'rebuilt' and self.sigma_rel:
             return rebuild(stored, self.sigma_rel, trust)
         if self.kind == 'stock':
@@ -68,7 +71,7 @@ class Recipe:
 
 
 def _means(paths: tuple[Path, ...]) -> list[Recipe]:
-    """Of the last k checkpoints, the most promising first."""
+    """List the means of the last k checkpoints, the most promising first."""
     sizes = {factor << shift for factor in (2, 3) for shift in range(len(paths).bit_length())}
     sizes = {k for k in (*sizes, len(paths)) if 2 <= k <= len(paths)}
     by_promise = sorted(sizes, key=lambda k: (abs(math.log(k / 6)), k))
@@ -93,8 +96,9 @@ def explore(
     # The baseline comes first: the last checkpoint, and the one with the best logged score.
     baseline = (paths[-1], *by_logged_score[:1])
     singles = {path: search.insist_on(Recipe('single', (path,))) for path in baseline}
-    for path in baseline if has_own_ema else ():
-        search.insist_on(Recipe('stock', (path,)))
+    if has_own_ema:
+        for path in baseline:
+            search.insist_on(Recipe('stock', (path,)))
     third = math.ceil(search.left / 3)
     if stored_widths or len(paths) > 2:
         kind = 'rebuilt' if stored_widths else 'power'
@@ -113,6 +117,8 @@ def explore(
 
 
 def explore_runs(paths: Sequence[Path], search: BudgetedSearch[Recipe]) -> None:
+    """Score each run's file, and then a greedy soup of them."""
+
     def mean_of(chosen: tuple[Path, ...]) -> float:
         return search(Recipe('runs', chosen))
 
