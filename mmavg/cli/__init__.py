@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> int:
+    """Run a parsed command, and print an error that the user can mend as one line."""
     try:
         from mmavg.cli.running import run
 
@@ -36,7 +37,7 @@ def _run(args: Namespace) -> int:
 
 
 def _silence_upstream_deprecations() -> None:
-    """MMEngine and MMDetection set these off again and again, and users cannot mend them."""
+    """Hide the warnings that MMEngine and MMDetection set off, which users cannot mend."""
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
     warnings.filterwarnings('ignore', r'`torch\.cuda\.amp\.\w+\(args', FutureWarning)
     warnings.filterwarnings('ignore', r'torch\.meshgrid: in an upcoming release')

@@ -26,6 +26,7 @@ CONFIG_HELP = 'config file, or an installed one: mmdet::FOLDER/NAME.py or mmavg:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Make the parser of all commands."""
     parser = argparse.ArgumentParser(
         'mmavg', description='Weight averaging for MMDetection and other trainers.'
     )
@@ -38,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg train`."""
     parser.add_argument('config', help=CONFIG_HELP)
     parser.add_argument('--work-dir', help='folder for logs and checkpoints')
     parser.add_argument(
@@ -93,6 +95,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
 
 
 def _test(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg test`."""
     parser.add_argument('config', help=CONFIG_HELP)
     parser.add_argument('checkpoint', help='a checkpoint, or a work dir for its best file')
     parser.add_argument('--work-dir', help='folder for the log and the metrics')
@@ -107,6 +110,7 @@ def _test(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg compare`."""
     parser.add_argument('config', help=CONFIG_HELP)
     parser.add_argument('a', metavar='A', help='a checkpoint, or a work dir for its best file')
     parser.add_argument('b', metavar='B', help='likewise; the difference is B minus A')
@@ -122,6 +126,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg export`."""
     parser.add_argument(
         'source', metavar='DIR | CKPT', help='a work dir for its best file, or a checkpoint'
     )
@@ -133,6 +138,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg report`."""
     parser.add_argument(
         'folders', nargs='+', type=Path, metavar='DIR', help='a work dir, or several side by side'
     )
@@ -144,6 +150,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
 
 
 def _search(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg search`."""
     parser.add_argument('config', help=CONFIG_HELP)
     parser.add_argument(
         'folders', nargs='+', type=Path, metavar='DIR', help='a work dir, or several for a soup'
@@ -161,6 +168,7 @@ def _search(parser: argparse.ArgumentParser) -> None:
 
 
 def _average(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg average`."""
     parser.add_argument(
         'sources',
         nargs='+',
@@ -213,6 +221,7 @@ def _average(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `mmavg demo`."""
     parser.add_argument(
         '--work-dir', type=Path, default=Path('work_dirs/demo'), help='default: work_dirs/demo'
     )

@@ -23,6 +23,7 @@ from mmavg.utils.text import printing
 
 
 def run(args: Namespace) -> None:
+    """Run a command, and print its result as text or as JSON."""
     if args.command not in ('report', 'export', 'average'):
         require('mmengine', f'mmavg {args.command}')
     is_json = getattr(args, 'json', False)
@@ -36,7 +37,7 @@ def run(args: Namespace) -> None:
 
 
 def _keywords(args: Namespace, *left_out: str) -> dict[str, Any]:
-    """The flags, which the commands' functions take under the same names."""
+    """Return the flags, which the commands' functions take under the same names."""
     return {k: v for k, v in vars(args).items() if k not in ('command', 'json', *left_out)}
 
 
@@ -47,6 +48,7 @@ def _train(args: Namespace) -> None:
 
 
 def _test(args: Namespace) -> None:
+    """Test a checkpoint, and keep its scores with its run."""
     from mmavg.integrations.mmengine.scripts.setup import check_exists, running
     from mmavg.integrations.mmengine.scripts.test import test
 
@@ -65,6 +67,7 @@ def _report(args: Namespace) -> Result:
 
 
 def _search(args: Namespace) -> Result:
+    """Search with the config that the command line names."""
     from mmavg.integrations.mmengine.scripts.setup import config_of
 
     with redirect_stdout(sys.stderr):
@@ -74,6 +77,7 @@ def _search(args: Namespace) -> Result:
 
 
 def _demo(args: Namespace) -> None:
+    """Run the demo."""
     for module in ('mmdet', 'mmcv'):
         require(module, 'The demo')
     from mmavg.demo.running import run_demo

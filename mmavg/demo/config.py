@@ -10,6 +10,7 @@ from mmavg.integrations.mmengine.config import Config
 
 
 def demo_config(data_root: Path, epochs: int) -> Config:
+    """Make the config of the detector, its data and its training."""
     return Config(
         dict(
             default_scope='mmdet',
@@ -39,6 +40,7 @@ def demo_config(data_root: Path, epochs: int) -> Config:
 
 
 def _model() -> ConfigValues:
+    """Describe the detector."""
     layers = dict(norm_cfg=dict(type='BN'), act_cfg=dict(type='SiLU', inplace=True))
     return dict(
         type='RTMDet',
@@ -87,6 +89,7 @@ def _model() -> ConfigValues:
 
 
 def _split(name: str, root: Path) -> ConfigValues:
+    """Describe one split's loader and evaluator."""
     training = name == 'train'
     annotations = str(root / f'{name}.json')
     pipeline = [

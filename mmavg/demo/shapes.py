@@ -15,6 +15,7 @@ _SPLITS = {'train': 256, 'val': 64, 'test': 64}
 
 
 def write_dataset(root: Path) -> None:
+    """Draw the pictures of all splits, and write their annotations."""
     (root / 'images').mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     for split, count in _SPLITS.items():
@@ -34,6 +35,7 @@ def write_dataset(root: Path) -> None:
 
 
 def _draw(random: np.random.Generator) -> tuple[Image.Image, list[tuple[int, list[int]]]]:
+    """Draw one picture, and return it with each shape's label and box."""
     blotches = random.integers(0, 110, (4, 4, 3), dtype=np.uint8)
     picture = Image.fromarray(blotches).resize((SIZE, SIZE), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(picture)
