@@ -51,7 +51,7 @@ class Frozen:
 
 
 def _merged_into(model: nn.Module) -> set[int]:
-    """Return the ids of the parameters that an adapter beside them may add itself to in `eval()`."""
+    """Collect the ids of the parameters that an adapter may add itself to in `eval()`."""
     found: set[int] = set()
     for _, module in walk(model):
         if (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval):

@@ -380,7 +380,7 @@ class TrackedAverage(AveragedModel):
 
     @torch.no_grad()
     def sample_with(self, others: Sequence[TrackedAverage], shares: Sequence[float]) -> None:
-        """Return a later sample for like averages of one model, which is checked and gathered once."""
+        """Take one sample into this and other averages, gathering the model's tensors once."""
         averages, live = (self, *others), self._live
         if any(each._cached_module for each in averages):
             for average, share in zip(averages, shares):

@@ -22,7 +22,7 @@ _METADATA = '.metadata'
 
 
 def distributed_folder(folder: Path) -> Path | None:
-    """Return the folder itself, or the one in it to which Accelerate and the Trainer save the model."""
+    """Find the folder with the shards: this one, or the one in it that holds the model."""
     places = (folder, folder / 'pytorch_model_fsdp_0')
     return next((each for each in places if (each / _METADATA).is_file()), None)
 

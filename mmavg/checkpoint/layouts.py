@@ -111,7 +111,7 @@ def without_adapter_name(key: str, name: str = 'default') -> str:
 
 
 def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
-    """Return an average's tensors with the checkpoint's keys and dtypes, and its frozen parameters."""
+    """Give an average's tensors the checkpoint's keys, dtypes and frozen parameters."""
     weights = raw_weights(checkpoint)
     names = set(map(without_wrappers, weights))
     if saved := checkpoint.get(SAVED_NAMES):

@@ -50,7 +50,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _part_of(name: str) -> str:
-    """Return one name for the same weights in any format and precision, and for all their shards."""
+    """Give the same weights one name in any format and precision, and in all their shards."""
     stem = _SHARD.sub('', name).partition('.')[0]
     return re.sub(r'^pytorch_model(_fsdp)?', 'model', stem)
 

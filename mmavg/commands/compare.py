@@ -213,7 +213,7 @@ def _middle(differences: Tensor) -> list[float]:
 
 
 def paired_interval(first: Matches, second: Matches, draws: int) -> list[float]:
-    """Return the middle 95% of the second's AP minus the first's, on images drawn with replacement."""
+    """Compute the middle 95% of the difference in AP, on images drawn with replacement."""
     differences = [
         second.precisions(counts).nanmean(1) - first.precisions(counts).nanmean(1)
         for counts in bootstrap_counts(first.images, draws)

@@ -65,7 +65,7 @@ def step_of(path: Path) -> int | None:
 
 
 def last_checkpoint(work_dir: Path) -> str | None:
-    """Return what `last_checkpoint` points at, or its namesake in a work dir that was moved or copied."""
+    """Find what `last_checkpoint` points at, also in a work dir that was moved or copied."""
     pointer = work_dir / _POINTER
     content = pointer.read_bytes() if pointer.is_file() else b''
     target = content.decode('utf-8-sig', errors='surrogateescape').strip()

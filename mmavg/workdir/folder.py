@@ -163,7 +163,7 @@ class RunFolder:
         ]
 
     def _owner(self) -> str:
-        """Return the start that trained the weights, which until the first step is the resumed one."""
+        """Return the start that trained the weights: until the first step, the resumed one."""
         is_resumed = self.at.iteration == self._first_iteration
         return (is_resumed and self.start.parent) or self.start.id
 
@@ -173,7 +173,7 @@ class RunFolder:
         return [row for row in rows if row.iteration in (None, self.at.iteration)]
 
     def missed(self, tag: str) -> bool:
-        """Tell whether the resumed start is known to have ended before it validated these weights."""
+        """Tell whether the resumed start ended before it had validated these weights."""
         parent = self._record.starts.get(self.start.parent or '')
         return parent is not None and bool(parent.log) and not self._validations(tag)
 

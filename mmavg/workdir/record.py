@@ -85,7 +85,7 @@ class RunRecord:
         return next(reversed(self.trainings), None)
 
     def lineage(self, start: Start | None) -> dict[str, float]:
-        """Return the starts on the way to a start's end, each with the step at which it was left."""
+        """Map the starts on the way to this one to the step at which each was left."""
         limits: dict[str, float] = {}
         limit = math.inf
         while start is not None and start.id not in limits:
@@ -94,7 +94,7 @@ class RunRecord:
         return limits
 
     def history(self, start: Start | None, validation_id: str | None = None) -> list[Validation]:
-        """Return the validations of a start's lineage by step, with one validation id or with any."""
+        """List the validations of a start's lineage by step, of one validation id or of all."""
         limits = self.lineage(start)
         unique = {
             (row.step, row.tag, row.is_final and row.label): row
@@ -130,7 +130,7 @@ class RunRecord:
         return self.exists_remotely is not None and self.exists_remotely(file.path)
 
     def scored_files(self) -> list[File]:
-        """Return each content of each path with its scores: once for each validation id, or without."""
+        """List each content of each path, once for each validation that has scored it."""
         scores: dict[tuple[str, int | None], list[Validation]] = {}
         for row in self.validations:
             if row.tag in RAW_TAGS and row.iteration:

@@ -79,7 +79,7 @@ def try_widths(score_of: Callable[[float], float], anchors: Sequence[float], bud
 
 
 def greedy_soup(ranked: Sequence[T], score_of: Callable[[tuple[T, ...]], float]) -> tuple[T, ...]:
-    """Return the greedy soup of arXiv 2203.05482: the best first, each kept if it raises the score."""
+    """Make the greedy soup of arXiv 2203.05482: each ingredient stays if it raises the score."""
     soup: tuple[T, ...] = (ranked[0],)
     best = score_of(soup)
     for ingredient in ranked[1:]:

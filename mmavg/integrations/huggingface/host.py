@@ -96,7 +96,7 @@ class FolderWeights:
 
 
 def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
-    """Return the model's name for each key of the folder that it was just saved to, by their values."""
+    """Match each key of a folder that was just saved to the model's name, by its values."""
 
     def mark(tensor: Tensor) -> tuple[object, ...]:
         flat = tensor.detach().flatten()

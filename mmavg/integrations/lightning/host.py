@@ -179,7 +179,7 @@ def is_averaged_key(key: object, prefix: str) -> bool:
 
 
 def _configured(trainer: Any, settings: Settings) -> Preference:
-    """Return what the trainer's own parts follow: the given key's direction, or else the first key."""
+    """Find the key and the direction that the trainer's own callbacks follow."""
 
     def raw(key: str) -> str:
         name, is_averaged = _LOADER_INDEX.sub('', key), is_averaged_key(key, settings.prefix)

@@ -69,7 +69,7 @@ def training_loaders(trainer: Any) -> list[Any]:
 
 
 def weights_checkpoint(trainer: Any) -> dict[str, Any]:
-    """Return a checkpoint that the callbacks and the module have edited, without the training's state."""
+    """Make a checkpoint as the trainer would, but without the training's state."""
     with replaced(trainer.strategy, 'optimizer_state', lambda _: {}):  # It may be gathered.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
     left_out = (*_TRAINING_STATE, type(trainer.precision_plugin).__qualname__)

@@ -117,7 +117,7 @@ def _replace_config_code(meta: dict[str, object]) -> None:
 
 
 def forgotten_hooks(loaded: Loaded, present: Sequence[object]) -> list[ConfigValues]:
-    """Return the configs of the resumed run's hooks that a flag had added, and that are now missing.
+    """List the configs of the resumed run's hooks that a flag had added and that now lack.
 
     Beside other averaging hooks, one that is not `--average`'s was taken out on purpose.
     """

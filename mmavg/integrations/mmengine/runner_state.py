@@ -49,7 +49,7 @@ def file_step(runner: Runner) -> int:
 
 
 def iteration_at(runner: Runner, epochs: int) -> int:
-    """Return the iteration count after `epochs` epochs, also if a resume changed the epoch length."""
+    """Count the iterations after that many epochs, also if a resume changed their length."""
     return runner.iter + (epochs - runner.epoch) * len(runner.train_dataloader)
 
 

@@ -261,7 +261,7 @@ class _Files:
         return replace(file, tag=row.tag, metrics=row.metrics, validation_id=row.validation_id)
 
     def _position(self, path: Path, header: Header, unit: str) -> tuple[int, bool]:
-        """Return the step that the meta gives, and whether the file was saved at that step's end."""
+        """Find the step that a file's meta gives, and whether it was saved at that step's end."""
         epoch, iteration = header.epoch or 0, header.iteration or 0
         if unit == 'iteration':
             return iteration, True

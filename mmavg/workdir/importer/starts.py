@@ -209,7 +209,7 @@ def _parent_of(
 def _ancestor(
     log: Log, own: Mapping[Path, Header], headers: Mapping[Path, Header]
 ) -> Header | None:
-    """Return the checkpoint that the log says it resumed, or else the newest that may lead to its own."""
+    """Find the checkpoint that a start resumed: by its log, or else the newest that fits."""
     others = [header for header in headers.values() if header.log not in ('', log.name)]
     if log.resumed is not None:
         return next((each for each in others if each.iteration == log.resumed.iteration), None)
@@ -229,7 +229,7 @@ def _as_logged(row: Validation) -> Metrics:
 
 
 def _first_step(log: Log, by_epoch: bool, steps: list[int], own: list[Header]) -> int:
-    """Return the step that a start went on from, or where the log does not say, the latest possible."""
+    """Find the step that a start went on from. Without word in the log, take the latest."""
     if log.resumed is not None:
         return (log.resumed.epoch or 0) if by_epoch else log.resumed.iteration
     positions: list[TrainingRow | Header] = [*log.progress[:1], *own]

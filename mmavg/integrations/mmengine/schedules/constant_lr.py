@@ -26,7 +26,7 @@ _FLAG = '--hold-fraction {}'
 
 
 def hold_lr(cfg: Config | ConfigValues, fraction: float | None = None) -> Config:
-    """Return a copy of the config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
+    """Copy a config as `--hold-lr` trains it: averaged, and with no decay after the warm-up.
 
     An SWA phase and the schedules of other values stay.
 
