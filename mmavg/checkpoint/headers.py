@@ -23,7 +23,7 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_trained
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.utils.safe_loading import history_of
 
 # All that `export` leaves of a meta.

@@ -29,7 +29,8 @@ from mmavg.checkpoint.format import (
 from mmavg.checkpoint.layouts import stored_weights
 from mmavg.checkpoint.model_folders import parts_in, read_folder
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import PathLike, fingerprint
+from mmavg.utils.files import PathLike
+from mmavg.utils.fingerprints import fingerprint, first_part, weight_files_in
 from mmavg.utils.safe_loading import (
     ForbiddenObjectsError,
     TorchScriptError,
@@ -136,9 +137,11 @@ def _averaging_state(checkpoint: Checkpoint, path: Path) -> Mapping[str, Any] | 
     return next((each for each in states if is_state_of(each, path)), None)
 
 
-def saved_content(folder: Path) -> str:
-    """Fingerprint the weights that the Trainer has saved in a folder."""
-    return '+'.join(str(fingerprint(each)) for each in sorted(folder.glob('*.safetensors')))
+def saved_content(folder: Path) -> dict[str, str | None]:
+    """Fingerprint each file of weights that the Trainer has saved in a folder so far."""
+    return {
+        each.relative_to(folder).as_posix(): fingerprint(each) for each in weight_files_in(folder)
+    }
 
 
 def is_state_of(state: Mapping[str, Any], folder: Path) -> bool:
@@ -146,7 +149,11 @@ def is_state_of(state: Mapping[str, Any], folder: Path) -> bool:
 
     A run without mmavg that saves into an earlier run's folder leaves our file there.
     """
-    return state.get(SAVED_CONTENT) in (None, saved_content(folder))
+    saved = state.get(SAVED_CONTENT) or {}
+    if isinstance(saved, str):  # The ends of its safetensors files, in one text.
+        files = sorted(folder.glob('*.safetensors'))
+        return saved == '+'.join(str(first_part(fingerprint(each))) for each in files)
+    return all(fingerprint(folder / name) == content for name, content in saved.items())
 
 
 def read_weights(path: Path) -> StateDict:

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import PathLike, fingerprint, is_remote
+from mmavg.utils.files import PathLike, is_remote
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.utils.text import notices
 from mmavg.workdir.checkpoints import RECORD_NAME, UNPUSHED, is_checkpoint, record_folder
 from mmavg.workdir.importer import load_record

@@ -10,7 +10,7 @@ from torch import nn
 
 from mmavg.averaging.weights import Weights
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.ranking import Best, Ranking, rank_files
 from mmavg.workdir.reading import read_record

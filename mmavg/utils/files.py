@@ -1,4 +1,4 @@
-"""Safe handling of files: atomic writes, fingerprints and a folder's lock."""
+"""Safe handling of files: atomic writes, a limit on size, and a folder's lock."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import uuid
 import warnings
-import zlib
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,33 +17,11 @@ from fasteners import InterProcessLock
 from safetensors import SafetensorError
 
 from mmavg.utils.errors import InputError, WriteError
+from mmavg.utils.text import format_size
 
 PathLike = Union[str, 'os.PathLike[str]']
-_TAIL = 1 << 16
 _LOCK_NAME = '.mmavg.lock'
 _LOCKED: set[tuple[int, Path]] = set()
-# In a model's folder, these tell its weights. A model card or a tokenizer may be added freely.
-_TELLING = ('*.safetensors', '*model*.bin', 'mmavg.json')
-
-
-def fingerprint(path: PathLike) -> str | None:
-    """Hash enough of a file or a model's folder to tell it from others. None if it is missing.
-
-    The end is enough: a checkpoint is a zip file, which closes with its entries' checksums.
-    """
-    if os.path.isdir(path):
-        parts = sorted(each for pattern in _TELLING for each in Path(path).glob(pattern))
-        below = (each for pattern in _TELLING for each in Path(path).glob(f'*/{pattern}'))
-        parts = parts or sorted(below)  # As of a named adapter, or of a pipeline.
-        parts = parts or [*Path(path).glob('__0_0.distcp'), *Path(path).glob('*/__0_0.distcp')]
-        return '+'.join(str(fingerprint(each)) for each in parts) or None
-    try:
-        with open(path, 'rb') as stream:
-            size = stream.seek(0, os.SEEK_END)
-            stream.seek(max(0, size - _TAIL))
-            return f'{size}-{zlib.crc32(stream.read()):08x}'
-    except OSError:
-        return None
 
 
 def is_remote(path: PathLike) -> bool:
@@ -71,6 +48,15 @@ def remove_partial_files(folder: Path, pattern: str) -> None:
     for leftover in folder.glob('.*.partial'):
         if fnmatchcase(leftover.name.lstrip('.'), f'{pattern}*'):  # A removal adds another dot.
             remove(leftover)
+
+
+def check_size(path: Path, limit: int, remedy: str) -> None:
+    """Refuse a file that is larger than `limit` bytes, before it is read."""
+    if (size := path.stat().st_size) > limit:
+        raise InputError(
+            f'{path} has {format_size(size)}, and mmavg reads such files up to '
+            f'{format_size(limit)}. {remedy}'
+        )
 
 
 def check_writable(folder: Path) -> None:

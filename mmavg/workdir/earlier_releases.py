@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from mmavg.checkpoint.format import FOLDER_META
+from mmavg.utils.files import is_remote
+from mmavg.utils.fingerprints import fingerprint, first_part
 from mmavg.workdir.checkpoints import RECORD_NAME, SET_ASIDE
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import MMENGINE_EMA, RAW, File, Start
@@ -42,6 +44,27 @@ def with_validation_ids(record: RunRecord) -> RunRecord:
         validations=list(map(with_id, record.validations)),
         files=list(map(with_id, record.files)),
     )
+
+
+def complete_fingerprints(record: RunRecord) -> None:
+    """Give the rows of files that are still there the second part of their fingerprints.
+
+    Up to 0.2, a fingerprint had only its first.
+    """
+    on_disk: dict[str, str | None] = {}
+
+    def completed(row: Any) -> Any:
+        if ':' in row.fingerprint or is_remote(row.path):
+            return row
+        if row.path not in on_disk:
+            on_disk[row.path] = fingerprint(record.locate(row))
+        if first_part(on_disk[row.path]) != row.fingerprint:
+            return row
+        return replace(row, fingerprint=on_disk[row.path])
+
+    record.files = list(map(completed, record.files))
+    record.baselines = list(map(completed, record.baselines))
+    record.evaluations = list(map(completed, record.evaluations))
 
 
 def best_raw_score(

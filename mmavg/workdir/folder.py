@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
 from mmavg.utils.errors import InputError, WriteError
-from mmavg.utils.files import PathLike, fingerprint, is_remote, remove, remove_partial_files, staged
+from mmavg.utils.files import PathLike, is_remote, remove, remove_partial_files, staged
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir.checkpoints import SET_ASIDE
 from mmavg.workdir.keeping import Changes, leaders
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Callable
 
 from mmavg.checkpoint.headers import read_header
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir.checkpoints import RECORD_NAME
-from mmavg.workdir.earlier_releases import with_validation_ids
+from mmavg.workdir.earlier_releases import complete_fingerprints, with_validation_ids
 from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import File, Row, Start, parse_rows, read_rows
 
@@ -26,6 +26,7 @@ def read_record(folder: Path, complete: Callable[[RunRecord], object] | None = N
         record.add(*filter(None, rows))
         named = {row.start for row in record.validations} | {row.start for row in record.files}
         record.is_damaged = None in rows or not named <= record.starts.keys()
+        complete_fingerprints(record)
     if complete is not None:
         complete(record)
     return with_validation_ids(record)

@@ -10,7 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Callable
 
-from mmavg.utils.files import PathLike, fingerprint, is_remote
+from mmavg.utils.files import PathLike, is_remote
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir.checkpoints import trainer_folder
 from mmavg.workdir.rows import (
     RAW_TAGS,

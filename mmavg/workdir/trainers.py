@@ -20,7 +20,7 @@ from mmavg.checkpoint.format import FOLDER_META
 from mmavg.checkpoint.headers import read_header
 from mmavg.checkpoint.reading import read_checkpoint, read_trained
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir import checkpoints
 from mmavg.workdir.metrics import AUTO, Metrics, Preference, is_of_validation, scalars
 

@@ -21,7 +21,8 @@ from mmavg.training.keeper import Keeper
 from mmavg.training.metric_choice import MetricChoice
 from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError, WriteError, one_line
-from mmavg.utils.files import atomic_write, fingerprint
+from mmavg.utils.files import atomic_write
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.utils.patching import nothing
 from mmavg.utils.ranks import on_rank_zero, talk_through
 from mmavg.utils.text import format_table, notices

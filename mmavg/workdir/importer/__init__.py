@@ -13,7 +13,7 @@ from typing import Any, Callable, Dict, Sequence
 from mmavg.checkpoint.format import AveragedInfo
 from mmavg.checkpoint.headers import Header, read_header
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir import checkpoints
 from mmavg.workdir.earlier_releases import best_raw_score
 from mmavg.workdir.importer import starts

@@ -17,15 +17,12 @@ from mmavg.checkpoint.config_text import (
     parse_settings,
     type_name,
 )
-from mmavg.utils.errors import InputError
-from mmavg.utils.files import fingerprint, is_remote
-from mmavg.utils.text import format_size
-from mmavg.workdir.checkpoints import DEFAULT_SERIES
+from mmavg.utils.files import check_size, is_remote
+from mmavg.workdir.checkpoints import DEFAULT_SERIES, MAX_LOG_BYTES
 from mmavg.workdir.metrics import Metrics, Preference, infer_rule
 from mmavg.workdir.rows import json_rows
 from mmavg.workdir.validation_id import ValidationSetup, setup_of
 
-MAX_LOG_BYTES = 4 * 10**9
 _TIMES = ('time', 'data_time')
 _MAX_RATES = 4000
 _TAIL_BYTES = 1 << 16
@@ -164,7 +161,9 @@ def logged_setup(work_dir: Path, stamp: str) -> ValidationSetup:
 def read_log(folder: Path, stamp: str) -> Log:
     """Read a start's log. It is kept while its files stay the same."""
     files = (*folder.glob('*.log'), *folder.glob('vis_data/*'), *folder.parent.glob('*.py'))
-    state = tuple((path, fingerprint(path)) for path in files)
+    state = tuple(
+        (path, path.stat().st_size, path.stat().st_ctime_ns) for path in filter(Path.is_file, files)
+    )
     return _read_log(folder, stamp, state)
 
 
@@ -181,12 +180,8 @@ def _read_log(folder: Path, stamp: str, state: object) -> Log:
         (folder / f'{stamp}.log', _read_end),
         (_scalars(folder), _read_scalars),
     ):
-        if path.is_file() and path.stat().st_size > MAX_LOG_BYTES:
-            raise InputError(
-                f'{path} has {format_size(path.stat().st_size)}, and mmavg reads logs up to '
-                f'{format_size(MAX_LOG_BYTES)}. Remove its older training rows.'
-            )
         if path.is_file():
+            check_size(path, MAX_LOG_BYTES, 'Remove its older training rows.')
             read(path, log)
     for hook in hook_configs(log.settings):
         if is_averaging_hook(hook):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mmavg.checkpoint.format import KEY
 from mmavg.checkpoint.reading import read_trained
 from mmavg.utils.errors import InputError
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir.checkpoints import trainer_folder
 from mmavg.workdir.reading import recover_from_files
 from mmavg.workdir.record import RunRecord
