@@ -17,3 +17,17 @@ if _find_spec('mmengine') is not None:
     if 'torch' in _sys.modules:
         _import_module('mmavg.integrations.mmengine.hooks')
         _import_module('mmavg.integrations.mmengine.schedules')
+else:
+    # `help` and `import *` fetch every listed name. These still say what to install when asked for.
+    _NEED_MMENGINE = (
+        'compat',
+        'registry',
+        'build_runner',
+        'load_config',
+        'add_swa_phase',
+        'hold_lr',
+    )
+    __all__ = [
+        name for name in __all__ if name not in _NEED_MMENGINE and not name.endswith(('Hook', 'LR'))
+    ]
+    __dir__ = __all__.copy

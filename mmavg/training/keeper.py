@@ -12,7 +12,7 @@ from mmavg.training.candidate import Candidate, Role
 from mmavg.training.evaluator import Evaluator
 from mmavg.training.host import Host
 from mmavg.training.metric_choice import MetricChoice
-from mmavg.utils.files import check_writable, locked
+from mmavg.utils.locks import locked
 from mmavg.utils.ranks import collective, is_rank_zero, on_rank_zero
 from mmavg.workdir.folder import Position, RunFolder, ScoredWeights, completed_start
 from mmavg.workdir.keeping import Changes, changes_for
@@ -58,12 +58,7 @@ class Keeper:
     def locking(work_dir: Path) -> Iterator[None]:
         """Check that the work dir can be written to, and keep other trainings out of it."""
         with ExitStack() as stack:
-
-            def lock() -> None:
-                check_writable(work_dir)
-                stack.enter_context(locked(work_dir))
-
-            on_rank_zero(lock)
+            on_rank_zero(lambda: stack.enter_context(locked(work_dir)))
             yield
 
     @staticmethod

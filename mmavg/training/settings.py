@@ -56,8 +56,7 @@ class Settings:
             raise InputError(f'refresh must be a function of the model, not {self.refresh!r}.')
         resolve_device(self.device)
         check_patterns(self.copy)
-        if check_prefix(self.prefix) == 'raw_':
-            raise InputError("The prefix raw_ is that of the raw weights. Use another, as 'swa_'.")
+        check_prefix(self.prefix)
 
     @property
     def preference(self) -> Preference:

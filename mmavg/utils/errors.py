@@ -9,6 +9,11 @@ from numbers import Integral, Real
 from typing import Sequence, TypeVar
 
 T = TypeVar('T')
+_RESERVED_PREFIXES = {
+    'raw_': 'the raw weights',
+    'stock_ema_': "MMEngine's EMA",
+    'swa_search_': "a search's result",
+}
 
 
 class InputError(ValueError):
@@ -92,5 +97,10 @@ def check_prefix(prefix: object) -> str:
         raise InputError(
             'prefix starts file names and metric keys, so it takes letters, digits and _ . + - '
             f"only, as in 'ema_', not {prefix!r}."
+        )
+    if prefix.lower() in _RESERVED_PREFIXES:
+        raise InputError(
+            f'The prefix {prefix} is that of {_RESERVED_PREFIXES[prefix.lower()]}. Use another, '
+            "as 'swa_'."
         )
     return prefix

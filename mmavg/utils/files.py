@@ -1,4 +1,4 @@
-"""Safe handling of files: atomic writes, a limit on size, and a folder's lock."""
+"""Safe handling of files: atomic writes, and checks of sizes and folders."""
 
 from __future__ import annotations
 
@@ -6,22 +6,17 @@ import os
 import shutil
 import tempfile
 import uuid
-import warnings
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from threading import ThreadError
 from typing import BinaryIO, Iterator, Union
 
-from fasteners import InterProcessLock
 from safetensors import SafetensorError
 
 from mmavg.utils.errors import InputError, WriteError
 from mmavg.utils.text import format_size
 
 PathLike = Union[str, 'os.PathLike[str]']
-_LOCK_NAME = '.mmavg.lock'
-_LOCKED: set[tuple[int, Path]] = set()
 
 
 def is_remote(path: PathLike) -> bool:
@@ -108,40 +103,3 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file for writing that gets its name only when it is complete."""
     with staged(path) as partial, open(partial, 'wb') as stream:
         yield stream
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from training in the folder.
-
-    The lock ends with its process, and forked data workers do not inherit it.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    place, lock = (os.getpid(), folder.resolve()), InterProcessLock(folder / _LOCK_NAME)
-    with ExitStack() as stack:
-        if place not in _LOCKED:  # Releasing a second lock would end this process's first.
-            try:
-                if not lock.acquire(timeout=1):  # `is_locked` holds it for a moment.
-                    raise InputError(
-                        f'Another training is writing in {folder}. Stop it, or choose another '
-                        'work dir.'
-                    )
-                stack.callback(lock.release)
-            except ThreadError as error:  # Some network file systems have no locks.
-                warnings.warn(f'{error}. Run one training at a time there.', stacklevel=1)
-            _LOCKED.add(place)
-            stack.callback(_LOCKED.discard, place)
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    """Tell whether a training is writing in the folder, as far as its file system can tell."""
-    if (os.getpid(), folder.resolve()) in _LOCKED:
-        return True
-    lock = InterProcessLock(folder / _LOCK_NAME)
-    with suppress(OSError, ThreadError):  # The folder may be read-only.
-        if (folder / _LOCK_NAME).is_file():
-            if not lock.acquire(blocking=False):
-                return True
-            lock.release()
-    return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mmavg.utils.files import is_locked
+from mmavg.utils.locks import is_locked
 from mmavg.workdir.record import RunRecord
 
 RUNNING, STOPPED, FINISHED, UNKNOWN = 'running', 'stopped', 'finished', 'unknown'

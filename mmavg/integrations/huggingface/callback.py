@@ -244,7 +244,7 @@ class AutoAverage(TrainerCallback):
         """Open the work dir, and let the Trainer's best checkpoint from before compete."""
         self._close()  # auto_find_batch_size starts over.
         self._host = host = TrainerHost(self._trainer, self._evaluate_again, self._settings)
-        at, total_steps = _position(args, state), state.max_steps or None
+        at, total_steps = _position(args, state), int(state.max_steps) or None
         run = self._training.start(host, self._folder(state), at, total_steps, self._state)
         if not args.auto_find_batch_size:
             self._state = None
@@ -394,6 +394,6 @@ def _own_folder(output_dir: Path) -> Path:
 
 def _position(args: Any, state: Any) -> Position:
     if args.max_steps > 0 or args.num_train_epochs % 1:
-        return Position(state.global_step, total=state.max_steps)
+        return Position(state.global_step, total=int(state.max_steps))
     epochs = int((state.epoch or 0) + 1e-9)
     return Position(state.global_step, epochs, int(args.num_train_epochs), 'epoch')

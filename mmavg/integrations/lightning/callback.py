@@ -391,9 +391,9 @@ def _checked_callbacks(callbacks: object) -> list[Any]:
 
 def _position(trainer: Any, epochs_done: int) -> Position:
     if trainer.max_steps > 0 or (trainer.max_epochs or -1) < 0:
-        total = trainer.max_steps if trainer.max_steps > 0 else None
+        total = math.ceil(trainer.max_steps) if trainer.max_steps > 0 else None
         return Position(trainer.global_step, total=total)
-    return Position(trainer.global_step, epochs_done, trainer.max_epochs, 'epoch')
+    return Position(trainer.global_step, epochs_done, math.ceil(trainer.max_epochs), 'epoch')
 
 
 def _total_steps(trainer: Any) -> int | None:
@@ -402,7 +402,7 @@ def _total_steps(trainer: Any) -> int | None:
     if not 0 < batches < math.inf:
         return None
     steps = int(batches) * max(1, len(trainer.optimizers))
-    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+    return min(steps, math.ceil(trainer.max_steps)) if trainer.max_steps > 0 else steps
 
 
 @contextmanager

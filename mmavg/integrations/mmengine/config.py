@@ -20,8 +20,9 @@ from mmavg.integrations.mmengine.cpu_distributed import prepare_cpu_ranks
 from mmavg.integrations.mmengine.internals import reading_configs
 from mmavg.integrations.mmengine.torchvision_ops import use_torchvision_ops
 from mmavg.utils.errors import InputError, one_line, require
-from mmavg.utils.files import PathLike
+from mmavg.utils.files import PathLike, check_size
 
+_MAX_CONFIG_BYTES = 20 * 10**6
 UNSUPPORTED_STRATEGIES = {
     'DeepSpeedStrategy': 'never tells hooks of a checkpoint, so no average could be resumed',
     'ColossalAIStrategy': 'keeps the weights in chunks of its own',
@@ -49,6 +50,7 @@ def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -
     use_torchvision_ops()  # Before a config's custom_imports can import mmdet.models.
     name = str(name)
     path = _config_path(name)
+    check_size(path, _MAX_CONFIG_BYTES, 'Check that it is a config.')
     try:
         with reading_configs(_example_configs()):
             cfg = Config.fromfile(os.path.abspath(path))
@@ -64,6 +66,14 @@ def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -
     if cfg.get('default_scope') == 'mmdet':
         require('mmdet', name)
     return cfg
+
+
+def require_settings(cfg: Config, name: str, *settings: str) -> None:
+    """Refuse a config that lacks one of these settings, as an empty file does."""
+    if missing := [each for each in settings if cfg.get(each) is None]:
+        raise InputError(
+            f'{name} has no {" and no ".join(missing)}. Give a whole config, or name one in _base_.'
+        )
 
 
 def override_action(flags: Sequence[str], name: str) -> argparse.Action:

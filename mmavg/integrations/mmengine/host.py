@@ -37,7 +37,7 @@ from mmavg.workdir.importer.starts import saver_of
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.reading import read_record
 from mmavg.workdir.record import RunRecord
-from mmavg.workdir.rows import Start, best_stem
+from mmavg.workdir.rows import Start
 from mmavg.workdir.validation_id import ValidationSetup
 
 # What these do before a validation concerns the run or other weights, not the ones to be scored.
@@ -208,13 +208,12 @@ class RunnerHost(Host):
 def _traits_of(runner: Runner, tracks: Sequence[Track]) -> Traits:
     """Read the fixed facts off a runner."""
     raw_tag = runner_state.raw_tag(runner)
-    is_name_taken = any(best_stem(track.prefix) == best_stem(raw_tag) for track in tracks)
     savers = runner_state.checkpoint_hooks(runner)
     return Traits(
         option_names=("eval_hook's save_best", 'rule'),
         preference=runner_state.preference(runner, [track.config.asked for track in tracks]),
         raw_tag=raw_tag,
-        can_save_raw=not is_name_taken and checks.unsaveable_part(runner) is None,
+        can_save_raw=checks.unsaveable_part(runner) is None,
         keeps_checkpoints=all(each.max_keep_ckpts <= 0 and not each.save_best for each in savers),
     )
 

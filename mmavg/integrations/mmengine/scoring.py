@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import uuid
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,9 +16,19 @@ from torch import Tensor
 from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.config_text import hook_configs, is_ours
 from mmavg.integrations.mmengine.annotations import Annotations, naming_unreadable_files
-from mmavg.integrations.mmengine.config import as_config, build_runner, join_ranks, without_strategy
+from mmavg.integrations.mmengine.config import (
+    as_config,
+    build_runner,
+    join_ranks,
+    require_settings,
+    without_strategy,
+)
 from mmavg.integrations.mmengine.host import RunnerHost, preparing_hooks
-from mmavg.integrations.mmengine.internals import set_epoch, train_loader_setting
+from mmavg.integrations.mmengine.internals import (
+    forgetting_instances,
+    set_epoch,
+    train_loader_setting,
+)
 from mmavg.integrations.mmengine.loading import reading_safely
 from mmavg.integrations.mmengine.passes import metrics_of
 from mmavg.integrations.mmengine.refresh import check_refreshable
@@ -48,6 +59,7 @@ def config_for(config: Config | PathLike, options: Mapping[str, object] | None) 
     """Load a config for scoring, and join the other ranks if it has a launcher."""
     with _silent():
         cfg = as_config(config, options)
+    require_settings(cfg, cfg.filename or 'The config', 'model')
     if not isinstance(config, Config):  # A dumped config names the launcher of its training.
         cfg.launcher = 'none'
     join_ranks(cfg)
@@ -67,6 +79,9 @@ def open_scoring(
     if (cfg.get('randomness') or {}).get('seed') is None:
         cfg.randomness = {**(cfg.get('randomness') or {}), 'seed': 0}  # A repeatable refresh.
     with ExitStack() as stack:
+        # MMEngine hands out a runner's logger and visualizer by its name, which is the second's.
+        cfg.experiment_name = f'mmavg_{uuid.uuid4().hex}'
+        stack.enter_context(forgetting_instances())
         cfg.work_dir = stack.enter_context(TemporaryDirectory())
         stack.enter_context(naming_unreadable_files(cfg))
         annotations = [Annotations(cfg, split) for split in splits]

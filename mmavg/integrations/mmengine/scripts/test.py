@@ -12,7 +12,12 @@ from mmengine.logging import print_log
 from mmengine.runner import Runner
 
 from mmavg.integrations.mmengine.annotations import Annotations
-from mmavg.integrations.mmengine.config import build_runner, check_safe_loading, without_strategy
+from mmavg.integrations.mmengine.config import (
+    build_runner,
+    check_safe_loading,
+    require_settings,
+    without_strategy,
+)
 from mmavg.integrations.mmengine.driver import keep_record
 from mmavg.utils.errors import InputError, require
 from mmavg.utils.patching import replaced
@@ -24,6 +29,7 @@ def test(cfg: Config, checkpoint: str, args: argparse.Namespace) -> Metrics:
     """Score a checkpoint on the config's test split, and return the numbers."""
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise InputError(f'--out must end in .pkl or .pickle, not {args.out}.')
+    require_settings(cfg, args.config, 'model')
     if not cfg.get('test_dataloader'):
         raise InputError(f'{args.config} has no test_dataloader. Add one, with test_evaluator.')
     cfg.load_from, cfg.resume = checkpoint, False

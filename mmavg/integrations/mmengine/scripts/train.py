@@ -20,6 +20,7 @@ from mmavg.integrations.mmengine.config import (
     build_runner,
     check_hooks,
     check_safe_loading,
+    require_settings,
 )
 from mmavg.integrations.mmengine.driver import keep_record
 from mmavg.integrations.mmengine.resumable import NOT_RESUMABLE
@@ -29,12 +30,13 @@ from mmavg.integrations.mmengine.schedules.phase import add_swa_phase, phase_set
 from mmavg.integrations.mmengine.schedules.phase_hook import SamePhaseHook
 from mmavg.integrations.mmengine.scripts.setup import check_exists, running
 from mmavg.utils.errors import InputError, check_int
-from mmavg.utils.files import locked
+from mmavg.utils.locks import locked
 
 
 def train(args: argparse.Namespace) -> None:
     """Train as the command line says."""
     with running(args, '_swa_from' if args.swa_from else '') as cfg:
+        require_settings(cfg, args.config, 'model', 'train_dataloader', 'train_cfg')
         refuse_dropped_hooks(cfg)
         cfg = _with_flags(cfg, args)
         source = _source(cfg, args)
