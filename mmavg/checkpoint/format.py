@@ -113,7 +113,7 @@ def averaged_info(checkpoint: Checkpoint) -> AveragedInfo | None:
 
 
 def stored_tracks(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the stored averages by prefix, which a sharded model has inside a tuple."""
+    """Return the stored averages by prefix, which an `Averager` has inside a tuple."""
     stored = state.get(KEY, {})
     return stored[0] if isinstance(stored, tuple) else stored
 

@@ -27,8 +27,8 @@ _TRAINING_STATE = re.compile(
     r'|(rng_state|random_states|custom_checkpoint|training_args|mmavg)\w*\.\w+|latest|zero_to_fp32.py'
 )
 _OTHER_FOLDERS = re.compile(
-    r'[._].*|(checkpoint|epoch|step)[-_]\d+|checkpoints|set_aside|runs|wandb|onnx|openvino'
-    r'|global_step\d+|(pytorch_model_fsdp|optimizer)(_\d+)?'
+    r'[._].*|(checkpoint|epoch|step)[-_]\d+|checkpoints|set_aside|kept|runs|wandb|onnx'
+    r'|openvino|global_step\d+|(pytorch_model_fsdp|optimizer)(_\d+)?'
 )
 # Weights that mmavg cannot average. Beside a mean they would be another model.
 _OTHER_FORMATS = ('.onnx', '.onnx_data', '.h5', '.msgpack', '.ot', '.gguf', '.tflite', '.ckpt')

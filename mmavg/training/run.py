@@ -172,7 +172,7 @@ class Run:
         try:
             track.sample(step)
         except Exception as error:
-            self.failures.note('sampling', error, track)
+            self.failures.note_own('sampling', error, track)
             return False
         if track.device != device:
             moved = 'the GPU has no room for the average, so it is kept on the CPU.'
@@ -197,7 +197,14 @@ class Run:
             try:
                 track.follow_unfrozen()
             except Exception as error:
-                self.failures.note('following an unfrozen parameter', error, track)
+                self.failures.note_own('following an unfrozen parameter', error, track)
+
+    @collective
+    def _share_failures(self) -> None:
+        """Have rank 0 log and record what has failed on another rank alone."""
+        for rank, messages in enumerate(from_all_ranks(self.failures.take_unshared())):
+            for message in messages:
+                self.failures.note_of_rank(rank, message)
 
     @contextmanager
     def saving_checkpoint(self, path: PathLike) -> Iterator[None]:
@@ -224,6 +231,7 @@ class Run:
     # The one path of all candidates.
 
     @collective
+    @signals_held()
     def _score_and_keep(
         self,
         candidate: Candidate,
@@ -246,18 +254,28 @@ class Run:
         return scores or {}
 
     @collective
-    def _keep_average(self, track: Track, can_score: bool) -> Scores:
+    @signals_held()
+    def _keep_average(self, track: Track, can_score: bool, role: Role = Role.VALIDATION) -> Scores:
         """Send the average that each validation scores down that path, if it is usable."""
         with self.failures.survived('writing', track):
             if self._is_usable(track):
-                candidate = track.candidate(self.at.step)
-                candidate = self._refreshed(candidate, track.config.update_bn)
+                candidate = track.candidate(self.at.step, role=role)
+                batches = None if role is Role.UNSCORED else track.config.update_bn
+                candidate = self._refreshed(candidate, track, batches)
                 return self._score_and_keep(candidate, track, can_score=can_score)
         return {}
 
     @collective
-    def _refreshed(self, candidate: Candidate, batches: int) -> Candidate:
-        return self._evaluator.refreshed(candidate, batches, self.at.step)
+    def _refreshed(self, candidate: Candidate, track: Track, batches: int | None) -> Candidate:
+        """Refresh BatchNorm on that many batches, or for None on as many as are of use.
+
+        If that fails, the average is still worth its score and its file as it is.
+        """
+        with self.failures.survived('the BatchNorm refresh', track):
+            if batches is None:
+                batches = self._evaluator.useful_refresh_batches()
+            return self._evaluator.refreshed(candidate, batches, self.at.step)
+        return candidate
 
     def _raw(self, weights: Weights = LIVE) -> Candidate:
         traits = self.host.traits
@@ -284,12 +302,12 @@ class Run:
     # A validation.
 
     @collective
-    @signals_held()
     def before_validation(self) -> dict[str, Any]:
         """Score the averages ahead of the trainer's own validation, and return those scores.
 
         That validation then draws the same random numbers, and what it writes stays.
         """
+        self._share_failures()
         self._evaluator.note_random_state()
         number = self.keeper.validations
         if self.keeper.known(self._raw()) is None:
@@ -370,7 +388,6 @@ class Run:
     # What was there before this start.
 
     @collective
-    @signals_held()
     def catch_up(self, weights: Weights = LIVE) -> None:
         """Make up for the validation of a resumed checkpoint, if a kill cut it short."""
         raw, number = self._raw(weights), self.keeper.validations
@@ -424,23 +441,21 @@ class Run:
     # The end.
 
     @collective
-    @signals_held()
     def conclude(self, weights: Weights = LIVE) -> None:
         """Do what the last validation left undone, try the other widths, and name the best file."""
         self.outcome = self.failures.write_error = None
         self.keeper.note_progress(self._rates.rate, is_due=True)
         raw, can_validate = self._raw(weights), self.host.can_validate()
+        self._share_failures()
         for track in self.tracks:
-            with self.failures.survived('writing', track):
-                self._keep_last_average(track, can_validate and track.config.is_scored)
+            self._keep_last_average(track, can_validate and track.config.is_scored)
         if can_validate and self.keeper.known(raw) is None:
             self._score_and_keep(raw)
         for track in self.tracks:
-            with self.failures.survived('the final search', track):
-                self._try_other_widths(track)
+            self._try_other_widths(track)
         if not self._evaluator.is_raw_last:
             # So that predictions which the user's code writes in each pass end as the raw model's.
-            with self.failures.survived('scoring the raw weights'):
+            with signals_held(), self.failures.survived('scoring the raw weights'):
                 self._evaluator.score(raw)
         self.keeper.note_progress(self._rates.rate, is_due=True, is_end=True)
         self._check_metric()
@@ -453,21 +468,12 @@ class Run:
         if not track.n_averaged and self.at.step:
             self.failures.warn(track.about(_NO_SAMPLE))
         if isinstance(track, WidthsTrack) and not can_score:
-            self._keep_unscored(track)
+            # With nothing to choose by, the default width becomes the best file.
+            self._keep_average(track, can_score=False, role=Role.UNSCORED)
             return
         lacks_scores = can_score and self.keeper.known(Candidate(track.prefix)) is None
         if not self.keeper.has_file(track.prefix) or lacks_scores:
             self._keep_average(track, can_score)
-
-    @collective
-    def _keep_unscored(self, track: Track) -> None:
-        """Write the default width as the best file, with new BatchNorm statistics if possible."""
-        if not self._is_usable(track):
-            return
-        candidate = track.candidate(self.at.step, role=Role.UNSCORED)
-        with self.failures.survived('the BatchNorm refresh', track):
-            candidate = self._refreshed(candidate, self._evaluator.useful_refresh_batches())
-        self._score_and_keep(candidate, track, can_score=False)
 
     @collective
     def _try_other_widths(self, track: Track) -> None:
@@ -483,11 +489,14 @@ class Run:
         others = [track.candidate(self.at.step, index, Role.FINAL) for index in indices]
         for candidate in others:
             self._try_at_the_end(candidate, track)
-        if passes > len(others) and (batches := self._evaluator.useful_refresh_batches()):
+        if passes > len(others):
             tried = [track.candidate(self.at.step), *others]
             best = max(tried, key=lambda each: criterion.signed_score(self.keeper.known(each)))
             best = replace(best, role=Role.FINAL, numbered_files=0)
-            self._try_at_the_end(self._refreshed(best, batches), track)
+            with signals_held():
+                refreshed = self._refreshed(best, track, batches=None)
+            if refreshed is not best:
+                self._try_at_the_end(refreshed, track)
 
     @collective
     def _try_at_the_end(self, candidate: Candidate, track: Track) -> None:

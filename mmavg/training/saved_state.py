@@ -31,9 +31,9 @@ def saved_state(
     stored: Any = {
         prefix: replace(state, run_id=lineage.run).stored() for prefix, state in states.items()
     }
-    if has_shards(model):
-        # A distributed checkpoint takes a tuple as one value, so a new Averager can load it.
-        stored = (stored,) if is_rank_zero() else {}
+    # A distributed checkpoint fills only the keys that a new Averager offers, and takes a tuple as
+    # one value. Of a sharded model, only rank 0 has whole averages to save.
+    stored = (stored,) if is_rank_zero() or not has_shards(model) else {}
     return {'format': FORMAT, 'start': lineage.start, 'run': lineage.run, 'step': step, KEY: stored}
 
 

@@ -15,7 +15,10 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.files import PathLike, is_remote
 
 RECORD_NAME = 'mmavg_record.jsonl'
+# For files that would have been overwritten: those of other runs, and this run's own best ones.
 SET_ASIDE = 'set_aside'
+KEPT = 'kept'
+MAX_LOG_BYTES = 4 * 10**9
 UNPUSHED = '_mmavg'  # The Trainer pushes all of its output folder but names like this.
 DEFAULT_SERIES = {'epoch_N', 'iter_N'}
 MAX_CHECKPOINTS = 10_000
@@ -162,11 +165,16 @@ def _looks_like_weights(path: Path, own_ending: str) -> bool:
     return path.suffix.lower() in (*_ENDINGS, own_ending or None) and path.is_file()
 
 
+def numbered_name(path: Path) -> Numbered | None:
+    """Cut the name of a training checkpoint at its step. A best file is none, numbered or not."""
+    return None if path.name.startswith('best_') else split_name(path)
+
+
 def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
     """Return the numbered training checkpoints by rising number, under names such as `epoch_N`."""
     series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for path in paths:
-        name = None if path.name.startswith('best_') else split_name(path)
+        name = numbered_name(path)
         if name is None:
             continue
         header = read_header(path)

@@ -13,7 +13,7 @@ from typing import Callable, NamedTuple, Sequence
 from mmavg.utils.errors import InputError, WriteError
 from mmavg.utils.files import PathLike, is_remote, remove, remove_partial_files, staged
 from mmavg.utils.fingerprints import fingerprint
-from mmavg.workdir.checkpoints import SET_ASIDE
+from mmavg.workdir.checkpoints import KEPT, SET_ASIDE
 from mmavg.workdir.keeping import Changes, leaders
 from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
 from mmavg.workdir.ranking import Ranking, rank_files
@@ -117,7 +117,11 @@ class RunFolder:
         record = self._record
         record.files = list(filter(record.exists, record.files))
         self.add(self.start)
-        folders = [record.folder, *record.folder.glob(f'{SET_ASIDE}/*')]
+        folders = [
+            record.folder,
+            *record.folder.glob(f'{SET_ASIDE}/*'),
+            *record.folder.glob(f'{KEPT}/*'),
+        ]
         for folder, tag in product(folders, tags):
             for pattern in (best_stem(tag), f'{tag}model_[0-9]'):
                 remove_partial_files(folder, pattern)
@@ -352,11 +356,14 @@ class RunFolder:
         return True
 
     def _set_aside(self, path: Path, is_lasting: bool = True) -> Path:
-        """Move a file into `set_aside`, and record its new place."""
+        """Move a file out of the way, and record its new place."""
         rows = self._rows_at(path)
         start = self._record.starts[rows[0].start] if rows else None
         name = 'unknown' if start is None else (start.log or start.id[:15])
-        folders = (path.parent / SET_ASIDE / (f'{name}_{n}' if n else name) for n in count())
+        # Users may delete what is set aside, so what may still be this run's best goes elsewhere.
+        is_own = any(row.run == self.start.run for row in rows)
+        parent = path.parent / (KEPT if is_own else SET_ASIDE)
+        folders = (parent / (f'{name}_{n}' if n else name) for n in count())
         target = next(each / path.name for each in folders if not (each / path.name).exists())
         target.parent.mkdir(parents=True, exist_ok=True)
         # The rows first: a kill then leaves one that fits either place.
@@ -365,7 +372,10 @@ class RunFolder:
         self.add(*(replace(row, path=self._record.stored_path(target)) for row in own))
         path.rename(target)
         if is_lasting:
-            self._logger.warning(f'The earlier {path.name} is set aside as {target}.')
+            if is_own:
+                self._logger.info(f'The earlier {path.name} is kept as {target}.')
+            else:
+                self._logger.warning(f'The earlier {path.name} is set aside as {target}.')
         return target
 
 

@@ -12,7 +12,15 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner, get_priority
 
 from mmavg.averaging.weights import LIVE, Overlay, Weights
-from mmavg.checkpoint.format import KEY, ROWS_KEY, START_KEY, Checkpoint, TrackState, track_states
+from mmavg.checkpoint.format import (
+    KEY,
+    ROWS_KEY,
+    START_KEY,
+    Checkpoint,
+    TrackState,
+    stored_tracks,
+    track_states,
+)
 from mmavg.checkpoint.headers import Header, read_header
 from mmavg.integrations.mmengine import checks, internals, publishing, resuming, runner_state
 from mmavg.integrations.mmengine.assignments import refuse_dropped_hooks
@@ -184,6 +192,8 @@ class Driver(Hook):
         self._training = self._training or ExitStack()
         self._training.callback(run.close)
         self._training.callback(internals.around_saving(runner, self._saving))
+        for saver in runner_state.checkpoint_hooks(runner):
+            self._training.enter_context(internals.deleting_after_saving(saver))
         for member in self._members:
             member.run = run
         return run
@@ -249,12 +259,12 @@ class Driver(Hook):
 
     def before_val(self, runner: Runner) -> None:
         """Score the averages."""
-        if self._run is not None and not self._is_over:
+        if self._run is not None and not self._is_over and internals.is_own_validation(runner):
             self._run.before_validation()
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, object] | None = None) -> None:
         """Keep the raw weights, and give the averages' scores to the later hooks."""
-        if self._run is None:
+        if self._run is None or not internals.is_own_validation(runner):
             return
         metrics, found = {} if metrics is None else metrics, {}
         if not self._is_over:
@@ -283,7 +293,7 @@ class Driver(Hook):
         is_for_resuming = 'optimizer' in checkpoint or runner_state.is_training_checkpoint(
             runner, name
         )
-        if is_for_resuming and (states := self._run.state_dict()[KEY]):
+        if is_for_resuming and (states := stored_tracks(self._run.state_dict())):
             checkpoint[KEY] = states
 
     def after_train(self, runner: Runner) -> None:

@@ -6,6 +6,8 @@ Can go when they expose their resume settings, and tell hooks of a saved file an
 from __future__ import annotations
 
 import copy
+import inspect
+import os
 import sys
 from contextlib import contextmanager
 from functools import lru_cache, wraps
@@ -13,7 +15,10 @@ from pathlib import Path
 from typing import IO, Any, Callable, ContextManager, Iterator
 
 from mmengine.config import Config
-from mmengine.runner import FlexibleRunner, Runner
+from mmengine.fileio import LocalBackend
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.runner import BaseLoop, FlexibleRunner, Runner
+from mmengine.visualization import Visualizer
 from torch.utils.data import DataLoader
 
 from mmavg.utils.modules import unwrap
@@ -105,11 +110,75 @@ def around_saving(
     save = runner.save_checkpoint
 
     def save_inside(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-        with context(str(out_dir), filename):
+        with context(str(out_dir), filename), _writing_whole_files():
             save(out_dir, filename, *args, **kwargs)
 
     runner.save_checkpoint = save_inside
     return lambda: setattr(runner, 'save_checkpoint', save)
+
+
+def _writing_whole_files() -> ContextManager[None]:
+    """Have MMEngine give a local file its name only when it is complete.
+
+    It writes in place, and with `save_best` writes the newest checkpoint a second time.
+    """
+    put = LocalBackend.put
+
+    def put_whole(backend: LocalBackend, content: bytes, filepath: str | Path) -> None:
+        path = Path(filepath)
+        for leftover in path.parent.glob('.*.saving'):  # Of a kill.
+            leftover.unlink()
+        partial = path.with_name(f'.{path.name}.saving')
+        try:
+            put(backend, content, partial)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    return replaced(LocalBackend, 'put', put_whole)
+
+
+def deleting_after_saving(saver: Any) -> ContextManager[None]:
+    """Have a CheckpointHook delete its oldest checkpoint only once the new one is written."""
+    save = saver._save_checkpoint_with_step
+
+    def save_then_delete(*arguments: object, **keywords: object) -> None:
+        backend = saver.file_backend
+        outdated: list[str] = []
+        with replaced(backend, 'remove', outdated.append):
+            save(*arguments, **keywords)
+        for path in outdated:
+            if path != saver.last_ckpt:
+                backend.remove(path)
+
+    return replaced(saver, '_save_checkpoint_with_step', save_then_delete)
+
+
+def is_own_validation(runner: Runner) -> bool:
+    """Tell whether the hook that is being called hears of `runner.val_loop`.
+
+    A hook may run a second loop on other data, and no argument says which loop is calling.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get('self') if 'self' in frame.f_code.co_varnames else None
+        if isinstance(caller, BaseLoop):
+            return caller is runner._val_loop or caller is runner._train_loop
+        frame = frame.f_back
+    return True
+
+
+@contextmanager
+def forgetting_instances() -> Iterator[None]:
+    """Drop the loggers, message hubs and visualizers that the block makes, which stay current."""
+    registries = [each._instance_dict for each in (MMLogger, MessageHub, Visualizer)]
+    before = [set(each) for each in registries]
+    try:
+        yield
+    finally:
+        for registry, names in zip(registries, before):
+            for name in registry.keys() - names:
+                del registry[name]
 
 
 def can_run_forward(runner: Runner) -> bool:

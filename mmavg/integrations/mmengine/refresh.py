@@ -11,6 +11,7 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 from mmengine.dataset import DefaultSampler
+from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -22,7 +23,7 @@ from mmavg.integrations.mmengine.internals import (
     forward_loss,
     train_loader_setting,
 )
-from mmavg.utils.errors import InputError
+from mmavg.utils.errors import InputError, one_line
 from mmavg.utils.modules import unwrap
 
 # Annotations are large and only ever read, so a dataset's copy shares them.
@@ -42,7 +43,16 @@ def refresh_on_training_data(runner: Runner, batches: int, step: int) -> None:
 
     def forward(batch: object) -> None:
         with wrapper.optim_context(unwrap(model)) if has_precision else nullcontext():
-            forward_loss(runner, batch)
+            try:
+                forward_loss(runner, batch)
+            except (RuntimeError, TypeError, KeyError, ValueError) as error:
+                if getattr(type(unwrap(model)), 'train_step', None) is BaseModel.train_step:
+                    raise
+                raise InputError(
+                    "The model has a train_step of its own, and forward(mode='loss') cannot take "
+                    'a training batch without it. Move its preparation into the data '
+                    f'preprocessor, or set update_bn=0. It raised {one_line(error)}'
+                ) from error
 
     seed = zlib.crc32(f'{runner.seed} {step}'.encode()) >> 1
     with private_random_streams(model, seed + runner.rank), preserved(*_assigners(model)):

@@ -43,7 +43,9 @@ def find_resumable(folder: Path, out_dirs: Sequence[OutDir] = ()) -> str | None:
             print_log(f'{header.damage} Trying an earlier checkpoint.', 'current', logging.WARNING)
     # A lone damaged file is a first checkpoint that was never finished.
     damaged = [str(path) for path in candidates if read_header(path).damage]
-    recorded = [file.path for file in read_record(folder).files if file.metrics is None]
+    # A file of `save_best`, or of a hook of the user's, never was for resuming.
+    saved = [Path(file.path) for file in read_record(folder).files if file.metrics is None]
+    recorded = [str(path) for path in saved if checkpoints.numbered_name(path)]
     if sign := next(filter(None, [last, *damaged[1:], *recorded]), None):
         raise InputError(
             f'{folder} holds a run ({Path(sign).name}), but no checkpoint that can be resumed. '

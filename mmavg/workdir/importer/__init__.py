@@ -112,9 +112,8 @@ def _unknown_files(record: RunRecord, logs: list[Log]) -> Headers:
     folder = record.folder
     known = set() if record.is_damaged else {(f.path, f.fingerprint) for f in record.files}
     elsewhere = {Path(each, folder.resolve().name) for log in logs for each in log.out_dirs}
-    paths = checkpoints.weight_files(
-        folder, [*elsewhere, *folder.glob(f'{checkpoints.SET_ASIDE}/*')]
-    )
+    moved = [*folder.glob(f'{checkpoints.SET_ASIDE}/*'), *folder.glob(f'{checkpoints.KEPT}/*')]
+    paths = checkpoints.weight_files(folder, [*elsewhere, *moved])
     unknown = (p for p in paths if (record.stored_path(p), fingerprint(p)) not in known)
     headers = {path: read_header(path) for path in unknown}
     return {path: each for path, each in headers.items() if not (each.damage or each.is_export)}

@@ -132,7 +132,8 @@ def _import_log(record: RunRecord, log: Log, headers: Mapping[Path, Header]) -> 
         for prefix, metrics in _by_prefix(logged, prefixes).items():
             tag = prefix or (MMENGINE_EMA if ema else RAW)
             epoch, iteration = (step, None) if by_epoch else (None, step)
-            if (tag, step) not in known:
+            if (tag, step) not in known:  # A hook may have validated on other data afterwards.
+                known.add((tag, step))
                 record.add(Validation(start.id, start.run, tag, step, metrics, epoch, iteration))
 
 
