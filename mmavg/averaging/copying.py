@@ -15,7 +15,40 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.modules import parts_of, unwrap, walk
 
 
-def copy_around(
+class ModuleCopy:
+    """A copy of a model that shares an average's tensors.
+
+    `module.to(...)` may give it tensors of its own, and the average may get new ones. The two are
+    then kept equal by copying.
+    """
+
+    def __init__(
+        self, live: LiveTensors, tensors: Mapping[str, Tensor], device: torch.device | None
+    ) -> None:
+        self.module = _copy_around(live, tensors, device)
+
+    def _unshared(self, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the module's tensors that no longer are those of the average."""
+        for name, own in LiveTensors(self.module).tensors.items():
+            shared = stored.get(name, own)
+            if own.shape == shared.shape and own.data_ptr() != shared.data_ptr():
+                yield name, own
+
+    @torch.no_grad()
+    def pull(self, stored: Mapping[str, Tensor]) -> None:
+        """Take over what was written to the module's own tensors, as `update_bn` does."""
+        for name, own in self._unshared(stored):
+            if not torch.equal(own, stored[name].to(own)):
+                stored[name].copy_(own)
+
+    @torch.no_grad()
+    def push(self, stored: Mapping[str, Tensor]) -> None:
+        """Give the module's own tensors the average's values."""
+        for name, own in self._unshared(stored):
+            own.copy_(stored[name])
+
+
+def _copy_around(
     live: LiveTensors, tensors: Mapping[str, Tensor], device: torch.device | None
 ) -> nn.Module:
     """Copy the model's structure around `tensors`, without copying its own weights."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import AbstractSet, Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mmavg.averaging.copying import copy_around, follow_unaveraged_state, in_training_mode
+from mmavg.averaging.copying import ModuleCopy, follow_unaveraged_state, in_training_mode
 from mmavg.averaging.live import LiveTensors, put, restored
 from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
 from mmavg.averaging.store import Store, at_least_float32, step_together
@@ -90,7 +90,7 @@ class AveragedModel(nn.Module):
         self.n_averaged = torch.tensor(0, device='cpu')  # Reading it never waits for a GPU.
         self._store = Store(resolve_device(device))
         self._live = LiveTensors(model)
-        self._cached_module: list[nn.Module] = []  # In a list, so that it is no submodule.
+        self._copy: ModuleCopy | None = None  # Made when `module` is first asked for.
         self._copied = without_a_mean(
             self._live.tensors, self._live.untrained_names, check_patterns(copy)
         )
@@ -104,11 +104,9 @@ class AveragedModel(nn.Module):
     @property
     def module(self) -> nn.Module:
         """A copy of the model, made on first use, that shares the average's tensors."""
-        if not self._cached_module:
-            self._cached_module.append(
-                copy_around(self._live, self._all_tensors(), self._store.device)
-            )
-        return self._cached_module[0]
+        if self._copy is None:
+            self._copy = ModuleCopy(self._live, self._all_tensors(), self._store.device)
+        return self._copy.module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model with the averaged weights."""
@@ -119,12 +117,28 @@ class AveragedModel(nn.Module):
         """Take a sample. The first is copied; a later one has `weight`, or else the method's."""
         if not self._live.describes(model):
             self._bind(LiveTensors(model))
-        if not self._cached_module:
+        if self._copy is None:
             self._sample(weight)
             return
-        with in_training_mode(self.module):
+        with self._changing():
             self._sample(weight)
             follow_unaveraged_state(self.module, model, self._store.device)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Surround a change of the average, so that `module` follows it."""
+        if self._copy is None:
+            yield
+            return
+        with in_training_mode(self._copy.module):
+            self._copy.pull(self._store.tensors)
+            yield
+            self._copy.push(self._store.tensors)
+
+    def _take_in_writes(self) -> None:
+        """Take over what was written to a `module` that has tensors of its own."""
+        if self._copy is not None:
+            self._copy.pull(self._store.tensors)
 
     def _sample(self, share: float | None) -> None:
         """Copy the tensors that have no mean, and move the others towards the model's."""
@@ -133,7 +147,7 @@ class AveragedModel(nn.Module):
         if share is None or count == 0:
             self.method.update(self._store, count)
         else:
-            self._store.lerp(share)
+            self._store.lerp(share, count)
         self.n_averaged.fill_(count + 1)
 
     def _all_tensors(self) -> dict[str, Tensor]:
@@ -162,6 +176,7 @@ class AveragedModel(nn.Module):
 
     def _bind(self, live: LiveTensors) -> None:
         """Read from these tensors from now on, and follow what has changed about them."""
+        self._take_in_writes()
         if unwrap(live.model) is not unwrap(self._live.model):
             _check_same_parameters(self._all_tensors(), self._live, live)
         elif live is not self._live:
@@ -180,8 +195,8 @@ class AveragedModel(nn.Module):
             statistics = {name for name in buffers if name.endswith(STATISTICS)}
             self._store.bind(sources, self._copied | buffers, guarded=statistics)
         self._live = live
-        if self._store.tensors is not stored:
-            self._cached_module.clear()
+        if self._copy is not None and _outline(self._store.tensors) != _outline(stored):
+            self._copy = None
 
     def _begin_with(self, live: LiveTensors, names: AbstractSet[str]) -> None:
         """Take these tensors' present values as those of all samples so far."""
@@ -292,6 +307,7 @@ class AveragedModel(nn.Module):
                 destination[f'{prefix}{group}.{name}'] = distributed_like(tensors[name], like)
 
         self._notice_sharding()
+        self._take_in_writes()
         destination[f'{prefix}n_averaged'] = self.n_averaged.clone()
         add('module', self._all_tensors())
         for name, module in _with_extra_state(self._live.model).items():
@@ -330,9 +346,7 @@ class AveragedModel(nn.Module):
             return value.detach()
 
         take('n_averaged', self.n_averaged)
-        with ExitStack() as stack:
-            for clone in self._cached_module:
-                stack.enter_context(in_training_mode(clone))
+        with self._changing():
             for name, tensor in self._store.tensors.items():
                 tensor.copy_(take(f'module.{name}', tensor))
         for name in (*_with_extra_state(self._live.model), *self._left_out):
@@ -382,7 +396,7 @@ class TrackedAverage(AveragedModel):
     def sample_with(self, others: Sequence[TrackedAverage], shares: Sequence[float]) -> None:
         """Take one sample into this and other averages, gathering the model's tensors once."""
         averages, live = (self, *others), self._live
-        if any(each._cached_module for each in averages):
+        if any(each._copy is not None for each in averages):
             for average, share in zip(averages, shares):
                 average.update_parameters(live.model, share)
             return
@@ -395,6 +409,11 @@ class TrackedAverage(AveragedModel):
         step_together([each._store for each in averages], shares)
         for average in averages:
             average.n_averaged.add_(1)
+
+
+def _outline(tensors: Mapping[str, Tensor]) -> dict[str, object]:
+    """List what a copy of the model must have alike in order to follow these tensors."""
+    return {name: (tensor.shape, tensor.device, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def _check_same_parameters(

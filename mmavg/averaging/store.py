@@ -18,6 +18,10 @@ _CACHE_LINE = 64
 _BLOCK_ELEMENTS = 1 << 22
 # Joining tensors up to this size costs less than updating them one by one.
 _SMALL_ELEMENTS = 512
+# Below this share, float32 rounds away a weight's distance of a thousandth from its average.
+_SMALLEST_PLAIN_SHARE = 2**-14
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_EXPONENT_BITS = 0x7F800000
 
 
 class BlockKind(NamedTuple):
@@ -150,6 +154,20 @@ class Block:
             self._vectors = [s if s.dim() == 1 else s.detach().view(-1) for s in self.sources]
         return torch.cat(self._vectors)
 
+    def lerp_dithered(self, share: float, n_averaged: int) -> None:
+        """Move towards the sources by steps that may be smaller than float32 can hold.
+
+        Before rounding, each step gets an offset of up to half the spacing of float32 values. The
+        offsets are spread evenly over the samples, so that a step of a tenth of that spacing moves
+        the average at every tenth sample, instead of never. They depend on `n_averaged` alone.
+        """
+        step = (self.current() - self.flat).mul_(share)
+        if self.flat.dtype == torch.float32:
+            offset = (n_averaged * _GOLDEN_RATIO % 1 - 0.5) * torch.finfo(torch.float32).eps
+            power_of_two = (self.flat.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+            step.addcmul_(power_of_two, step.sign(), value=offset)  # None where nothing moves.
+        self.flat.add_(step)
+
     def pull(self) -> None:
         """Copy the sources into the block."""
         if self.kind.is_direct:
@@ -251,8 +269,12 @@ class Store:
             if block.kind.averaged == averaged:
                 block.pull()
 
-    def lerp(self, share: float) -> None:
-        """Move the averaged tensors towards their sources."""
+    def lerp(self, share: float, n_averaged: int) -> None:
+        """Move the averaged tensors, which have that many samples, towards their sources."""
+        if 0 < share < _SMALLEST_PLAIN_SHARE:
+            for block in self.averaged_blocks:
+                block.lerp_dithered(share, n_averaged)
+            return
         _step_gathered([[block] for block in self.averaged_blocks], [share])
         self.lerp_direct(share)
 

@@ -20,24 +20,38 @@ DEFAULT_FRACTION = 0.5
 class ConstantLR:
     """Between `hold` and `release`, each group has a share of its highest rate so far.
 
-    So a warm-up stays and a decay goes. Schedulers must step outside of that span, since many
-    compute the next rate from the present one.
+    So a warm-up stays and a decay goes. A warm-up may also lower some groups while it raises
+    others, as YOLOv5's does for the biases, and those follow it down to their base rate.
+
+    Schedulers must step outside of that span, since many compute the next rate from the present one.
     """
 
     fraction: float
     # What the scheduled rates are multiplied by. It is 1 where they have the fraction in them.
     factor: float
     peaks: list[float] = field(default_factory=list)
+    # By a group's index, the base rate down to which a warm-up is lowering it.
+    floors: dict[int, float] = field(default_factory=dict)
+    _bases: list[float] = field(default_factory=list)
     _held: list[tuple[dict[str, Any], Any, float]] = field(default_factory=list)
 
-    def hold(self, optimizers: Iterable[Any]) -> None:
+    def note_bases(self, optimizers: Iterable[Any]) -> None:
+        """Note each group's base rate, before a warm-up has set another."""
+        if not self._bases:
+            groups = _groups_with_a_rate(optimizers)
+            self._bases = [float(group.get('initial_lr', group['lr'])) for group in groups]
+
+    def hold(self, optimizers: Sequence[Any]) -> None:
         """Set each group's rate to the constant one. A second call follows a rate set since."""
         self.restore()
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        rated = [group for group in groups if group.get('lr') is not None]  # Adafactor has none.
-        self.peaks += [0.0] * (len(rated) - len(self.peaks))  # A fine-tune adds groups.
-        for group, peak in zip(rated, self.peaks):
-            highest = max(peak, float(group['lr']))
+        self.note_bases(optimizers)
+        groups = _groups_with_a_rate(optimizers)
+        rates = [float(group['lr']) for group in groups]
+        if not any(self.peaks):  # The first step shows whether there is such a warm-up.
+            self.floors = _lowered_by_a_warm_up(rates, self._bases)
+        self.peaks += [0.0] * (len(groups) - len(self.peaks))  # A fine-tune adds groups.
+        for index, (group, rate) in enumerate(zip(groups, rates)):
+            highest = max(rate, self.floors.get(index, self.peaks[index]))
             self._held.append((group, group['lr'], highest))
             group['lr'] = self.factor * highest
 
@@ -52,6 +66,19 @@ class ConstantLR:
             if group['lr'] == self.factor * peak:  # Or else it was set anew.
                 group['lr'] = scheduled
         self._held = []
+
+
+def _groups_with_a_rate(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return [group for group in groups if group.get('lr') is not None]  # Adafactor has none.
+
+
+def _lowered_by_a_warm_up(first_rates: list[float], bases: list[float]) -> dict[int, float]:
+    """Find the groups that begin above their base rate while others begin below theirs."""
+    pairs = list(zip(first_rates, bases))
+    if not any(rate < base for rate, base in pairs):
+        return {}
+    return {index: base for index, (rate, base) in enumerate(pairs) if rate > base}
 
 
 def constant_lr(
@@ -76,14 +103,19 @@ def constant_lr(
     if not saved:
         return ConstantLR(fraction, fraction)
     state = constant_lr_state(saved)
-    return ConstantLR(fraction, state['factor'], list(state['peaks']))
+    return ConstantLR(fraction, state['factor'], list(state['peaks']), dict(state['floors']))
 
 
 def constant_lr_state_of(constant: ConstantLR | None) -> dict[str, Any]:
     """Return the state for a checkpoint, as `constant_lr` takes it."""
     if constant is None:
         return {'held': None}
-    return {'held': constant.fraction, 'factor': constant.factor, 'peaks': list(constant.peaks)}
+    return {
+        'held': constant.fraction,
+        'factor': constant.factor,
+        'peaks': list(constant.peaks),
+        'floors': dict(constant.floors),
+    }
 
 
 class RateWatch:

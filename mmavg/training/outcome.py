@@ -11,6 +11,7 @@ from torch import nn
 from mmavg.averaging.weights import Weights
 from mmavg.utils.errors import InputError
 from mmavg.utils.fingerprints import fingerprint
+from mmavg.utils.zero import adopt_loaded_weights
 from mmavg.workdir.metrics import Metrics
 from mmavg.workdir.ranking import Best, Ranking, rank_files
 from mmavg.workdir.reading import read_record
@@ -63,3 +64,4 @@ def load_into(model: nn.Module, outcome: Outcome | None, read: Callable[[Path], 
             'are left with `mmavg report`.'
         )
     read(path).copy_to(model)
+    adopt_loaded_weights(model)

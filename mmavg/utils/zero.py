@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmavg.utils.errors import InputError
 
@@ -81,3 +81,13 @@ def release(parameter: Any) -> None:
     check(parameter)
     if parameter.ds_status.name == 'AVAILABLE':
         parameter.partition()
+
+
+def adopt_loaded_weights(model: nn.Module) -> None:
+    """Have DeepSpeed's optimizer take the model's weights in place of its own float32 copies."""
+    found = [getattr(model, 'optimizer', None)] if type(model).__name__ == 'DeepSpeedEngine' else []
+    for parameter in model.parameters():  # The model may have been given without its engine.
+        found += [getattr(parameter, name, None) for name in ('_z3_optimizer', '_zero_optimizer')]
+    for optimizer in {id(each): each for each in found}.values():
+        if hasattr(optimizer, 'refresh_fp32_params'):
+            optimizer.refresh_fp32_params()  # type: ignore[union-attr]

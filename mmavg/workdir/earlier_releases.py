@@ -86,7 +86,7 @@ def constant_lr_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     0.1 stored neither, since it put the fraction into the optimizer's own rate.
     """
     factor = saved.get('held') if 'peaks' in saved else 1
-    return {'held': None, 'factor': factor, 'peaks': [], **saved}
+    return {'held': None, 'factor': factor, 'peaks': [], 'floors': {}, **saved}
 
 
 def fraction_held_by_config(config: Any) -> float | None:

@@ -37,6 +37,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from mmavg.training.callback_run import CallbackRun
 from mmavg.training.run import Run
+from mmavg.utils.zero import adopt_loaded_weights
 from mmavg.workdir.earlier_releases import move_into_subfolder
 
 __all__ = ['auto_average']
@@ -172,6 +173,8 @@ class AutoAverage(TrainerCallback):
         """Put that folder's weights into the trainer's model, and say so in its state."""
         trainer, outcome = self._trainer, self._training.outcome()
         load_into(trainer.model, outcome, lambda path: FolderWeights(trainer, path))
+        if trainer.is_deepspeed_enabled:
+            adopt_loaded_weights(trainer.model_wrapped)
         assert outcome is not None
         self._note_loaded(outcome)
 

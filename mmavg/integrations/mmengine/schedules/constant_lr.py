@@ -71,6 +71,8 @@ class ConstantLRHook(Hook):
         """Resume that state, and hold the rate before each optimizer step."""
         if runner.iter > 0 and self._loaded:
             self._constant, self._loaded = constant_lr(self.hold_lr, self._loaded, _FLAG), None
+        if self._constant is not None:
+            self._constant.note_bases(runner_state.optim_wrappers(runner))
         for phase in runner_state.phases(runner):
             phase.follow_constant(self._constant)
         for optimizer in runner_state.optimizers(runner):  # A later hook may set a rate too.
