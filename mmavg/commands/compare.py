@@ -27,7 +27,7 @@ from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError, check_choice, check_int
 from mmavg.utils.files import PathLike
 from mmavg.utils.text import format_table, notices
-from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion
+from mmavg.workdir.metrics import AUTO, Criterion, Metrics, Preference, choose_criterion, keys_named
 from mmavg.workdir.numbers import format_difference, format_score
 from mmavg.workdir.rows import Evaluation
 from mmavg.workdir.validation_id import ValidationSetup
@@ -163,7 +163,7 @@ def _score(
         metrics = scoring.score(weights_for(scoring, source, path), split)
     # A function need not have the run's key, and then gives no cause for a warning.
     setup = scoring.split_setup(split)
-    is_known = of_runs.key in metrics or setup.data
+    is_known = keys_named(of_runs.key, metrics) or setup.data
     criterion = choose_criterion(
         [metrics], asked, scoring.preference.over(of_runs if is_known else AUTO)
     )

@@ -87,6 +87,10 @@ class Host:
         """Tell whether `evaluate` has anything to score on."""
         return True
 
+    def named_metric(self) -> Preference | None:
+        """Return the metric that an evaluator names only once it has run, if any. On rank 0."""
+        return None
+
     def generators(self) -> Sequence[object]:
         """List what a pass draws from beside the global streams: generators or their holders."""
         return self._generators

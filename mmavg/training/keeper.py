@@ -162,9 +162,11 @@ class Keeper:
 
         `scores` is None if it has none, and rank 0's are those that count.
         """
-        row, changes = on_rank_zero(lambda: self._decide(candidate, scalars(scores or {})))
+        row, changes, self._folder.start = on_rank_zero(
+            lambda: (*self._decide(candidate, scalars(scores or {})), self.start)
+        )
         metrics, known = row.metrics or {}, self.known(candidate)
-        self.metric.observe(metrics)
+        self._observe(metrics)
         is_news = scores is not None and metrics != known
         if is_news and candidate.role in (Role.VALIDATION, Role.FINAL):
             self._known[_identity(candidate)] = metrics
@@ -182,9 +184,16 @@ class Keeper:
         if failure is not None:
             raise failure
 
+    def _observe(self, metrics: Metrics) -> None:
+        self.metric.prefer(self.start.preference)
+        self.metric.observe(metrics)
+
     def _decide(self, candidate: Candidate, metrics: Metrics) -> tuple[File, Changes]:
         """Make the candidate's row, and find which files it is to be written as. On rank 0."""
-        self.metric.observe(metrics)
+        named = self._host.named_metric()
+        if named is not None and named != self.start.preference:
+            self.note_start(replace(self.start, **vars(named)))
+        self._observe(metrics)
         row = self._folder.file_row(candidate.tag, metrics, candidate.label, candidate.title)
         if (place := candidate.place) is not None:
             row = replace(row, step=place.step or None, iteration=place.iteration)

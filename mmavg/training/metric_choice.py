@@ -38,6 +38,7 @@ class MetricChoice:
         self._asked = asked
         self._option_names = option_names
         self._warn = warn
+        self._is_outdated = False
         self._warned: set[str] = set()
         self._scores: Metrics = {}  # Each key that a validation has had.
         self._criteria: dict[Preference, Criterion | None] = {}
@@ -46,11 +47,17 @@ class MetricChoice:
         """Return the run's metric, or that of one average. It is None until a score fits."""
         return self._criteria.get(asked)
 
+    def prefer(self, configured: Preference) -> None:
+        """Go by another preference than the run began with, from the next scores on."""
+        if configured != self._configured:
+            self._configured, self._is_outdated = configured, True
+
     def observe(self, scores: Metrics) -> None:
         """Take note of a validation's keys."""
         before = usable_keys(self._scores)
         self._scores = merged([self._scores, scores])
-        if usable_keys(self._scores) != before:
+        if self._is_outdated or usable_keys(self._scores) != before:
+            self._is_outdated = False
             self.error = None
             wishes = dict.fromkeys([*self._asked, AUTO])
             self._criteria = {each: self._choose(each) for each in wishes}

@@ -12,14 +12,15 @@ from mmavg.utils.errors import InputError
 
 Metrics = Dict[str, float]
 
-# The toolboxes' headline keys, without their scope. The first pattern that fits any key decides.
+# The toolboxes' headline keys, without their scope, their split or their case. The first
+# pattern that fits any key decides.
 _HEADLINES = (
     r'PQ|HOTA|NDS',
-    r'.*mAP|((val|eval)_)?map',
-    r'(bbox_|segm_|Total )?AP|mIoU|miou|MOTA|hmean',
-    r'mDice|mFscore|top-?1(_acc)?|accuracy|word_acc|Recall@1|AR@100|CIDEr',
-    r'PCKh?|NME|MPJPE(_all)?|PSNR|fid|FID|SAD|rmse',
-    r'[fF]1([-_]score)?|AUC|acc',
+    r'.*mAP',
+    r'(bbox_|segm_|Total )?AP|mIoU|MOTA|hmean',
+    r'm?Dice|IoU|mFscore|top-?1(_acc)?|accuracy|word_acc|Recall@1|AR@100|CIDEr',
+    r'PCKh?|NME|MPJPE(_all)?|PSNR|FID|SAD|rmse',
+    r'F1([-_]score)?|AUC|acc',
     r'(bbox|segm)_mAP_50|.*_3D_AP40_moderate(_strict)?',
     r'.*_3D_AP11_moderate(_strict)?',
 )
@@ -41,6 +42,7 @@ _GREATER = re.compile(
 _DERIVED = {'neg', 'negative', 'inv', 'inverse', 'std', 'var', 'gap', 'drop', 'diff', 'delta'}
 _DERIVED |= {'time', 'scale', 'weight', 'threshold', 'count'}
 _TRAINING, _VALIDATION = {'train', 'training'}, {'val', 'valid', 'validation', 'eval', 'dev'}
+_SPLITS = {*_VALIDATION, 'test'}
 
 
 def prefixed(key: str, prefix: str) -> str:
@@ -85,6 +87,11 @@ class Criterion:
         """Return the key's value, or None if it is missing or is no score."""
         value = (metrics or {}).get(self.key)
         return value if value is not None and _is_score(self.key, value) else None
+
+    def on_another_split(self, metrics: Metrics) -> float | None:
+        """Return this metric's score among those of a split that may have its own name for it."""
+        keys = keys_named(self.key, metrics)
+        return replace(self, key=keys[0]).score(metrics) if len(keys) == 1 else None
 
     def signed_score(self, metrics: Metrics | None) -> float:
         """Return the score with the sign that makes higher better. No score is the worst."""
@@ -131,9 +138,9 @@ def choose_criterion(
     caller's names for the key and the rule, which messages quote.
 
     Without either, it is a toolbox's headline key, or else the first in which a whole word is a
-    known metric. A key of the training split is never chosen. One over all classes beats one
-    class's, `map` beats `map_50`, and of a teacher and its student the one that predicts counts.
-    COCO's -1 is no score, so the next usable key then takes over.
+    known metric. A loss comes last, and a key of the training split is never chosen. One over all
+    classes beats one class's, `map` beats `map_50`, and of a teacher and its student the one that
+    predicts counts. COCO's -1 is no score, so the next usable key then takes over.
     """
     keys = usable_keys(merged(scores))
     return _choose(keys, asked, configured, names) if keys else None
@@ -183,7 +190,7 @@ def _resolve(wanted: Preference, keys: list[str], names: tuple[str, str]) -> Cri
     if wanted.key in keys:
         matches = [wanted.key]
     else:
-        matches = [key for key in keys if wanted.key == 'auto' or _names(wanted.key, key)]
+        matches = keys if wanted.key == 'auto' else keys_named(wanted.key, keys)
         matches = [key for key in matches if key.startswith(f'{wanted.scope}/')] or matches
     existing = f'The keys are: {", ".join(keys)}.'
     if wanted.key == 'auto':
@@ -220,6 +227,26 @@ def _keys_with_a_direction(keys: list[str], rule: str | None) -> list[str]:
     return [] if unknown else known
 
 
+def keys_named(name: str, keys: Iterable[str]) -> list[str]:
+    """List the keys that a metric's name stands for.
+
+    That is the key itself, or else those that add a scope to it, or else those that differ from
+    it only in case, punctuation or the split, as `test/Acc` does from `val_acc`.
+    """
+    keys = list(keys)
+    if name in keys:
+        return [name]
+    if scoped := [key for key in keys if _names(name, key)]:
+        return scoped
+    wanted = _letters(name)
+    return [key for key in keys if wanted in (_letters(key), _letters(key.rpartition('/')[2]))]
+
+
+def _letters(key: str) -> str:
+    """Reduce a key to its lower-case words, without those that name a split for scoring."""
+    return ''.join(word for word in _words(key) if word not in _SPLITS)
+
+
 def _names(short: str, key: str) -> bool:
     return key == short or key.endswith(f'/{short}')
 
@@ -248,13 +275,18 @@ def is_of_training(key: str, keys: Iterable[str] = ()) -> bool:
     return not _TRAINING.isdisjoint(words) or words in copies
 
 
-def _obscurity(key: str, keys: list[str]) -> tuple[bool, int, bool, bool]:
+def _obscurity(key: str, keys: list[str]) -> tuple[bool, bool, int, bool, bool]:
     """Rate how unlikely a key is to be the headline one. The lowest rating is chosen."""
-    name = key.rpartition('/')[2]
-    tiers = (tier for tier, pattern in enumerate(_HEADLINES) if re.fullmatch(pattern, name))
-    is_a_part = any(key.startswith(f'{other}_') for other in keys)  # As `map_50` is of `map`.
-    is_of_test = 'test' in _words(key)
-    return is_of_test, next(tiers, len(_HEADLINES)), not _ALL_CLASSES.search(key), is_a_part
+    words = _words(key)
+    name = re.sub(rf'(?i)^({"|".join(_SPLITS)})_', '', key.rpartition('/')[2])
+    tiers = (tier for tier, each in enumerate(_HEADLINES) if re.fullmatch(each, name, re.I))
+    return (
+        'test' in words,
+        'loss' in words or 'losses' in words,  # A score of the task itself says more.
+        next(tiers, len(_HEADLINES)),
+        not _ALL_CLASSES.search(key),
+        any(key.startswith(f'{other}_') for other in keys),  # As `map_50` is a part of `map`.
+    )
 
 
 def infer_rule(key: str) -> str | None:

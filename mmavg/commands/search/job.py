@@ -112,16 +112,18 @@ class _Job:
         winner = self._summary(best, tests)
         winner.update(file=files.get(best, best.paths[0].name), selected_on='val')
         self._save_scores(winner)
+        on_test = {each: criterion.on_another_split(scores) for each, scores in tests.items()}
+        on_val = {each: criterion.score(search.scores[each]) for each in (best, rival)}
         gains = {
-            'val': _difference(criterion, search.scores[best], search.scores[rival]),
-            'test': _difference(criterion, tests.get(best), tests.get(rival)),
+            'val': _difference(on_val[best], on_val[rival]),
+            'test': _difference(on_test.get(best), on_test.get(rival)),
         }
         written = [*files.values(), JSON_NAME, *on_rank_zero(lambda: self._plot(ranked, criterion))]
         ranking = self._ranking(criterion)
         lines = [
             self._table(ranked, criterion),
             f'Winner: {best.name}. Its score was selected on the validation data, so it is '
-            f'optimistic. {self._test_sentence(best, rival, tests, criterion)}',
+            f'optimistic. {self._test_sentence(best, rival, on_test, criterion.key)}',
             f'Wrote {", ".join(written)} in {self._settings.out_dir}.',
             self._placement.mismatch,
             *ranking_notes(ranking),
@@ -306,14 +308,13 @@ class _Job:
         return format_table(['Candidate', 'Files', f'Validation {criterion.key}'], rows)
 
     def _test_sentence(
-        self, best: Recipe, rival: Recipe, tests: dict[Recipe, Metrics], criterion: Criterion
+        self, best: Recipe, rival: Recipe, tests: dict[Recipe, float | None], key: str
     ) -> str:
         """Say what the winner scores on the test split, or why there is no such score."""
         if not tests:
             return f'There is no independent score, since {self._scoring.why_not_test()}.'
-        key = criterion.key
-        sentence = f'On the test split it has {format_score(criterion.score(tests[best]), key)}'
-        gain = _difference(criterion, tests[best], tests[rival])
+        sentence = f'On the test split it has {format_score(tests[best], key)}'
+        gain = _difference(tests[best], tests[rival])
         if best != rival and gain is not None:
             sentence += f', {format_difference(gain, key)} against {rival.name}'
         return f'{sentence}.'
@@ -341,8 +342,7 @@ def _refresh_may_fail() -> Iterator[None]:
         notices.warning(f'No BatchNorm refresh was tried. {one_line(error)}')
 
 
-def _difference(criterion: Criterion, one: Metrics | None, other: Metrics | None) -> float | None:
-    first, second = criterion.score(one), criterion.score(other)
+def _difference(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first - second
 
 

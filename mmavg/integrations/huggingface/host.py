@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
@@ -26,7 +26,10 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.modules import unwrap
 from mmavg.utils.ranks import failing_together, is_rank_zero
 from mmavg.utils.sharding import has_shards, whole_state_dict
-from mmavg.workdir.metrics import Metrics, Preference
+from mmavg.workdir.folder import Position
+from mmavg.workdir.metrics import AUTO, Metrics, Preference
+from mmavg.workdir.record import RunRecord
+from mmavg.workdir.rows import Start
 from mmavg.workdir.trainers import eval_key, scores_in
 
 # A prompt's adapter holds what its encoder computes, from which no encoder can be restored.
@@ -148,6 +151,22 @@ class TrainerHost(Host):
             metrics = self._evaluate_again()
         return scores_in(metrics)
 
+    def named_metric(self) -> Preference | None:
+        """Return the main metric of a Sentence Transformers evaluator, if nothing else ranks."""
+        evaluator = getattr(self._trainer, 'evaluator', None)
+        key = getattr(evaluator, 'primary_metric', None)
+        if key is None or self.traits.preference.key != 'auto':
+            return None
+        rule = 'greater' if getattr(evaluator, 'greater_is_better', True) else 'less'
+        return Preference(eval_key(key), rule)
+
+    def new_start(self, record: RunRecord, at: Position) -> Start:
+        """Make the row for this launch. Until the evaluator has run, the last one's key stands."""
+        start = super().new_start(record, at)
+        if start.key == 'auto' and at.step > 0 and record.latest is not None:
+            return replace(start, **vars(record.latest.preference))
+        return start
+
     def check(self) -> None:
         """Refuse a sharded model that cannot be saved."""
         super().check()
@@ -242,4 +261,5 @@ def _configured(trainer: Any, metric: str | None) -> Preference:
     rule = {True: 'greater', False: 'less', None: None}[args.greater_is_better]
     if key := args.metric_for_best_model or metric:
         return Preference(eval_key(key), rule)
-    return Preference(eval_key(loss))
+    # Without a data set there is no loss, and an evaluator names its metric when it first runs.
+    return AUTO if sets is None else Preference(eval_key(loss))
