@@ -33,6 +33,8 @@ KEY = 'mmavg'
 START_KEY = 'mmavg_start'  # In a training checkpoint's meta: the id of the start that saved it.
 ROWS_KEY = 'mmavg_rows'  # In a file's meta: the rows of the run record that describe it.
 EXPORT_KEY = 'mmavg_export'  # In an export's meta: where its weights came from.
+# A bare state dict has no entry for a meta, so that lies among its layers' versions, by this key.
+BARE_KEY = 'mmavg_bare'
 STATE_NAME = 'mmavg_state.pt'  # In a checkpoint of the Hugging Face Trainer: the running averages.
 SAVED_NAMES = 'saved_names'  # In that file: the model's name for each key of the saved weights.
 SAVED_CONTENT = 'saved_content'  # And their fingerprint.
@@ -150,6 +152,23 @@ def weights_file(state_dict: StateDict, meta: Mapping[str, object]) -> Checkpoin
     weights = with_versions(on_host(state_dict), versions_of(state_dict))
     # MMDetection takes a present key for a usable one, so unknown values are left out.
     return {'meta': builtin({key: v for key, v in meta.items() if v}), 'state_dict': weights}
+
+
+def in_the_form(checkpoint: Checkpoint, holder: str) -> Checkpoint:
+    """Move a file's weights from `state_dict` to the entry `holder`, or for '' to its top."""
+    weights = checkpoint['state_dict']
+    if holder:
+        return {(holder if key == 'state_dict' else key): v for key, v in checkpoint.items()}
+    return with_versions(weights, {**versions_of(weights), BARE_KEY: checkpoint['meta']})
+
+
+def with_its_meta(checkpoint: Checkpoint) -> Checkpoint:
+    """Give a bare state dict that mmavg wrote the usual form, and return any other as it is."""
+    versions = dict(versions_of(checkpoint))
+    if BARE_KEY not in versions:
+        return checkpoint
+    meta = {**versions.pop(BARE_KEY), BARE_KEY: True}
+    return {'meta': meta, 'state_dict': with_versions(checkpoint, versions)}
 
 
 def on_host(state_dict: StateDict) -> StateDict:

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 from torch import Tensor
 
 from mmavg.checkpoint.format import (
+    BARE_KEY,
     ROWS_KEY,
     SAVED_NAMES,
     Checkpoint,
@@ -58,6 +59,14 @@ def stored_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> S
     return with_versions(stored, versions)
 
 
+def holder_of(checkpoint: Checkpoint) -> str:
+    """Name the entry that has a file's weights. It is '' for a bare state dict."""
+    for key in ('state_dict', 'model_state_dict', 'model'):
+        if _holds_tensors(checkpoint.get(key)):
+            return '' if (checkpoint.get('meta') or {}).get(BARE_KEY) else key
+    return ''
+
+
 def _holds_tensors(value: object) -> bool:
     return isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in value.values())
 
@@ -86,8 +95,16 @@ def has_mmengine_ema(checkpoint: Checkpoint) -> bool:
 
 def has_own_ema(checkpoint: Checkpoint) -> bool:
     """Tell whether testing the file scores an average that its trainer kept."""
-    others = (checkpoint.get(key) for key in (_TIMM_EMA_KEY, _LIGHTNING_RAW_KEY))
-    return has_mmengine_ema(checkpoint) or any(others)
+    return own_ema_name(checkpoint) != ''
+
+
+def own_ema_name(checkpoint: Checkpoint) -> str:
+    """Name the EMA that a checkpoint's trainer kept. It is '' if there is none."""
+    if has_mmengine_ema(checkpoint):
+        return "MMEngine's EMAHook"
+    if checkpoint.get(_TIMM_EMA_KEY):
+        return "timm's EMA"
+    return "Lightning's WeightAveraging" if checkpoint.get(_LIGHTNING_RAW_KEY) else ''
 
 
 def mmengine_ema_steps(checkpoint: Checkpoint) -> int:

@@ -25,6 +25,7 @@ from mmavg.checkpoint.format import (
     check_versions,
     is_safetensors,
     stored_tracks,
+    with_its_meta,
 )
 from mmavg.checkpoint.layouts import stored_weights
 from mmavg.checkpoint.model_folders import parts_in, read_folder
@@ -98,6 +99,7 @@ def read_checkpoint(
         if 'out of memory' in str(error):
             raise
         raise _explain(name, error) from error
+    checkpoint = with_its_meta(checkpoint)
     _check_structure(checkpoint, name)
     return checkpoint
 

@@ -106,7 +106,7 @@ def average(
     def read(path: Path) -> Source:
         return read_source(path, trust_checkpoints, raw=path not in bests.values())
 
-    folder, paths = _checkpoints(given, out, must_tell=last is not None)
+    folder, paths = _checkpoints(given, out, last is not None, allow_mismatch)
     copied, result = check_patterns(copy), None
     if from_state is not None:
         if sigma_rel is not None or weights or not (folder or len(paths) == 1):
@@ -156,7 +156,9 @@ def _refuse_together(**arguments: object) -> None:
         raise InputError(f'Give {given[0]} or {given[1]}, not both.')
 
 
-def _checkpoints(given: list[Path], out: Path, must_tell: bool) -> tuple[Path | None, list[Path]]:
+def _checkpoints(
+    given: list[Path], out: Path, must_tell: bool, allow_mismatch: bool
+) -> tuple[Path | None, list[Path]]:
     """Return the work dir, if one was given, and the checkpoints in the order of their training."""
     if not given:
         raise InputError('Give a work dir, or the checkpoints to average.')
@@ -164,7 +166,7 @@ def _checkpoints(given: list[Path], out: Path, must_tell: bool) -> tuple[Path | 
     paths = (
         selection.checkpoints_in(folder)
         if folder
-        else selection.in_training_order(given, must_tell)
+        else selection.in_training_order(given, must_tell, allow_mismatch)
     )
     if any(out.resolve() == path.resolve() for path in paths):
         raise InputError(f'{out} is one of the checkpoints. Choose another file name.')
@@ -206,4 +208,4 @@ def _fitted(
         weights_for(scoring, result.source, result.name).copy_to(scoring.host.model)
         result = result.refreshed(scoring, batches) if batches else result
     meta = {'cfg': cfg.pretty_text, **result.source.meta}
-    return replace(result, source=replace(result.source, meta=meta))
+    return replace(result, source=replace(result.source, meta=meta, holder='state_dict'))

@@ -37,14 +37,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
         )
     if not series:
         raise InputError(f'{folder} has no checkpoints such as epoch_1.pth. Check the path.')
-    pointed = checkpoints.pointed_series(folder)
-
-    def evidence(name: str) -> tuple[bool, bool, bool]:
-        has_position = any(read_header(path).has_position for path in series[name])
-        return name == pointed, has_position, name in checkpoints.DEFAULT_SERIES
-
-    strongest = max(map(evidence, series))
-    names = [name for name in series if evidence(name) == strongest]
+    names = checkpoints.main_series(folder, series)
     if len(names) > 1:
         both = ' and '.join(names)
         raise InputError(f'{folder} has both {both} files. Name the files, or move one kind away.')
@@ -55,7 +48,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return newest
 
 
-def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Path]:
+def in_training_order(paths: Sequence[Path], must_tell: bool, allow_mismatch: bool) -> list[Path]:
     """Sort files by their steps if they tell them. A shell puts epoch_10 before epoch_9."""
     seen = set()
     for path in paths:
@@ -74,10 +67,21 @@ def in_training_order(paths: Sequence[Path], must_tell: bool = False) -> list[Pa
         return list(paths)
     ordered = sorted(paths, key=known_step_of)
     is_one_series = len({p.parent for p in paths}) == 1 and not read_header(paths[0]).is_result
-    newest = of_newest_run(ordered, paths[0].parent) if is_one_series else ordered
+    newest = _of_newest_run(ordered, paths[0].parent) if is_one_series else ordered
     if others := sorted(set(ordered) - set(newest), key=known_step_of):
-        notices.warning(f'The files mix two runs: {span(others)} did not lead to the newest one.')
+        mix = f'The files mix two runs: {span(others)} did not lead to the newest one.'
+        if not allow_mismatch:
+            raise InputError(f'{mix} Leave them out, or pass --allow-mismatch.')
+        notices.warning(mix)
     return ordered
+
+
+def _of_newest_run(paths: Sequence[Path], folder: Path) -> list[Path]:
+    """Select those of a folder's checkpoints that one run has written, whatever its trainer."""
+    if (run := trainer_run(folder)) is None:
+        return of_newest_run(paths, folder)
+    others = {path.resolve() for path in run.others}
+    return [path for path in paths if path.resolve() not in others] or list(paths)
 
 
 def known_step_of(path: Path) -> int:

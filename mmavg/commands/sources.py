@@ -20,6 +20,7 @@ from mmavg.checkpoint.format import (
     Checkpoint,
     StateDict,
     builtin,
+    in_the_form,
     is_safetensors,
     save_safetensors,
     save_torch,
@@ -53,6 +54,7 @@ class Source:
     entries: Mapping[str, Any] = field(default_factory=dict)  # Such as Lightning's hyperparameters.
     folder: Path | None = None  # For `from_pretrained`.
     mean: Callable[[Sequence[str]], StateDict] | None = None  # Computes the weights of these keys.
+    holder: str = 'state_dict'  # The entry that its file has the weights under; '' for none.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -83,7 +85,10 @@ class Source:
         dataset_meta = self.meta.get('dataset_meta') or (self.classes and {'classes': self.classes})
         own = {'dataset_meta': dataset_meta, 'cfg': self.meta.get('cfg'), **meta}
         checkpoint = {**_passed_on(self.entries), **weights_file(self.computed().weights, own)}
-        (save_safetensors if is_safetensors(name) else save_torch)(checkpoint, path)
+        if is_safetensors(name):
+            save_safetensors(checkpoint, path)
+        else:
+            save_torch(in_the_form(checkpoint, self.holder), path)
 
 
 def names_a_file(path: Path) -> bool:
@@ -137,7 +142,8 @@ def source_of(checkpoint: Checkpoint, weights: StateDict, path: Path) -> Source:
     meta, folder = checkpoint.get('meta') or {}, path if path.is_dir() else None
     # A part that the model compiles by itself keeps its wrapper's name, or it would not load.
     weights = weights if folder else renamed(weights, lambda key: _COMPILED.sub('', key))
-    return Source(weights, meta, entries, folder)
+    holder = 'state_dict' if folder else layouts.holder_of(checkpoint)
+    return Source(weights, meta, entries, folder, holder=holder)
 
 
 def check_finite(weights: StateDict, path: object) -> None:

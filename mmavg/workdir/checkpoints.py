@@ -37,9 +37,11 @@ class Numbered(NamedTuple):
 
     @property
     def series(self) -> str:
-        """The name without its step, such as `epoch_N`, and without Lightning's other values."""
+        """The name without its step, such as `epoch_N`, and without scores or other values."""
         name = f'{self.before}N{os.path.splitext("N" + self.after)[0][1:]}'
-        return re.sub(r'=-?[\d.]+|-v\d+$', '', name) if '=' in name else name
+        if '=' in name:
+            return re.sub(r'=-?[\d.]+|-v\d+$', '', name)
+        return re.sub(r'\d+\.\d+(e-?\d+)?', '', name)
 
 
 def split_name(path: Path) -> Numbered | None:
@@ -124,7 +126,7 @@ def run_folder(folder: PathLike) -> Path:
     """Find the folder with a run's checkpoints, which may lie below the one given."""
     folder = Path(folder).expanduser()
     if (folder / RECORD_NAME).exists() or any(folder.glob('*.ckpt')):
-        return folder
+        return _home_among_versions(folder)
     # Lightning's versions are runs, of which the newest counts. The last is Accelerate's.
     patterns = (
         'checkpoints/*.ckpt',
@@ -133,7 +135,42 @@ def run_folder(folder: PathLike) -> Path:
         'checkpoints/checkpoint_*',
     )
     below = {each.parent for pattern in patterns for each in folder.glob(pattern)}
-    return max(below, key=lambda each: (len(each.parent.name), each), default=folder)
+    return _home_among_versions(max(below, key=_version_order, default=folder))
+
+
+def _version_order(folder: Path) -> tuple[int, Path]:
+    return len(folder.parent.name), folder
+
+
+def versions_of_the_run(folder: Path) -> list[Path]:
+    """List the folders with checkpoints of the same run, oldest first.
+
+    Lightning gives each resume a new `version_N`. Only mmavg's state tells that they are one run.
+    """
+    if folder.name != 'checkpoints' or not folder.absolute().parent.name.startswith('version_'):
+        return [folder]
+    root = Path(os.path.normpath(folder / '..' / '..'))
+    if (run := _run_in(folder)) is None:
+        return [folder]
+    versions = sorted(root.glob('version_*/checkpoints'), key=_version_order)
+    return [each for each in versions if _run_in(each) == run] or [folder]
+
+
+def _run_in(folder: Path) -> str | None:
+    """Find the id of the mmavg run that a Lightning folder's files are of."""
+    for path in sorted(folder.glob('*.ckpt')):
+        header = read_header(path)
+        if run := header.run_id or (header.info and header.info.run_id):
+            return run
+    return None
+
+
+def _home_among_versions(folder: Path) -> Path:
+    """Find the version of a resumed Lightning run that has its record and its best files."""
+    if (folder / RECORD_NAME).exists():
+        return folder
+    homes = [each for each in versions_of_the_run(folder) if (each / RECORD_NAME).exists()]
+    return homes[-1] if homes else folder
 
 
 def record_folder(folder: PathLike) -> Path:
@@ -181,6 +218,18 @@ def training_series(paths: Iterable[Path]) -> dict[str, list[Path]]:
         if not (header.is_result or (header.damage and name.before.endswith('_model_'))):
             series[name.series].append((name.step, path))
     return {name: [path for _, path in sorted(files)] for name, files in sorted(series.items())}
+
+
+def main_series(work_dir: Path, series: dict[str, list[Path]]) -> list[str]:
+    """Name the series that holds a folder's training checkpoints, or several if nothing tells."""
+    pointed = pointed_series(work_dir)
+
+    def evidence(name: str) -> tuple[bool, bool, bool, bool]:
+        has_position = any(read_header(path).has_position for path in series[name])
+        return name == pointed, has_position, name in DEFAULT_SERIES, len(series[name]) > 1
+
+    strongest = max(map(evidence, series), default=None)
+    return [name for name in series if evidence(name) == strongest]
 
 
 def pointed_series(work_dir: Path) -> str | None:

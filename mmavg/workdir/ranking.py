@@ -98,15 +98,27 @@ def newest_run(record: RunRecord) -> str | None:
 def ranked(files: Iterable[File], criterion: Criterion) -> list[File]:
     """Sort the files that have a score, the best first."""
 
-    def standing(file: File) -> tuple[float, bool, bool, bool, int]:
+    scored = [file for file in files if criterion.score(file.metrics) is not None]
+    # The steps that the trainer itself has chosen, as `save_best` does by a file's name.
+    chosen = {f.step for f in scored if f.is_trainers_best or Path(f.path).name.startswith('best_')}
+
+    def standing(file: File) -> tuple[float, bool, bool, bool, bool, int]:
         # A tie goes to what the user would have had anyway, then to a file of the training, to
-        # an average's best file, to a checkpoint before its copy, and last to the later step.
+        # the trainer's own choice, to an average's best file, to a checkpoint before its copy, and
+        # last to the later step.
         is_copy = file.is_best_file or Path(file.path).stem == best_stem(SEARCH_PREFIX)
         is_preferred = not is_copy if file.tag in RAW_TAGS else is_copy
         score = criterion.signed_score(file.metrics)
-        return score, is_baseline(file), file.tag != SEARCH_PREFIX, is_preferred, file.step or 0
+        is_chosen = file.tag in RAW_TAGS and file.step in chosen
+        return (
+            score,
+            is_baseline(file),
+            file.tag != SEARCH_PREFIX,
+            is_chosen,
+            is_preferred,
+            file.step or 0,
+        )
 
-    scored = (file for file in files if criterion.score(file.metrics) is not None)
     return sorted(scored, key=standing, reverse=True)
 
 

@@ -102,6 +102,7 @@ class File:
     metrics: Optional[Metrics] = None
     validation_id: Optional[str] = None
     title: str = ''  # An average's short name, such as 'SWA'.
+    is_trainers_best: bool = False  # Whether its trainer names it as the best checkpoint.
 
     @property
     def is_best_file(self) -> bool:

@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import csv
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import FOLDER_META
 from mmavg.checkpoint.headers import read_header
 from mmavg.checkpoint.reading import read_checkpoint, read_trained
 from mmavg.utils.errors import InputError
+from mmavg.utils.files import check_size
 from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir import checkpoints
 from mmavg.workdir.metrics import AUTO, Metrics, Preference, is_of_validation, scalars
 
 # What the Trainer adds to an evaluation's scores, and all that is no evaluation's.
 _NO_TRAINER_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
+_MAX_STATE_BYTES = 200 * 10**6
+_LONGEST_LINE = 1 << 20
 # As the name of a `ModelCheckpoint`'s state has its mode.
 _MODES = {"'max'": 'greater', "'min'": 'less'}
 
@@ -48,15 +52,21 @@ class TrainerRun:
     total: int | None = None  # Of steps, if the trainer tells.
     others: Sequence[Path] = ()  # Checkpoints of other runs in the folder.
     own_ema: str = ''  # Its name, if the scores are those of an average that the trainer kept.
+    best_step: int | None = None  # Of the checkpoint that the trainer names as its best.
+    flaw: str = ''  # Why its scores cannot be read, if they cannot.
 
 
 def trainer_run(folder: Path) -> TrainerRun | None:
     """Return the newest run in a folder. None if no layout fits, as for MMEngine's."""
     if (folder / 'last_checkpoint').exists() or any(folder.glob('*/vis_data')):
         return None
-    headers = {path: read_header(path) for path in checkpoints.weight_files(folder)}
+    found = checkpoints.weight_files(folder, checkpoints.versions_of_the_run(folder))
+    headers = {path: read_header(path) for path in found}
     paths = [path for path, each in headers.items() if not (each.damage or each.is_result)]
-    return next(filter(None, (layout(folder, paths) for layout in _LAYOUTS)), None)
+    for layout in _LAYOUTS:
+        if run := layout(folder, paths):
+            return run
+    return None
 
 
 def _newest_run(
@@ -82,40 +92,75 @@ def scores_in(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metrics.items() if not _NO_TRAINER_SCORE.fullmatch(key)}
 
 
+def _read_state(folder: Path) -> dict[str, Any] | None:
+    """Read a folder's `trainer_state.json`. None if it has none, or a kill has cut that short."""
+    path = folder / 'trainer_state.json'
+    if not path.is_file():
+        return None
+    check_size(path, _MAX_STATE_BYTES, 'Remove the older rows of its log_history.')
+    try:
+        state = json.loads(path.read_bytes())
+    except ValueError:
+        return None
+    if not isinstance(state, dict) or not isinstance(state.get('global_step'), (int, float)):
+        return None
+    history = state.get('log_history') or []
+    return {**state, 'log_history': [row for row in history if isinstance(row, dict)]}
+
+
+def _marks_of(state: Mapping[str, Any]) -> list[int]:
+    """Hash each logged row by its finite numbers, however a program has written them since."""
+    rows = (scalars(row).items() for row in state['log_history'])
+    return [hash(frozenset((k, f'{v:.6g}') for k, v in row if math.isfinite(v))) for row in rows]
+
+
 def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     """Read a run of the Hugging Face Trainer from its `trainer_state.json` files."""
-    states = {}
+    marks: dict[NumberedCheckpoint, list[int]] = {}  # Not whole states, each of which is long.
     for path in paths:
-        if (path / FOLDER_META).exists():
-            continue
-        with suppress(OSError, ValueError, KeyError):  # A kill may have cut it short.
-            state = json.loads((path / 'trainer_state.json').read_bytes())
-            states[NumberedCheckpoint(path, state['global_step'])] = state
-    if not states:
+        if not (path / FOLDER_META).exists() and (state := _read_state(path)):
+            marks[NumberedCheckpoint(path, int(state['global_step']))] = _marks_of(state)
+    if not marks:
         return None
 
     def leads_to(earlier: NumberedCheckpoint, later: NumberedCheckpoint) -> bool:
-        first, second = (states[each].get('log_history', []) for each in (earlier, later))
-        return json.dumps(first) == json.dumps(second[: len(first)])  # A loss may be NaN.
+        return marks[earlier] == marks[later][: len(marks[earlier])]
 
-    saved, others = _newest_run(list(states), leads_to)
-    state = states[saved[-1]]
+    saved, others = _newest_run(list(marks), leads_to)
+    state = _read_state(saved[-1].path) or {}
+    last = _read_state(folder)  # `save_state` tells of the steps after that checkpoint.
+    if last is not None and _marks_of(last)[: len(marks[saved[-1]])] == marks[saved[-1]]:
+        state = last
     scores: dict[int, Metrics] = {}
-    with suppress(OSError, ValueError):  # `save_state` tells of the steps after that checkpoint.
-        last = NumberedCheckpoint(folder, 0)
-        states[last] = json.loads((folder / 'trainer_state.json').read_bytes())
-        state = states[last] if leads_to(saved[-1], last) else state
     for row in state.get('log_history', []):
         if 'train_runtime' in row:  # Later evaluations may be of other weights or data.
             break
-        own = scores_in(scalars(row))
-        if own and row.get('step'):
-            scores[row['step']] = {**own, **scores.get(row['step'], {})}
+        numbers = scalars(row)
+        if (own := scores_in(numbers)) and (step := int(numbers.get('step', 0))):
+            scores[step] = {**own, **scores.get(step, {})}
     settings = _attributes(saved[-1].path / 'training_args.bin')
     key = settings.get('metric_for_best_model') or _key_of_best(state, scores) or 'loss'
-    rule = {True: 'greater', False: 'less'}.get(settings.get('greater_is_better'))  # type: ignore[arg-type]
-    preference = Preference(eval_key(key), rule)
-    return TrainerRun(saved, scores, 'iteration', preference, state.get('max_steps'), others)
+    rule = {True: 'greater', False: 'less', None: None}.get(settings.get('greater_is_better'))
+    best = re.search(r'(\d+)\W*$', str(state.get('best_model_checkpoint')))
+    return TrainerRun(
+        saved,
+        scores,
+        preference=Preference(eval_key(key), rule),
+        total=int(state.get('max_steps') or 0) or None,
+        others=others,
+        best_step=int(best[1]) if best else None,
+        flaw=_unreadable_state(paths, saved[-1]),
+    )
+
+
+def _unreadable_state(paths: Sequence[Path], newest: NumberedCheckpoint) -> str:
+    """Tell of a later checkpoint whose state is complete, but no JSON that can be read."""
+    for path in sorted(paths):
+        state = path / 'trainer_state.json'
+        if state.is_file() and (checkpoints.step_of(path) or 0) > newest.step:
+            if state.read_bytes().rstrip(b' \r\n\0').endswith(b'}') and not _read_state(path):
+                return f'{state} is no longer the JSON that the Trainer wrote. Restore it.'
+    return ''
 
 
 def _key_of_best(state: Mapping[str, Any], scores: Mapping[int, Metrics]) -> str | None:
@@ -136,6 +181,7 @@ class _Monitor(NamedTuple):
     key: str
     rule: str | None
     kept: dict[str, float]  # By the files' names.
+    best: str  # The name of the best file.
 
 
 @lru_cache(maxsize=1 << 12)
@@ -146,7 +192,8 @@ def _monitors(path: Path, content: str | None) -> list[_Monitor]:
         if isinstance(state, dict) and state.get('monitor') and 'best_k_models' in state:
             kept = {re.split(r'[\\/]', k)[-1]: float(v) for k, v in state['best_k_models'].items()}
             rule = next((rule for mode, rule in _MODES.items() if mode in str(name)), None)
-            found.append(_Monitor(state['monitor'], rule, kept))
+            best = re.split(r'[\\/]', str(state.get('best_model_path')))[-1]
+            found.append(_Monitor(state['monitor'], rule, kept, best))
     return [each for each in found if each.key not in ('step', 'epoch', 'global_step')]
 
 
@@ -159,19 +206,32 @@ def _lightning(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
     monitors = {each: _monitors(each.path.absolute(), fingerprint(each.path)) for each in found}
 
     def leads_to(earlier: NumberedCheckpoint, later: NumberedCheckpoint) -> bool:
-        if len({read_header(each.path).run_id for each in (earlier, later)} - {None}) > 1:
-            return False
+        first, second = (read_header(each.path).run_id for each in (earlier, later))
+        if first is not None and second is not None:
+            return first == second
         # A file that a monitor kept stays in its list until it is deleted.
         name, lists = earlier.path.name, {each.key: each.kept for each in monitors[later]}
         return all(name in lists.get(m.key, [name]) for m in monitors[earlier] if name in m.kept)
 
     saved, others = _newest_run(found, leads_to)
     saved, rewritten = _one_for_each_step(saved)
-    scores = _lightning_curve(folder, [(each, m) for each in saved for m in monitors[each]])
-    newest = read_trained(saved[-1].path)
-    preference = next((Preference(m.key, m.rule) for m in monitors[saved[-1]]), AUTO)
-    ema = "Lightning's WeightAveraging" if layouts.has_own_ema(newest) else ''
-    return TrainerRun(saved, scores, 'iteration', preference, None, others + rewritten, ema)
+    scores: dict[int, Metrics] = {}
+    flaw = ''
+    try:
+        scores = _lightning_curve(folder, [(each, m) for each in saved for m in monitors[each]])
+    except InputError as error:  # The checkpoints can be averaged without their scores.
+        flaw = str(error)
+    monitor = next(iter(monitors[saved[-1]]), None)
+    best = [each.step for each in saved if monitor and each.path.name == monitor.best]
+    return TrainerRun(
+        saved,
+        scores,
+        preference=Preference(monitor.key, monitor.rule) if monitor else AUTO,
+        others=others + rewritten,
+        own_ema=layouts.own_ema_name(read_trained(saved[-1].path)),
+        best_step=best[0] if best else None,
+        flaw=flaw,
+    )
 
 
 def _one_for_each_step(
@@ -219,11 +279,13 @@ def _lightning_curve(
     ]
     for path in (*beside, *sorted(versions, key=lambda each: (len(str(each)), each))):
         curve: dict[int, Metrics] = {}
-        for row in _csv_rows(path):
-            found = {k: v for k, v in row.items() if k in keys or is_of_validation(k)}
-            found = {k: v for k, v in found.items() if '_step' not in k}
-            if found and 'step' in row:  # A logger counts from 0.
-                curve.setdefault(int(row['step']) + 1, {}).update(found)
+        try:
+            for row in _csv_rows(path, 'step', partial(_is_lightning_score, keys)):
+                step = int(row.pop('step')) + 1  # A logger counts from 0.
+                curve.setdefault(step, {}).update(row)
+        except InputError:
+            if path in beside or versions == [path]:
+                raise
         agrees = [_has(curve.get(step, {}), each) for step, each in own.items()]
         # A log that lies elsewhere must bear a checkpoint out, or be the only one in its folder.
         if path in beside or any(agrees) or (versions == [path] and folder in path.parents):
@@ -233,20 +295,44 @@ def _lightning_curve(
     return scores
 
 
+def _is_lightning_score(monitored: set[str], key: str) -> bool:
+    return (key in monitored or is_of_validation(key)) and '_step' not in key
+
+
 def _has(row: Metrics, scores: Metrics) -> bool:
     return all(abs(row.get(k, float('inf')) - v) <= 1e-6 * abs(v) for k, v in scores.items())
 
 
-def _csv_rows(path: Path) -> list[Metrics]:
-    """Read the numbers in each row of a CSV file. A missing file has no rows."""
-    rows: list[Metrics] = []
-    text = path.read_text(encoding='utf-8-sig') if path.is_file() else ''
-    for row in csv.DictReader(text.splitlines()):
-        rows.append({})
-        for key, value in row.items():
-            with suppress(TypeError, ValueError):
-                rows[-1][key] = float(value)
-    return rows
+def _csv_rows(path: Path, counter: str, is_score: Callable[[str], bool]) -> Iterator[Metrics]:
+    """Yield the scores and the `counter` of each row that has scores, reading one row at a time."""
+    if not path.is_file():
+        return
+    check_size(path, checkpoints.MAX_LOG_BYTES, 'Remove its older training rows.')
+    remedy = 'Save it as its trainer did: in UTF-8, with commas between the values.'
+    with open(path, encoding='utf-8-sig', errors='replace', newline='') as stream:
+        rows = csv.reader(iter(partial(stream.readline, _LONGEST_LINE), ''))
+        try:
+            names = [name.strip() for name in next(filter(None, rows), [counter])]
+            if counter not in names:
+                beginning = ','.join(names)[:60]
+                raise InputError(f'{path} has no column {counter} in {beginning!r}. {remedy}')
+            columns = [index for index, name in enumerate(names) if is_score(name)]
+            for cells in rows:
+                if cells and [cell.strip() for cell in cells] == names:  # A resume repeats them.
+                    continue
+                if any(cell.strip() for cell in cells[len(names) :]):
+                    raise ValueError('it has more values than there are columns')
+                if len(cells) < len(names):  # A kill has cut it short.
+                    continue
+                scores = {names[i]: float(cells[i]) for i in columns if cells[i].strip()}
+                if scores:
+                    yield {**scores, counter: int(float(cells[names.index(counter)]))}
+        except InputError:
+            raise
+        except (csv.Error, ValueError) as error:
+            raise InputError(
+                f'Cannot read line {rows.line_num} of {path} ({error}). {remedy}'
+            ) from None
 
 
 def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
@@ -261,15 +347,26 @@ def _timm(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
         return None
     by_step = {s.step: s for s in sorted(found, key=_is_a_copy, reverse=True)}
     saved = [by_step[step] for step in sorted(by_step)]
-    rows = (row for row in _csv_rows(folder / 'summary.csv') if 'epoch' in row)
-    scores = {
-        int(r['epoch']) + 1: {k: v for k, v in r.items() if k.startswith('eval_')} for r in rows
-    }
+    scores: dict[int, Metrics] = {}
+    flaw = ''
+    try:
+        for row in _csv_rows(folder / 'summary.csv', 'epoch', lambda key: key.startswith('eval_')):
+            scores[int(row.pop('epoch')) + 1] = row
+    except InputError as error:
+        flaw = str(error)
     newest = read_trained(saved[-1].path)
     settings = dict(getattr(newest.get('args'), 'state', None) or {})
     preference = Preference(f'eval_{settings.get("eval_metric", "top1")}')
-    ema = "timm's EMA" if layouts.has_own_ema(newest) else ''
-    return TrainerRun(saved, scores, 'epoch', preference, settings.get('epochs'), (), ema)
+    return TrainerRun(
+        saved,
+        scores,
+        'epoch',
+        preference,
+        total=settings.get('epochs'),
+        own_ema=layouts.own_ema_name(newest),
+        best_step=next((each.step for each in found if 'model_best' in each.path.name), None),
+        flaw=flaw,
+    )
 
 
 def _accelerate(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:

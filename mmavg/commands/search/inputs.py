@@ -55,6 +55,9 @@ class Inputs(Protocol):
     def tag_of_its_file(self, recipe: Recipe) -> str | None:
         """Tell which weights a candidate is, if testing its one file gives its score."""
 
+    def label_of_its_file(self, recipe: Recipe) -> str:
+        """Say what those weights are, where their tag does not."""
+
 
 def own_folder(run: Path) -> Path:
     """Choose the folder for the record and the results, which no trainer pushes to a hub."""
@@ -83,7 +86,7 @@ class _Checkpoints:
                 f'A search needs 2 or more checkpoints, and {folder} has {len(self.paths)}. '
                 f'{self._remedy_for_too_few(folder)}'
             )
-        self._has_own_ema = layouts.has_own_ema(read_trained(self.paths[-1], trust))
+        self._own_ema = layouts.own_ema_name(read_trained(self.paths[-1], trust))
         self._logged: list[Path] = []
         with suppress(InputError):  # The logged scores only say which checkpoints to try first.
             self._logged = on_rank_zero(lambda: by_score(self.paths, folder, settings.asked))
@@ -117,12 +120,16 @@ class _Checkpoints:
     def explore(self, search: BudgetedSearch[Recipe]) -> None:
         """Try the checkpoints and their averages, the most promising first."""
         widths = list(dict.fromkeys(each.profile.sigma_rel for each in self._stored))
-        explore(self.paths, self._logged, widths, self._has_own_ema, search)
+        explore(self.paths, self._logged, widths, bool(self._own_ema), search)
 
     def tag_of_its_file(self, recipe: Recipe) -> str | None:
         """Tell which weights a candidate is, if testing its one file gives its score."""
-        kind, tag = ('stock', MMENGINE_EMA) if self._has_own_ema else ('single', RAW)
+        kind, tag = ('stock', MMENGINE_EMA) if self._own_ema else ('single', RAW)
         return tag if recipe.kind == kind else None
+
+    def label_of_its_file(self, recipe: Recipe) -> str:
+        """Say what testing a candidate's one file scores, unless that is its raw weights."""
+        return f'average of {self._own_ema}' if self._own_ema else ''
 
 
 class _Runs:
@@ -160,3 +167,7 @@ class _Runs:
     def tag_of_its_file(self, recipe: Recipe) -> str | None:
         """Tell which weights a candidate is, if it is one run's file."""
         return self._tags[recipe.paths[0]] if recipe.is_one_file else None
+
+    def label_of_its_file(self, recipe: Recipe) -> str:
+        """Name the run's file that a candidate is."""
+        return recipe.label

@@ -237,7 +237,7 @@ class _Job:
     def _submit_baseline(self, recipe: Recipe, scores: Metrics | None = None) -> None:
         """Let a saved file compete with the score that it has here."""
         if tag := self._inputs.tag_of_its_file(recipe):
-            label = recipe.label if recipe.kind == 'runs' else ''
+            label = self._inputs.label_of_its_file(recipe)
             candidate = baseline(tag, recipe.paths[0], recipe.step, label)
             self._keeper.submit(
                 candidate, self._search.scores[recipe] if scores is None else scores

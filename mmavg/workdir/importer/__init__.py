@@ -6,6 +6,7 @@ That is all of a run without mmavg or of an early release, and whatever a damage
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Dict, Sequence
@@ -119,15 +120,31 @@ def _unknown_files(record: RunRecord, logs: list[Log]) -> Headers:
     return {path: each for path, each in headers.items() if not (each.damage or each.is_export)}
 
 
+def _series_in(record: RunRecord, logs: list[Log], headers: Headers) -> set[str]:
+    """Name the series of the run's checkpoints: by its logs, or else as `average` finds it."""
+    if logs:
+        return {name for log in logs for name in log.series}
+    found = checkpoints.main_series(record.folder, checkpoints.training_series(headers))
+    return {*checkpoints.DEFAULT_SERIES, *found}
+
+
+def _is_named_by_its_epoch(path: Path, header: Header) -> bool:
+    """Tell whether a file's name bears out the epoch in its meta."""
+    name = checkpoints.split_name(path)
+    is_of_save_best = re.match(r'best_.+_(epoch|iter)_\d+', path.name) is not None
+    return is_of_save_best or (name is not None and name.step == header.epoch != header.iteration)
+
+
 class _Files:
     """Gives each file to the start that there is evidence for, or to none."""
 
     def __init__(self, record: RunRecord, logs: list[Log], headers: Headers) -> None:
         self._record = record
         self._known = {(f.path, f.fingerprint, bool(f.metrics)) for f in record.files}
-        self._series = {checkpoints.pointed_series(record.folder)}.union(
-            *(log.series for log in logs) if logs else [checkpoints.DEFAULT_SERIES]
-        )
+        self._series = {
+            checkpoints.pointed_series(record.folder),
+            *_series_in(record, logs, headers),
+        }
         self._epoch_lengths = {log.name: log.epoch_length for log in logs}
         self._scores = {(v.start, v.step): v for v in record.validations if v.tag in RAW_TAGS}
         self._scored_steps = {(v.run, v.tag, v.step) for v in record.validations}
@@ -140,9 +157,7 @@ class _Files:
             for run_id in header.run_ids
         }
         for path, header in headers.items():
-            name = checkpoints.split_name(path)
-            is_whole = name and name.step == header.epoch != header.iteration
-            if (is_whole or path.name.startswith('best_')) and header.epoch and header.iteration:
+            if header.epoch and header.iteration and _is_named_by_its_epoch(path, header):
                 self._epoch_lengths[header.log] = header.iteration // header.epoch
 
     def is_in_series(self, path: Path) -> bool:
@@ -264,11 +279,12 @@ class _Files:
         epoch, iteration = header.epoch or 0, header.iteration or 0
         if unit == 'iteration':
             return iteration, True
-        name = checkpoints.split_name(path)
-        if not iteration or path.name.startswith('best_') or (name and name.step == epoch):
+        if not iteration or _is_named_by_its_epoch(path, header):
             return epoch, True
-        # Saved by iteration, so its meta may count the epoch that has just ended as unfinished.
+        # Saved by iteration, its meta counts the epoch that has just ended as unfinished. Saved by
+        # a hook after a validation, it counts the next epoch already.
         length = self._epoch_lengths.get(header.log)
-        if length and iteration % length == 0 and iteration // length in (epoch, epoch + 1):
+        if length and iteration % length == 0 and abs(iteration // length - epoch) <= 1:
             return iteration // length, True
-        return epoch, False
+        name = checkpoints.split_name(path)
+        return epoch, name is not None and name.step == epoch

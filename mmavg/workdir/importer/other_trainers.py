@@ -32,6 +32,8 @@ def complete_from_trainer(record: RunRecord) -> bool:
         return False
     recover_from_files(record)
     if not _is_recorded(run, record):
+        if run.flaw:
+            raise InputError(run.flaw)
         _add(run, record)
     return True
 
@@ -66,7 +68,10 @@ def _add(run: TrainerRun, record: RunRecord) -> None:
     for path, step in run.saved:
         file = File(name, name, tag, step, record.stored_path(path), fingerprint(path) or '')
         scored = replace(file, metrics=run.scores.get(step), validation_id=name)
-        record.add(replace(scored if scored.metrics else file, label=label))
+        is_best = step == run.best_step
+        record.add(
+            replace(scored if scored.metrics else file, label=label, is_trainers_best=is_best)
+        )
     if run.total:
         done = max([run.saved[-1].step, *run.scores])
         record.add(Milestone(name, done, done, run.total, run.unit, is_end=done >= run.total))
