@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
@@ -23,7 +23,7 @@ class ConstantLR:
     So a warm-up stays and a decay goes. A warm-up may also lower some groups while it raises
     others, as YOLOv5's does for the biases, and those follow it down to their base rate.
 
-    Schedulers must step outside of that span, since many compute the next rate from the present one.
+    Schedulers must step outside of that span: many compute the next rate from the present one.
     """
 
     fraction: float

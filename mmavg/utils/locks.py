@@ -44,7 +44,7 @@ else:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other processes from training in it. The lock ends with this one."""
+    """Make the folder, and keep other processes from training in it while this one lives."""
     check_writable(folder)
     place = folder.resolve()
     if place in _HELD:

@@ -157,9 +157,11 @@ def _unreadable_state(paths: Sequence[Path], newest: NumberedCheckpoint) -> str:
     """Tell of a later checkpoint whose state is complete, but no JSON that can be read."""
     for path in sorted(paths):
         state = path / 'trainer_state.json'
-        if state.is_file() and (checkpoints.step_of(path) or 0) > newest.step:
-            if state.read_bytes().rstrip(b' \r\n\0').endswith(b'}') and not _read_state(path):
-                return f'{state} is no longer the JSON that the Trainer wrote. Restore it.'
+        if not state.is_file() or (checkpoints.step_of(path) or 0) <= newest.step:
+            continue
+        is_complete = state.read_bytes().rstrip(b' \r\n\0').endswith(b'}')
+        if is_complete and not _read_state(path):
+            return f'{state} is no longer the JSON that the Trainer wrote. Restore it.'
     return ''
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from mmavg import InputError
-from mmavg.utils.files import fingerprint
+from mmavg.utils.fingerprints import fingerprint
 from mmavg.workdir import rows
 from mmavg.workdir.earlier_releases import with_validation_ids
 from mmavg.workdir.reading import read_record
