@@ -60,7 +60,7 @@ class Method:
         if n_averaged == 0:
             store.pull(averaged=True)
         else:
-            store.lerp(self.weight(n_averaged), n_averaged)
+            store.lerp(self.weight(n_averaged))
 
     def describe(self) -> dict[str, Any]:
         """Return the name and the settings, as plain values."""

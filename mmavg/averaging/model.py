@@ -142,12 +142,12 @@ class AveragedModel(nn.Module):
 
     def _sample(self, share: float | None) -> None:
         """Copy the tensors that have no mean, and move the others towards the model's."""
-        count = int(self.n_averaged)
+        count = self._store.n_averaged = int(self.n_averaged)
         self._store.pull(averaged=False)
         if share is None or count == 0:
             self.method.update(self._store, count)
         else:
-            self._store.lerp(share, count)
+            self._store.lerp(share)
         self.n_averaged.fill_(count + 1)
 
     def _all_tensors(self) -> dict[str, Tensor]:

@@ -186,6 +186,7 @@ class Store:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device
+        self.n_averaged = 0  # Its owner sets this before each sample.
         self.tensors: dict[str, Tensor] = {}
         self.blocks: list[Block] = []
         self.averaged_blocks: list[Block] = []
@@ -269,11 +270,11 @@ class Store:
             if block.kind.averaged == averaged:
                 block.pull()
 
-    def lerp(self, share: float, n_averaged: int) -> None:
-        """Move the averaged tensors, which have that many samples, towards their sources."""
+    def lerp(self, share: float) -> None:
+        """Move the averaged tensors towards their sources."""
         if 0 < share < _SMALLEST_PLAIN_SHARE:
             for block in self.averaged_blocks:
-                block.lerp_dithered(share, n_averaged)
+                block.lerp_dithered(share, self.n_averaged)
             return
         _step_gathered([[block] for block in self.averaged_blocks], [share])
         self.lerp_direct(share)

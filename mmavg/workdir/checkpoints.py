@@ -226,7 +226,9 @@ def main_series(work_dir: Path, series: dict[str, list[Path]]) -> list[str]:
 
     def evidence(name: str) -> tuple[bool, bool, bool, bool]:
         has_position = any(read_header(path).has_position for path in series[name])
-        return name == pointed, has_position, name in DEFAULT_SERIES, len(series[name]) > 1
+        is_default = name in DEFAULT_SERIES
+        # A lone file of another name, such as resnet50.pth, is no series.
+        return name == pointed, has_position, is_default, is_default or len(series[name]) > 1
 
     strongest = max(map(evidence, series), default=None)
     return [name for name in series if evidence(name) == strongest]

@@ -34,6 +34,7 @@ from mmavg.utils.errors import InputError, check_bool, check_choice, install_hin
 from mmavg.utils.files import absolute, is_remote
 from mmavg.utils.patching import replaced
 from mmavg.utils.sharding import has_shards, is_a
+from mmavg.workdir.checkpoints import versions_of_the_run
 from mmavg.workdir.folder import Position
 from mmavg.workdir.metrics import scalars
 from mmavg.workdir.ranking import Best
@@ -234,10 +235,10 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if is_remote(folder):
             raise InputError(f'AutoAverage cannot write to {folder}. Give it a local work_dir.')
         if self._state and not (self._work_dir or self._has_own_folder):
-            # A resume gets a new version_N, but the files to beat are in the old one.
-            earlier = Path(trainer.ckpt_path or folder).parent
-            if self._state['start'] in read_record(earlier).starts:
-                return earlier
+            # A resume gets a new version_N, but the files to beat are in the run's first.
+            for earlier in versions_of_the_run(Path(trainer.ckpt_path or folder).parent):
+                if self._state['start'] in read_record(earlier).starts:
+                    return earlier
         return Path(folder).expanduser()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
