@@ -425,3 +425,26 @@ def test_no_private_guard_of_torch_is_needed(monkeypatch):
     average = AveragedModel(model := Toy())
     average.update_parameters(model)
     assert_same(average.module.state_dict(), model.state_dict())
+
+
+def test_the_module_follows_the_average_after_it_changed_its_memory_format():
+    model = torch.nn.Conv2d(2, 2, 2)
+    ours, theirs = AveragedModel(model), torch.optim.swa_utils.AveragedModel(model)
+    modules = [each.module.to(memory_format=torch.channels_last) for each in (ours, theirs)]
+    for _ in range(3):
+        model.weight.data += 1
+        ours.update_parameters(model)
+        theirs.update_parameters(model)
+    torch.testing.assert_close(modules[0].weight, modules[1].weight)
+    torch.testing.assert_close(ours.state_dict()['module.weight'], modules[1].weight)
+
+
+@pytest.mark.slow
+def test_a_long_equal_mean_follows_a_weight_that_drifts_by_less_than_float32_resolves():
+    steps, drift = 200_000, 0.003
+    model = torch.nn.Linear(1, 1, bias=False)
+    average, weight = AveragedModel(model, method=Uniform()), model.weight.detach().numpy()
+    for step in range(steps):
+        weight[0, 0] = 1 + drift * step / steps
+        average.update_parameters(model)
+    assert average.module.weight.item() - 1 == pytest.approx(drift / 2, rel=0.05)

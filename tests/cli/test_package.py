@@ -42,3 +42,8 @@ def test_the_demo_says_what_to_install(missing):
     script = HIDE.format(missing) + 'from mmavg.cli import main; sys.exit(main(["demo"]))'
     output = run('python', '-c', script, succeeds=False)
     assert f'needs {missing[0]}' in output and '[det]' in output and 'Traceback' not in output
+
+
+def test_python_s_help_needs_no_mmengine():
+    script = HIDE.format(['mmengine']) + 'import mmavg, pydoc; print(pydoc.render_doc(mmavg))'
+    assert 'Averager' in run('python', '-c', script)

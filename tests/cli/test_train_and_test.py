@@ -161,7 +161,8 @@ def test_average_goes_with_a_phase_and_with_a_config_s_own_hook(swa, config, tmp
 def test_the_terminal_is_quiet_and_the_log_is_whole(swa, tmp_path):
     config = saved(swa.config(hook=None, epochs=3, **NOISY), tmp_path / 'config.py')
     (trained,) = forked(ROOT / 'tools/train.py', config, '--average')
-    assert len(trained.splitlines()) <= 70 and 'cost 3 copies' in ''.join(trained.splitlines()[:10])
+    lines = trained.splitlines()
+    assert len(lines) <= 70 and 'each training checkpoint grows by' in ''.join(lines[:10])
     assert all(words in trained for words in ('Epoch(train)', 'toy/swa_mAP: ', '\nUse '))
     (log,) = swa.folder.glob('*/*.log')
     for words in ('System environment', 'train_dataloader = ', 'Hooks will be executed'):
@@ -218,3 +219,16 @@ def test_the_start_of_an_swa_phase_competes(swa, config, tmp_path, capsys):
     assert best.score == start.score and f'Use {best.path}: ' in output
     assert output.endswith('against the start of the SWA phase (weights of epoch_2.pth).\n')
     assert_same(load(best.path)['state_dict'], load(swa.checkpoint(2))['state_dict'])
+
+
+@pytest.mark.parametrize('command', ['train', 'test'])
+def test_an_empty_config_is_refused(tmp_path, capsys, command):
+    (config := tmp_path / 'empty.py').touch()
+    torch.save({'state_dict': Toy().state_dict()}, weights := tmp_path / 'model.pth')
+    arguments = [weights] if command == 'test' else []
+    line = error_of(capsys, command, config, *arguments, '--work-dir', tmp_path / 'run')
+    assert 'empty.py has no model' in line
+
+
+def test_a_folder_that_cannot_be_written_to_is_refused(config, capsys):
+    assert 'Cannot write' in error_of(capsys, 'train', config, '--work-dir', '/proc/self')

@@ -106,11 +106,14 @@ def test_files_as_people_have_them(tmp_path, out, layout, mixed):
         save = torch.save if mixed and number == 2 else LAYOUTS[layout]
         save(weights(number), tmp_path / f'iter_{number * 500}.pth')
     mmavg('average', tmp_path, '--range', 500, 1500, '-o', out)
-    assert_mean(out, [1, 2, 3], tolerance=2e-3 if layout == 'half' else 2e-6)
     file = averaged(out)
-    is_half = file['state_dict']['head.bias'].dtype == torch.float16
-    assert is_half == (layout == 'half' and not mixed)
-    assert file['meta'].get('dataset_meta') == ({'classes': ('a', 'b')} if '2' in layout else None)
+    holder = {'bare': None, 'half': None, 'tutorial': 'model_state_dict'}.get(layout, 'state_dict')
+    found = file[holder] if holder else file
+    expected = reference.combine(list(map(weights, (1, 2, 3))), reference.uniform(3))
+    assert_close(found, expected, 2e-3 if layout == 'half' else 2e-6)
+    assert (found['head.bias'].dtype == torch.float16) == (layout == 'half' and not mixed)
+    classes = file.get('meta', {}).get('dataset_meta')
+    assert classes == ({'classes': ('a', 'b')} if '2' in layout else None)
 
 
 def test_an_infinite_mask_is_kept(tmp_path, out):
@@ -118,7 +121,7 @@ def test_an_infinite_mask_is_kept(tmp_path, out):
     for number in (1, 2):
         torch.save({**weights(number), 'attention_mask': mask}, tmp_path / f'epoch_{number}.pth')
     mmavg('average', tmp_path, '--last', 2, '-o', out)
-    assert torch.equal(averaged(out)['state_dict']['attention_mask'], mask)
+    assert torch.equal(averaged(out)['attention_mask'], mask)
 
 
 def test_safetensors_are_written_and_tested(swa, tmp_path):
@@ -260,7 +263,7 @@ def test_a_tensor_named_like_an_ema_s_is_averaged_like_any(tmp_path, out):
         }
         torch.save({**weights(number), **pair, **masks}, tmp_path / f'epoch_{number}.pth')
     mmavg('average', tmp_path, '--last', 2, '-o', out, '--copy', 'mine')
-    found = averaged(out)['state_dict']
+    found = averaged(out)
     assert [found[name].tolist() for name in (*pair, *masks)] == [[2, 2], [20, 20], [1, 1], 3]
 
 
@@ -272,7 +275,7 @@ def test_only_the_newest_run_of_a_folder_is_averaged(swa, out, capsys):
     )
     assert_close(averaged(out)['state_dict'], swa.expected(states, begin=2))
     named = map(swa.checkpoint, (5, 6, 7))
-    assert 'mix two runs' in printed(capsys, 'average', *named, '-o', out, '--force')
+    assert 'mix two runs' in error_of(capsys, 'average', *named, '-o', out, '--force')
 
 
 @pytest.mark.parametrize('resume', [False, True])

@@ -385,3 +385,10 @@ def test_another_config_keeps_the_interval_only_on_the_same_labels(setup, tmp_pa
     other.write_labels(first_id=5)
     assert 'other annotations' in error_of(capsys, *command, *own)
     assert as_json(capsys, *command, *own, '--allow-mismatch')['interval'] is None
+
+
+def test_two_calls_within_one_second_both_work(swa, monkeypatch):
+    swa.train(epochs=2)
+    monkeypatch.setattr('mmengine.runner.runner.time.time', lambda: 10**9)
+    first, second = (compare(swa.config(), swa.checkpoint(1), swa.checkpoint(2)) for _ in range(2))
+    assert first.difference == second.difference != 0

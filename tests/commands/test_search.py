@@ -176,7 +176,7 @@ def test_a_better_winner_becomes_the_best_file_and_outlives_a_worse_one(
     mmavg(*command, '--budget', 3)
     if not elsewhere:
         assert as_json(capsys, 'report', swa.folder)['deploy']['score'] == deploy['score']
-    (kept,) = out.glob('set_aside/*/swa_search_best.pth')
+    (kept,) = out.glob('kept/*/swa_search_best.pth')
     assert averaged(kept)['meta']['mmavg']['metrics'] == {'toy/mAP': deploy['score']}
 
 

@@ -186,6 +186,7 @@ def test_a_second_run_in_the_folder_is_refused(swa, tmp_path):
 
     def start_another(runner):
         before = set(swa.folder.rglob('*'))
+        shutil.copytree(swa.folder, tmp_path / 'backup')  # This opens and closes the lock's file.
         outputs.extend(forked(ROOT / 'tools/train.py', config, succeeds=False))
         assert set(swa.folder.rglob('*')) == before
 

@@ -2,10 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from mmengine.registry import DATASETS
 from support.reference import assert_close, assert_same
 from support.runs import averaged, load
 from support.toy import Points, Toy
 from torch import nn
+
+from mmavg import report
 
 STATISTICS = ('norm.running_mean', 'norm.running_var')
 
@@ -123,3 +126,22 @@ def test_an_assigner_that_the_loss_tunes_is_untouched(swa):
     (model := Tuning()).bbox_assigner = SimpleNamespace(assign=None, threshold=0)
     swa.train(model=model, hook=dict(update_bn=2))
     assert model.bbox_assigner.threshold == 24
+
+
+def test_a_refresh_that_cannot_run_leaves_the_plain_average_and_its_cause(swa):
+    class Preparing(Toy):
+        def train_step(self, data, optim_wrapper):
+            return super().train_step({**data, 'x': data['x'].float()}, optim_wrapper)
+
+    doubles = dict(type='Doubles')
+    runner = swa.train(model=Preparing(), hook=dict(update_bn=2), train_dataloader__dataset=doubles)
+    assert_close(averaged(swa.file(6))['state_dict'], swa.expected(runner.recorder.states))
+    (problem,) = report(swa.folder).problems
+    assert 'train_step of its own' in problem and 'update_bn=0' in problem
+
+
+@DATASETS.register_module()
+class Doubles(Points):
+    def __getitem__(self, index):
+        item = super().__getitem__(index)
+        return {**item, 'x': item['x'].double()}

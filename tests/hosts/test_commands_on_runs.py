@@ -256,7 +256,7 @@ def test_files_that_tell_no_order_are_not_given_one(tmp_path, capsys):
         capsys, 'average', tmp_path, '--last', 2, '-o', tmp_path / 'a.pt'
     )
     mmavg('average', *paths, '-o', tmp_path / 'a.pt')
-    assert_same(torch.load(tmp_path / 'a.pt')['state_dict'], snapshot(Net()))
+    assert_same(torch.load(tmp_path / 'a.pt')['model'], snapshot(Net()))
 
 
 @pytest.mark.parametrize('naming', ['epoch_{}', 'step_{}', None])

@@ -43,7 +43,7 @@ def test_a_lora_run_holds_and_writes_its_adapter_alone(tmp_path):
     trainer = trainer_of(peft.get_peft_model(gpt2(), lora), tmp_path / 'run', learning_rate=3)
     averaging = auto_average(trainer)
     trainer.train()
-    state = torch.load(tmp_path / 'run/checkpoint-16/mmavg_state.pt')['mmavg']['swa_']
+    state = torch.load(tmp_path / 'run/checkpoint-16/mmavg_state.pt')['mmavg'][0]['swa_']
     assert {'lora' in key for key in state['average'].keys() - {'n_averaged'}} == {True}
     mmavg('export', tmp_path / 'run', '-o', tmp_path / 'adapter')
     for folder in (averaging.best.path, tmp_path / 'adapter'):

@@ -68,7 +68,7 @@ def test_accelerate():
     assert loss_of(names['model']) == names['best'].score and Path('run/swa_model_6.pth').is_file()
     averager.step()
     accelerator.load_state('run/last')
-    assert averager.state_dict()['mmavg']['swa_']['n_averaged'] == 6
+    assert averager.state_dict()['mmavg'][0]['swa_']['n_averaged'] == 6
 
 
 def test_a_new_trainer(monkeypatch):

@@ -170,3 +170,23 @@ def test_a_start_from_a_held_run_s_weights_keeps_its_warm_up(tmp_path):
     (best,) = tmp_path.glob('first/best_*.pth')  # It has no schedulers.
     second = toy_config(tmp_path / 'second', load_from=str(best), **settings)
     assert rates_of(held(second)) == expected == pytest.approx([rate / 2 for rate in WARM + HELD])
+
+
+@pytest.mark.parametrize('is_resumed', [False, True])
+def test_a_group_that_the_warm_up_lowers_is_held_at_half_of_where_it_arrives(tmp_path, is_resumed):
+    def warm_up(runner):
+        """As in YOLOv5: the biases fall from 0.1 to 0.01, while the weights rise to that."""
+        for group, first in zip(runner.optim_wrapper.optimizer.param_groups, (0.0, 0.1)):
+            group['lr'] = first + (0.01 - first) * min(1, runner.iter / 6)
+
+    def train(epochs, resume):
+        settings = dict(optim_wrapper__optimizer__lr=0.01, optim_wrapper__paramwise_cfg={'a': 1})
+        cfg = held(toy_config(tmp_path, epochs=epochs, resume=resume, **settings))
+        runner = build(cfg, At('before_train_iter', warm_up, priority=9))
+        runner.train()
+        return runner.recorder.rates
+
+    if is_resumed:
+        train(1, resume=False)
+    rates = train(3, is_resumed)
+    assert rates[-1][:2] == pytest.approx([0.005, 0.005])

@@ -90,6 +90,8 @@ def run_loop(model, averager, step, save, done, averaged):
     if averaged:
         averager.load_best()
         assert abs(loss_of(model) - best.score) < 1e-6
+        step(0 * model(**next(own_batches())).mean())  # DeepSpeed writes its own copies back.
+        assert abs(loss_of(model) - best.score) < 1e-6
     return Outcome(raw, column(logged, 'loss'), column(logged, 'swa_loss'), best)
 
 

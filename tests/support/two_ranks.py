@@ -15,7 +15,7 @@ from mmengine.runner import FlexibleRunner
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from mmavg import AveragedModel, Uniform, Window
+from mmavg import AveragedModel, Averager, Uniform, Window, report
 from support import reference
 from support.probe import gathered
 from support.reference import assert_close, assert_same
@@ -134,6 +134,22 @@ def a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all(folder):
     assert dist.get_rank() or 'out of memory' in log_text(runner)
 
 
+def a_sample_that_fails_on_one_rank_is_in_the_report(folder):
+    class FailingOnce(Uniform):
+        def weight(self, n_averaged):
+            if dist.get_rank() == 1 and next(calls) == 0:
+                raise RuntimeError('CUDA out of memory')
+            return super().weight(n_averaged)
+
+    calls, model = itertools.count(), torch.nn.Linear(1, 1)
+    averager = Averager(model, lambda _: {'loss': 1}, folder, method=FailingOnce())
+    for _ in range(4):
+        averager.step()
+    averager.finish()
+    (problem,) = report(folder).problems
+    assert 'rank 1' in problem and 'out of memory' in problem
+
+
 def a_checkpoint_that_only_rank_zero_has_stops_all(folder):
     case = Case('swa', 'epoch', folder / str(dist.get_rank()))
     ddp_runner(case, Toy(), epochs=1).train()
@@ -152,6 +168,7 @@ if __name__ == '__main__':
         fsdp_resumes_its_average,
         a_pass_that_fails_on_one_rank_is_given_up_on_all,
         a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all,
+        a_sample_that_fails_on_one_rank_is_in_the_report,
         a_checkpoint_that_only_rank_zero_has_stops_all,
     ):
         with independent_runners():

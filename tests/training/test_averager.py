@@ -91,7 +91,7 @@ def test_frozen_parameters_cost_no_copies_and_are_followed_once_they_thaw(tmp_pa
     net.stem.requires_grad_(False)
     averaging = averager(net, tmp_path)
     states = train(net, averaging)
-    saved = averaging.state_dict()['mmavg']['swa_']
+    saved = averaging.state_dict()['mmavg'][0]['swa_']
     for average in (saved['average'], *saved['other_widths'].values()):
         assert 'module.head.weight' in average and 'module.stem.weight' not in average
     assert_same(snapshot(net.stem), snapshot(Net().stem))
@@ -167,7 +167,7 @@ main(['report', f'{folder}/run'])
 """
     output = commands.run('python', '-c', script, tmp_path)
     assert output.startswith('silent until here') and f'Use {best.path}: ' in output
-    assert_close(weights_in(tmp_path / 'mean.pth'), reference.combine(states[3:5], [0.5, 0.5]))
+    assert_close(torch.load(tmp_path / 'mean.pth'), reference.combine(states[3:5], [0.5, 0.5]))
 
 
 def test_two_models_cannot_share_a_folder_at_once(tmp_path):
@@ -200,7 +200,7 @@ def test_a_method_holds_one_copy_and_is_refreshed_if_there_is_a_function(tmp_pat
     net, batch = Net(), next(iter(batches('train', 32)))
     averaging = averager(net, tmp_path, method=mmavg.Uniform(), refresh=lambda m: m(**batch))
     train(net, averaging)
-    assert averaging.state_dict()['mmavg']['swa_']['other_widths'] is None
+    assert averaging.state_dict()['mmavg'][0]['swa_']['other_widths'] is None
     net.load_state_dict(weights_in(tmp_path / 'swa_model_8.pth'))
     torch.testing.assert_close(net.norm.running_mean, net.stem(batch['x']).mean(0))
 

@@ -85,7 +85,7 @@ def test_a_long_log_is_streamed_and_a_huge_one_refused(tmp_path, capsys, monkeyp
     assert peak < log_of(tmp_path).stat().st_size / 3
     logs._read_log.cache_clear()
     monkeypatch.setattr('mmavg.workdir.importer.logs.MAX_LOG_BYTES', 10**6)
-    assert 'reads logs up to 1.00MB' in error_of(capsys, 'report', tmp_path)
+    assert 'reads such files up to 1.00MB' in error_of(capsys, 'report', tmp_path)
 
 
 def test_steps_that_nothing_tells_are_not_guessed(tmp_path, capsys):
