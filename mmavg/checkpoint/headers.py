@@ -23,9 +23,11 @@ from mmavg.checkpoint.format import (
     track_states,
 )
 from mmavg.checkpoint.reading import DamagedFileError, UntrustedFileError, read_trained
+from mmavg.utils.files import check_size
 from mmavg.utils.fingerprints import fingerprint
 from mmavg.utils.safe_loading import history_of
 
+_MAX_JSON_BYTES = 200 * 10**6
 # All that `export` leaves of a meta.
 _EXPORTED = {'dataset_meta', 'cfg', EXPORT_KEY}
 
@@ -92,14 +94,20 @@ def _read_header(path: Path, content: str | None) -> Header:
         return Header(resumable=True)  # Whole, as far as can be told. Its reader decides on trust.
 
 
+def read_json(path: Path) -> Any:
+    """Read a JSON file of a checkpoint's folder, which takes memory in proportion to its size."""
+    check_size(path, _MAX_JSON_BYTES, 'Remove the older rows of its log.')
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DamagedFileError(f'{path} is damaged ({error}).') from None
+
+
 def _of_folder(folder: Path) -> Checkpoint:
     """Read the meta of a model's folder: mmavg's, or the Hugging Face Trainer's state."""
     for name in (FOLDER_META, 'trainer_state.json'):
         if (folder / name).is_file():
-            try:
-                content = json.loads((folder / name).read_bytes())
-            except ValueError as error:
-                raise DamagedFileError(f'{folder / name} is damaged ({error}).') from None
+            content = read_json(folder / name)
             if name == FOLDER_META:
                 return {'meta': content, 'state_dict': {}}
             return {'global_step': content.get('global_step')}

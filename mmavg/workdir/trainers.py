@@ -7,7 +7,6 @@ another trainer's.
 from __future__ import annotations
 
 import csv
-import json
 import math
 import re
 from contextlib import suppress
@@ -18,8 +17,8 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.format import FOLDER_META
-from mmavg.checkpoint.headers import read_header
-from mmavg.checkpoint.reading import read_checkpoint, read_trained
+from mmavg.checkpoint.headers import read_header, read_json
+from mmavg.checkpoint.reading import DamagedFileError, read_checkpoint, read_trained
 from mmavg.utils.errors import InputError
 from mmavg.utils.files import check_size
 from mmavg.utils.fingerprints import fingerprint
@@ -28,7 +27,6 @@ from mmavg.workdir.metrics import AUTO, Metrics, Preference, is_of_validation, s
 
 # What the Trainer adds to an evaluation's scores, and all that is no evaluation's.
 _NO_TRAINER_SCORE = re.compile(r'.*_(runtime|per_second|time|mem_\w+_delta)|(?!eval_).*')
-_MAX_STATE_BYTES = 200 * 10**6
 _LONGEST_LINE = 1 << 20
 # As the name of a `ModelCheckpoint`'s state has its mode.
 _MODES = {"'max'": 'greater', "'min'": 'less'}
@@ -97,10 +95,9 @@ def _read_state(folder: Path) -> dict[str, Any] | None:
     path = folder / 'trainer_state.json'
     if not path.is_file():
         return None
-    check_size(path, _MAX_STATE_BYTES, 'Remove the older rows of its log_history.')
     try:
-        state = json.loads(path.read_bytes())
-    except ValueError:
+        state = read_json(path)
+    except DamagedFileError:
         return None
     if not isinstance(state, dict) or not isinstance(state.get('global_step'), (int, float)):
         return None
@@ -149,18 +146,18 @@ def _hugging_face(folder: Path, paths: Sequence[Path]) -> TrainerRun | None:
         total=int(state.get('max_steps') or 0) or None,
         others=others,
         best_step=int(best[1]) if best else None,
-        flaw=_unreadable_state(paths, saved[-1]),
+        flaw=_unreadable_state(folder, saved[-1]),
     )
 
 
-def _unreadable_state(paths: Sequence[Path], newest: NumberedCheckpoint) -> str:
-    """Tell of a later checkpoint whose state is complete, but no JSON that can be read."""
-    for path in sorted(paths):
-        state = path / 'trainer_state.json'
-        if not state.is_file() or (checkpoints.step_of(path) or 0) <= newest.step:
+def _unreadable_state(folder: Path, newest: NumberedCheckpoint) -> str:
+    """Tell of a later checkpoint whose state no kill has cut short, but which cannot be read."""
+    for state in sorted(folder.glob('checkpoint-*/trainer_state.json')):
+        name = checkpoints.split_name(state.parent)
+        if name is None or name.step <= newest.step or _read_state(state.parent):
             continue
-        is_complete = state.read_bytes().rstrip(b' \r\n\0').endswith(b'}')
-        if is_complete and not _read_state(path):
+        content = state.read_bytes()
+        if content.count(b'{') == content.count(b'}') > 0:
             return f'{state} is no longer the JSON that the Trainer wrote. Restore it.'
     return ''
 

@@ -63,6 +63,18 @@ class TestTrainer:
         assert (after.deploy, after.validations) == (before.deploy, before.validations)
         assert before.deploy.step != 24
 
+    def test_a_state_that_is_no_json_is_named_unless_a_kill_cut_it_short(self, tmp_path, capsys):
+        self.on.trainer_in(tmp_path, save_total_limit=None).train()
+        path = tmp_path / 'checkpoint-16/trainer_state.json'
+        text = path.read_text()
+        path.write_text(f'// Edited.\n{text}')
+        assert f'{path} is no longer the JSON' in error_of(capsys, 'report', tmp_path)
+        path.write_text(text[: text.index('}') + 1])
+        assert mmavg.report(tmp_path).progress == [12, 16]
+        with open(path, 'a') as stream:
+            stream.truncate(201 * 10**6)
+        assert 'up to 200' in error_of(capsys, 'report', tmp_path)
+
     def test_an_evaluator_alone_ranks_by_its_primary_metric(self, tmp_path):
         library = pytest.importorskip('sentence_transformers')
         from sentence_transformers.sentence_transformer import evaluation, losses
