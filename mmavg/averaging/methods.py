@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mmavg.averaging.store import Store
-from mmavg.utils.errors import InputError, check_between
+from mmavg.utils.errors import InputError, check_between, check_bool
 
 AvgFn = Callable[[Tensor, Tensor, Tensor], Tensor]
 MultiAvgFn = Callable[[List[Tensor], List[Tensor], Tensor], None]
@@ -101,7 +101,7 @@ def method_in_words(
     if name == 'TrainerEMA':
         return "trainer's own EMA"
     if name in ('Exponential', 'MomentumAnnealing', 'ExpMomentum'):
-        warm_up = ' and a warm-up' if 'gamma' in description else ''
+        warm_up = ' and a warm-up' if {'gamma', 'warmup'} & description.keys() else ''
         setting = given_as or f'momentum {description["momentum"]:g}'
         return f'EMA with {setting}{warm_up}'
     settings = [f'{key} {value}' for key, value in description.items() if key != 'name']
@@ -117,20 +117,28 @@ class Uniform(Method):
 
 
 class Exponential(Method):
-    """An exponential moving average. Give one of the two arguments.
+    """An exponential moving average. Give either `momentum` or `decay`.
 
     Args:
         momentum: The new sample's weight, as in MMEngine, such as 0.001.
         decay: The old average's weight, as in timm and diffusers, such as 0.999.
+        warmup: After n samples the decay is at most `(1 + n) / (10 + n)`, as in diffusers'
+            `EMAModel`. The first weights then fade quickly, however slow the EMA is later.
     """
 
-    def __init__(self, momentum: float | None = None, *, decay: float | None = None) -> None:
+    warmup = False
+
+    def __init__(
+        self, momentum: float | None = None, *, decay: float | None = None, warmup: bool = False
+    ) -> None:
         if (momentum is None) == (decay is None):
             raise InputError('Give Exponential either decay, as 0.999, or momentum, as 0.001.')
         if decay is not None:  # By its decimal digits, so that both spellings are one setting.
             momentum = float(1 - Fraction(str(check_between('decay', decay, 0, 1))))
             self._given_as = f'decay {decay}'
         self.momentum = check_between('momentum', momentum, 0, 1)
+        if check_bool('warmup', warmup):  # Otherwise it is no stored setting.
+            self.warmup = True
 
     def set_half_life(self, half_life: float, spacing: int) -> None:
         """Set the momentum that halves a sample's weight in `half_life` iterations.
@@ -142,7 +150,9 @@ class Exponential(Method):
         self._given_as = f'half-life {half_life:g}'
 
     def weight(self, n_averaged: int) -> float:
-        """Give the new sample the momentum as its share."""
+        """Give the new sample the momentum as its share, or more during a warm-up."""
+        if self.warmup:
+            return max(self.momentum, 9 / (10 + n_averaged))
         return self.momentum
 
 

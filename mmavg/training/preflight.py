@@ -16,7 +16,7 @@ from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Track, WidthsTrac
 from mmavg.utils.errors import InputError
 from mmavg.utils.text import format_size
 
-POWER_EMA_REMEDY = f'mmavg.Power({DEFAULT_WIDTH}) fits a run of any length.'
+POWER_EMA_REMEDY = f'Give it warmup=True, or use mmavg.Power({DEFAULT_WIDTH}), which fits any run.'
 _MOST_OF_THE_FIRST_SAMPLE = 0.05
 
 
