@@ -7,7 +7,7 @@ import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import AbstractSet, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from mmavg.checkpoint.distributed import distributed_folder
 from mmavg.checkpoint.format import (
@@ -139,6 +139,18 @@ def split_parts(weights: StateDict) -> dict[str, StateDict]:
         part, _, name = key.rpartition(PART_SEPARATOR)
         parts[part][name] = value
     return dict(parts)
+
+
+def parts_that_fit(weights: StateDict, keys: AbstractSet[str]) -> list[str]:
+    """Name the parts of a folder's weights that a model with these keys can load, its own first."""
+    parts = split_parts(weights)
+    return [part for part in sorted(parts, key=len) if parts[part].keys() <= keys]
+
+
+def part_for(weights: StateDict, keys: AbstractSet[str]) -> StateDict | None:
+    """Return the first part that such a model can load, under that model's keys."""
+    fitting = parts_that_fit(weights, keys)
+    return split_parts(weights)[fitting[0]] if fitting else None
 
 
 def _weights(shard: Checkpoint) -> StateDict:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.weights import FileWeights, Weights
-from mmavg.checkpoint.model_folders import split_parts
+from mmavg.checkpoint.model_folders import part_for
 from mmavg.commands.sources import Source
-from mmavg.integrations.huggingface.host import FolderWeights, TrainerHost
-from mmavg.training.host import Host
+from mmavg.integrations.huggingface.host import TrainerHost
+from mmavg.training.folder_weights import FolderWeights
+from mmavg.training.host import Host, values_of_examples, with_means
 from mmavg.training.scoring import Scoring
 from mmavg.training.settings import Settings
 from mmavg.utils.errors import InputError, require
@@ -88,7 +89,7 @@ class _FunctionScoring(Scoring):
         if not isinstance(found, Mapping):
             return found
         self._examples = values_of_examples(found)
-        return {**found, **{key: each.mean().item() for key, each in self._examples.items()}}
+        return with_means(found)
 
     def select(self, split: str) -> None:
         """Have the next passes call that split's function."""
@@ -101,19 +102,6 @@ class _FunctionScoring(Scoring):
     def why_not_test(self) -> str | None:
         """Say that no test split was given, unless one was."""
         return None if self._functions['test'] else 'no test split was given'
-
-
-def values_of_examples(scores: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Pick out the scores that have one value for each example, as vectors."""
-    vectors = {}
-    for key, value in scores.items():
-        try:
-            values = torch.as_tensor(value, dtype=torch.float64).detach().cpu().squeeze()
-        except (TypeError, ValueError, RuntimeError):
-            continue
-        if values.dim() == 1 and len(values) > 0:
-            vectors[key] = values
-    return vectors
 
 
 class _ScorerScoring(_FunctionScoring):
@@ -134,7 +122,7 @@ class _ScorerScoring(_FunctionScoring):
 
     def load_folder(self, folder: Path) -> Weights:
         """Open a model's folder without a Trainer."""
-        return FolderWeights(None, folder)
+        return FolderWeights(folder)
 
 
 def _trainer_scoring(trainer: Any, test_dataset: object) -> Scoring:
@@ -202,6 +190,5 @@ def weights_for(scoring: Scoring, source: Source, name: object) -> Weights:
     if source.folder is None:
         return FileWeights(source.weights, name)
     keys = set(map(without_wrappers, unwrap(scoring.host.model).state_dict()))
-    parts = split_parts(source.weights)
-    fitting = [parts[part] for part in sorted(parts, key=len) if parts[part].keys() <= keys]
-    return FileWeights(fitting[0], name) if fitting else _ThroughAFolder(source, scoring)
+    part = part_for(source.weights, keys)
+    return FileWeights(part, name) if part else _ThroughAFolder(source, scoring)

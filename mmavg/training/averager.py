@@ -9,6 +9,7 @@ from torch import nn
 from mmavg.averaging.methods import Method
 from mmavg.training import preflight
 from mmavg.training.host import Host
+from mmavg.training.loop_host import LoopHost, Save
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.run import Run
 from mmavg.training.saved_state import Lineage, check_saved_state, saved_state, states_in
@@ -41,6 +42,8 @@ class Averager:
     Args:
         model: The model, or a `Host` that stands for it, for `evaluate` and for `refresh`.
         evaluate: Takes the model, in eval mode, and returns scores such as `{'accuracy': 0.91}`.
+            Of one value for each example, the mean counts. Without `evaluate` nothing is scored,
+            and the average is the result.
         work_dir: For the record and the files.
         method: Such as `Uniform()`, `Window(6)` or `Exponential(decay=0.999)`. Without one, it
             tracks three power EMAs and picks among them at the end.
@@ -56,6 +59,8 @@ class Averager:
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
         generators: Your own that `evaluate` or `refresh` draw from, or the loaders that hold them.
             They are put back after each extra pass, as the global ones are.
+        save: Takes the model, without its DDP wrapper, and a path that does not exist yet, and
+            writes a folder or a file there. That gets its name only when `save` has returned.
     """
 
     def __init__(
@@ -77,16 +82,21 @@ class Averager:
         eval_interval: int = 1,
         refresh: Callable[[Any], object] | None = None,
         generators: Sequence[object] = (),
+        save: Save | None = None,
     ) -> None:
         if not isinstance(model, (nn.Module, Host)):
             raise InputError(f'model must be a torch.nn.Module, not {type(model).__name__}.')
-        if isinstance(model, nn.Module) and not callable(evaluate):
-            raise InputError(f'evaluate must be a function of the model, not {evaluate!r}.')
-        if (folder := absolute(work_dir)) is None:
-            raise InputError("Averager needs a work_dir for its files, such as work_dir='run'.")
         if not isinstance(generators, (list, tuple)):
             raise InputError(f'generators must be a list, not {type(generators).__name__}.')
-        self.host = model if isinstance(model, Host) else Host(model, evaluate, refresh, generators)
+        self.host: Host
+        if isinstance(model, nn.Module):
+            self.host = LoopHost(model, evaluate, refresh, generators, save)
+        elif save is None:
+            self.host = model
+        else:
+            raise InputError('A Host saves with its own writer. Leave save out.')
+        if (folder := absolute(work_dir)) is None:
+            raise InputError("Averager needs a work_dir for its files, such as work_dir='run'.")
         self.work_dir = folder
         self._settings = Settings(
             method=method,
@@ -130,6 +140,11 @@ class Averager:
         Returns:
             The raw scores, and the average's under prefixed keys.
         """
+        if not self.host.can_validate():
+            raise InputError(
+                'This Averager has no evaluate, so it cannot validate. Give it one, or leave out '
+                'validate(): finish() writes the average.'
+            )
         scores = self._open_run().validate(metrics)
         self._has_validated = True
         return scores
@@ -138,7 +153,8 @@ class Averager:
     def finish(self) -> Best:
         """Pick among the widths, release the work dir, and return the best file of the run."""
         run = self._run
-        if run is not None and run.is_open and run.at.step and not self._has_validated:
+        has_trained = run is not None and run.is_open and run.at.step > 0
+        if has_trained and self.host.can_validate() and not self._has_validated:
             self.validate()  # Here, so that a faulty `evaluate` raises.
         run = self._open_run()
         try:

@@ -1,4 +1,4 @@
-"""What only a trainer knows. As it stands, `Host` serves a plain loop."""
+"""What only a trainer knows. As it stands, `Host` scores with a function."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mmavg.averaging.batchnorm import refresh_batchnorm
 from mmavg.averaging.isolation import private_random_streams
@@ -79,6 +80,8 @@ class Host:
         with failing_together():
             self.model.eval()
             metrics = self._evaluate(self.model) if self._evaluate else None
+            if isinstance(metrics, Mapping):
+                metrics = with_means(metrics)
         numbers = on_rank_zero(lambda: _checked_scores(metrics))  # Other values may not pickle.
         own = metrics if isinstance(metrics, Mapping) else {}
         return {**{str(key): value for key, value in own.items()}, **numbers}
@@ -157,6 +160,25 @@ class Host:
         return ValidationSetup()
 
 
+def values_of_examples(scores: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Pick out the scores that have one value for each example, as vectors."""
+    vectors = {}
+    for key, value in scores.items():
+        try:
+            values = torch.as_tensor(value, dtype=torch.float64).detach().cpu().squeeze()
+        except (TypeError, ValueError, RuntimeError):
+            continue
+        if values.dim() == 1 and len(values) > 0:
+            vectors[key] = values
+    return vectors
+
+
+def with_means(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Put their mean in place of the values of each example."""
+    means = {key: values.mean().item() for key, values in values_of_examples(scores).items()}
+    return {**scores, **means}
+
+
 def _checked_scores(metrics: object) -> Metrics:
     """Select the numbers in what `evaluate` returned, and refuse a result without any."""
     if not isinstance(metrics, Mapping):
@@ -167,6 +189,6 @@ def _checked_scores(metrics: object) -> Metrics:
         found = ', '.join(f'{key} is a {type(value).__name__}' for key, value in metrics.items())
         raise InputError(
             f'evaluate returned no number ({found or "the dict is empty"}). Return at least one, '
-            "as in {'accuracy': 0.91}."
+            "as in {'accuracy': 0.91}. Without a validation set, leave evaluate out."
         )
     return numbers

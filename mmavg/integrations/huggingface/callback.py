@@ -12,7 +12,7 @@ from mmavg.averaging.methods import Method
 from mmavg.checkpoint.format import SAVED_CONTENT, SAVED_NAMES, STATE_NAME, save_torch
 from mmavg.checkpoint.reading import is_state_of, read_checkpoint, saved_content
 from mmavg.integrations.huggingface import internals
-from mmavg.integrations.huggingface.host import FolderWeights, TrainerHost, has_summary, saved_names
+from mmavg.integrations.huggingface.host import TrainerHost, has_summary, saved_names
 from mmavg.training.learning_rate import constant_lr
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.settings import Device, Settings
@@ -36,6 +36,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from mmavg.training.callback_run import CallbackRun
+from mmavg.training.folder_weights import FolderWeights
 from mmavg.training.run import Run
 from mmavg.utils.zero import adopt_loaded_weights
 from mmavg.workdir.earlier_releases import move_into_subfolder
@@ -172,11 +173,14 @@ class AutoAverage(TrainerCallback):
     def load_best(self) -> None:
         """Put that folder's weights into the trainer's model, and say so in its state."""
         trainer, outcome = self._trainer, self._training.outcome()
-        load_into(trainer.model, outcome, lambda path: FolderWeights(trainer, path))
+        load_into(trainer.model, outcome, self._read)
         if trainer.is_deepspeed_enabled:
             adopt_loaded_weights(trainer.model_wrapped)
         assert outcome is not None
         self._note_loaded(outcome)
+
+    def _read(self, path: Path) -> FolderWeights:
+        return FolderWeights(path, internals.own_loader(self._trainer))
 
     def _note_loaded(self, outcome: Outcome) -> None:
         """Have the trainer's state and its model card tell of the loaded weights."""

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from mmavg.averaging.isolation import private_random_streams
 from mmavg.averaging.live import LiveTensors
-from mmavg.averaging.weights import FileWeights, Weights
+from mmavg.averaging.weights import Weights
 from mmavg.checkpoint.format import builtin, on_host, save_torch
-from mmavg.checkpoint.layouts import without_adapter_name
 from mmavg.checkpoint.model_folders import save_folder_meta
-from mmavg.checkpoint.reading import read_checkpoint
+from mmavg.checkpoint.reading import read_weights
 from mmavg.integrations.huggingface import internals
 from mmavg.integrations.trackers import add_texts
+from mmavg.training.folder_weights import PROMPT_ENCODER, FolderWeights, is_prompted
 from mmavg.training.host import REFRESH_BATCHES, Host, Traits, Writer
 from mmavg.training.settings import Settings
 from mmavg.utils.errors import InputError
@@ -32,70 +31,7 @@ from mmavg.workdir.record import RunRecord
 from mmavg.workdir.rows import Start
 from mmavg.workdir.trainers import eval_key, scores_in
 
-# A prompt's adapter holds what its encoder computes, from which no encoder can be restored.
-_PROMPT_ENCODER = 'mmavg_prompt_encoder.pt'
 _KEY_REMEDY = 'Compute it in compute_metrics or in evaluate, since no callback hears that pass.'
-
-
-@dataclass(frozen=True)
-class FolderWeights:
-    """The weights that `save_model` wrote, whose keys need not be the model's."""
-
-    trainer: Any  # None without one.
-    path: Path
-
-    def copy_to(self, model: nn.Module) -> None:
-        """Load the folder into the model, in the way that its kind of model needs."""
-        inner: Any = unwrap(model)
-        with private_random_streams(model):  # Some ways to load build a model first.
-            if load := self.trainer and internals.own_loader(self.trainer):
-                load(str(self.path))
-            elif _is_prompted(inner):
-                self._copy_prompt(inner)
-            elif hasattr(inner, 'peft_config') and any(self.path.rglob('adapter_config.json')):
-                self._copy_adapters(inner)
-            else:
-                self._copy_whole(inner)
-
-    def _copy_prompt(self, model: Any) -> None:
-        """Load the encoder of a prompt's adapter."""
-        if not (self.path / _PROMPT_ENCODER).is_file():
-            raise InputError(
-                f"{self.path} lacks the weights of the prompt's encoder. Open it with "
-                'PeftModel.from_pretrained.'
-            )
-        FileWeights(read_checkpoint(self.path / _PROMPT_ENCODER), self.path).copy_to(model)
-
-    def _copy_adapters(self, model: Any) -> None:
-        """Load each of the model's PEFT adapters."""
-        from peft import set_peft_model_state_dict
-
-        if has_shards(model):  # PEFT would copy whole tensors into the shards.
-            for name in model.peft_config:
-                pairs = ((without_adapter_name(key, name), key) for key in model.state_dict())
-                keys = {short: key for short, key in pairs if short != key}
-                saved = self._adapter(name)
-                FileWeights({keys.get(k, k): v for k, v in saved.items()}, self.path).copy_to(model)
-            return
-        if callable(model.active_adapters):  # `add_adapter` made it, and saves the active one.
-            weights = {
-                k.replace('base_model.model.', '', 1): v for k, v in _read(self.path).items()
-            }
-            set_peft_model_state_dict(model, weights, model.active_adapters()[0])
-            return
-        for name in model.peft_config:
-            set_peft_model_state_dict(model, self._adapter(name), name)
-
-    def _adapter(self, name: str) -> dict[str, Any]:
-        return _read(self.path if name == 'default' else self.path / name)
-
-    def _copy_whole(self, model: Any) -> None:
-        """Load a whole model, whose keys `save_pretrained` may have renamed."""
-        weights = _read(self.path)
-        is_renamed = not weights.keys() <= model.state_dict().keys()
-        if is_renamed and hasattr(model, 'config'):  # Only its class knows the old names.
-            weights = type(model).from_pretrained(self.path, config=model.config).state_dict()
-        FileWeights(weights, self.path).copy_to(model)
 
 
 def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
@@ -105,7 +41,7 @@ def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
         flat = tensor.detach().flatten()
         return tensor.shape, *flat[:: len(flat) // 16 + 1].tolist()
 
-    saved, live = _read(folder), LiveTensors(model).tensors
+    saved, live = read_weights(folder), LiveTensors(model).tensors
     if saved.keys() <= live.keys():
         return None
     alike = defaultdict(list)
@@ -114,14 +50,6 @@ def saved_names(folder: Path, model: nn.Module) -> dict[str, str] | None:
     found = {key: [key] if key in live else alike[mark(tensor)] for key, tensor in saved.items()}
     # Tensors that have not moved yet may be equal, and then the names tell.
     return {key: get_close_matches(key, names, 1, 0)[0] for key, names in found.items() if names}
-
-
-def _is_prompted(model: nn.Module) -> bool:
-    return hasattr(model, 'prompt_encoder') and hasattr(model, 'peft_config')
-
-
-def _read(folder: Path) -> dict[str, Any]:
-    return read_checkpoint(folder, lazy=True)['state_dict']
 
 
 class TrainerHost(Host):
@@ -205,20 +133,20 @@ class TrainerHost(Host):
 
         def write(folder: Path, meta: Mapping[str, Any]) -> None:
             model: Any = unwrap(self.model)
-            is_prompted = _is_prompted(model)
-            if is_prompted:
+            has_a_prompt = is_prompted(model)
+            if has_a_prompt:
                 model.prompt_encoder.eval()  # Saving runs it.
             internals.save_without_pushing(trainer, folder, gathered)
-            if is_prompted:
+            if has_a_prompt:
                 trained = {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
-                save_torch(on_host(trained), folder / _PROMPT_ENCODER)
+                save_torch(on_host(trained), folder / PROMPT_ENCODER)
             save_folder_meta(folder, builtin(meta))
 
         return write
 
     def load(self, path: Path) -> Weights:
         """Open such a folder."""
-        return FolderWeights(self._trainer, path)
+        return FolderWeights(path, internals.own_loader(self._trainer))
 
     def averaged_key(self, key: str, prefix: str) -> str:
         """Put the prefix behind `eval_`, as in `eval_swa_loss`."""
