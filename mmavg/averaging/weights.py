@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import AbstractSet, Any, Iterator, Mapping, Protocol, Sequence
+from typing import AbstractSet, Any, ContextManager, Iterator, Mapping, Protocol, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -102,7 +102,7 @@ def swapped_in(
     generators: Sequence[object] = (),
     optimizers: Sequence[object] = (),
 ) -> Iterator[None]:
-    """Give the model `weights` within the block, in training mode as after loading them.
+    """Give the model `weights` within the block, on this rank and in training mode.
 
     On exit the model, the optimizers and the random streams are as before. Its mode methods are not
     called for that: those of an adapter that merges itself into a weight would round that weight.
@@ -111,16 +111,36 @@ def swapped_in(
         # Autocast keeps its casts of the weights, whatever is written to them.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(private_random_streams(model, sources=generators))
+        stack.enter_context(preserved(model))
+        stack.enter_context(restored(model, backup_device, untouched))
+        stack.enter_context(optimizers_held_still(optimizers))
+        model.train()
+        weights.copy_to(model)
+        yield
+
+
+@contextmanager
+def on_all_ranks(model: nn.Module, swap: ContextManager[None]) -> Iterator[None]:
+    """Enter such a swap on every rank or on none, and give all of them rank 0's buffers."""
+    with ExitStack() as stack:
         with failing_together():
-            stack.enter_context(private_random_streams(model, sources=generators))
-            stack.enter_context(preserved(model))
-            stack.enter_context(restored(model, backup_device, untouched))
-            stack.enter_context(optimizers_held_still(optimizers))
-            model.train()
-            weights.copy_to(model)
+            stack.enter_context(swap)
         if world_size() > 1:
             # Ranks differ in their BatchNorm statistics, and files hold those of rank 0.
             put(model, on_rank_zero(lambda: buffers_of(model)))
+        yield
+
+
+@contextmanager
+def in_its_present_mode(model: nn.Module, swap: ContextManager[None]) -> Iterator[None]:
+    """Enter such a swap, and put each module back into the mode that it had before."""
+    modes = {module: module.training for module in model.modules()}
+    with swap:
+        if not modes[model]:
+            model.eval()  # An adapter may merge itself into a weight.
+        for module, mode in modes.items():
+            module.training = mode
         yield
 
 

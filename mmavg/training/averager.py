@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from torch import nn
 
 from mmavg.averaging.methods import Method
 from mmavg.training import preflight
+from mmavg.training.evaluator import Evaluator
 from mmavg.training.host import Host
+from mmavg.training.in_hand import NO_SAMPLE_YET, AverageInHand
 from mmavg.training.loop_host import LoopHost, Save
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.run import Run
@@ -17,6 +20,7 @@ from mmavg.training.settings import Device, Settings
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError, check_int
 from mmavg.utils.files import PathLike, absolute
+from mmavg.utils.patching import replaced
 from mmavg.utils.ranks import collective
 from mmavg.workdir.folder import Position
 from mmavg.workdir.ranking import Best
@@ -120,6 +124,7 @@ class Averager:
         self._saved: Mapping[str, Any] | None = None  # A state to resume, until it is opened.
         self._run: Run | None = None  # The latest, which may be closed.
         self._has_validated = False
+        self._is_applied = False
 
     @collective
     def step(self) -> None:
@@ -174,7 +179,40 @@ class Averager:
 
     def load_best(self) -> None:
         """Put the weights of the best file into the model."""
+        self._refuse_while_applied()
         load_into(self.host.model, self._outcome(), self.host.load)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give the model the average within a `with` block, as for drawing pictures from it.
+
+        The model keeps its mode. Afterwards it has its own weights again, and the random streams
+        are as before the block. After `finish`, this is the best average. Under DDP, one rank may
+        call it alone.
+        """
+        with self._average_in_hand().applied(), replaced(self, '_is_applied', True):
+            yield
+
+    def load_average(self) -> None:
+        """Put that average into the model for good, whatever the scores say."""
+        self._refuse_while_applied()
+        self._average_in_hand().load()
+
+    def _average_in_hand(self) -> AverageInHand:
+        """Take the run's average, or that of a loaded state without opening the work dir."""
+        if self._run is not None:
+            return self._run.average_in_hand()
+        if self._saved is None:
+            raise InputError(NO_SAMPLE_YET)
+        track = self._settings.track(self.host, self._total_steps)
+        self._resume(track, self._first_position)
+        return AverageInHand.of_track(track, Evaluator(self.host, [track]))
+
+    def _refuse_while_applied(self) -> None:
+        if self._is_applied:
+            raise InputError(
+                'The model holds the average. Make this call after the applied() block.'
+            )
 
     @collective
     def state_dict(self) -> dict[str, Any]:
@@ -232,6 +270,7 @@ class Averager:
 
     @collective
     def _open_run(self) -> Run:
+        self._refuse_while_applied()
         if self._run is not None and self._run.is_open:
             return self._run
         return self.open()
@@ -242,10 +281,7 @@ class Averager:
         host = self.host
         track = self._settings.track(host, self._total_steps)
         preflight.check_method(track)
-        warnings = list(preflight.warnings_of(track))
-        for state in states_in(self._saved or {}, host.model).values():
-            if state.average:
-                warnings += track.resume(state, at.step)
+        warnings = [*preflight.warnings_of(track), *self._resume(track, at)]
         if at.step >= track.sampling.cadence.first and not track.averages:
             warnings.append('the checkpoint has no average, so a new one starts.')
         words = preflight.describe(track, host.can_validate())
@@ -253,6 +289,15 @@ class Averager:
         for warning in warnings:
             host.logger.warning(track.about(warning))
         return track
+
+    @collective
+    def _resume(self, track: Track, at: Position) -> list[str]:
+        """Give the track the saved average if there is one, and return what to warn of."""
+        warnings = []
+        for state in states_in(self._saved or {}, self.host.model).values():
+            if state.average:
+                warnings += track.resume(state, at.step)
+        return warnings
 
     def _outcome(self) -> Outcome | None:
         """Find the best file of the open or the latest run, or of the one to be resumed."""

@@ -9,7 +9,7 @@ from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 from mmavg.averaging.batchnorm import training_batchnorms
 from mmavg.averaging.isolation import Excerpt, RandomState, Witness, excerpt_of, first_difference
 from mmavg.averaging.tensors import STATISTICS
-from mmavg.averaging.weights import LIVE, Overlay, Weights, buffers_of, swapped_in
+from mmavg.averaging.weights import LIVE, Overlay, Weights, buffers_of, on_all_ranks, swapped_in
 from mmavg.training.candidate import Candidate, Role
 from mmavg.training.host import REFRESH_BATCHES, Host, Writer
 from mmavg.training.tracks import Track
@@ -136,7 +136,10 @@ class Evaluator:
     def _swapped_in(
         self, weights: Weights, may_change_frozen: bool = False
     ) -> ContextManager[None]:
-        """Give the model `weights` for a while. What they leave alone needs no back-up."""
+        return on_all_ranks(self._host.model, self.swap(weights, may_change_frozen))
+
+    def swap(self, weights: Weights, may_change_frozen: bool = False) -> ContextManager[None]:
+        """Give this rank's model `weights` for a while. What they leave alone needs no back-up."""
         host = self._host
         untouched: set[str] = set()
         for track in self._tracks:

@@ -13,8 +13,9 @@ from mmavg.utils.errors import InputError
 from mmavg.utils.fingerprints import fingerprint
 from mmavg.utils.zero import adopt_loaded_weights
 from mmavg.workdir.metrics import Metrics
-from mmavg.workdir.ranking import Best, Ranking, rank_files
+from mmavg.workdir.ranking import Best, Ranking, is_baseline, rank_files
 from mmavg.workdir.reading import read_record
+from mmavg.workdir.rows import File
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,20 @@ class Outcome:
     fingerprint: str
     work_dir: Path
     metrics: Metrics
+    average: Outcome | None = None  # The best average's file, whether or not it has won.
 
     @classmethod
     def of(cls, result: Ranking | None) -> Outcome | None:
         """Take the best file from a ranking, if that has one."""
-        if result is None or result.best is None or result.file is None:
+        if result is None or result.file is None:
             return None
-        file = result.file
-        return cls(result.best, file.fingerprint, result.record.folder, file.metrics or {})
+        files = result.files or [result.file]
+        average = next((cls._of_file(f, result) for f in files if not is_baseline(f)), None)
+        return replace(cls._of_file(result.file, result), average=average)
+
+    @classmethod
+    def _of_file(cls, file: File, result: Ranking) -> Outcome:
+        return cls(result.shown(file), file.fingerprint, result.record.folder, file.metrics or {})
 
     @classmethod
     def on_disk(cls, work_dir: Path, run: str) -> Outcome | None:
@@ -57,11 +64,16 @@ def load_into(model: nn.Module, outcome: Outcome | None, read: Callable[[Path], 
     """Put the best file's weights into the model, if the file is still as it was scored."""
     if outcome is None:
         raise InputError('The run has no file yet. Finish the training first.')
+    read_checked(outcome, read).copy_to(model)
+    adopt_loaded_weights(model)
+
+
+def read_checked(outcome: Outcome, read: Callable[[Path], Weights]) -> Weights:
+    """Open a run's file, and refuse it if it is no longer the one that was written."""
     path = Path(outcome.best.path)
     if fingerprint(path) != outcome.fingerprint:
         raise InputError(
             f'{path} was removed or replaced after it was scored. Restore it, or see which files '
             'are left with `mmavg report`.'
         )
-    read(path).copy_to(model)
-    adopt_loaded_weights(model)
+    return read(path)

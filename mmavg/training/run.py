@@ -20,6 +20,7 @@ from mmavg.training.candidate import Candidate, Place, Role
 from mmavg.training.evaluator import Evaluator
 from mmavg.training.failures import Failures
 from mmavg.training.host import Host
+from mmavg.training.in_hand import AverageInHand
 from mmavg.training.keeper import Keeper
 from mmavg.training.learning_rate import RateWatch
 from mmavg.training.metric_choice import MetricChoice
@@ -228,6 +229,12 @@ class Run:
                 states[track.prefix] = track.state(with_average=flaw is None)
         return saved_state(self.host.model, self.lineage, self.at.step, states)
 
+    def average_in_hand(self) -> AverageInHand:
+        """Take the running average, or the best one's file once scores have chosen that."""
+        if self.outcome is not None and self.outcome.named.score is not None:
+            return AverageInHand.of_file(self.host.model, self.outcome, self.host.load)
+        return AverageInHand.of_track(self.tracks[0], self._evaluator)
+
     # The one path of all candidates.
 
     @collective
@@ -262,6 +269,7 @@ class Run:
                 candidate = track.candidate(self.at.step, role=role)
                 batches = None if role is Role.UNSCORED else track.config.update_bn
                 candidate = self._refreshed(candidate, track, batches)
+                track.refreshed = candidate.weights
                 return self._score_and_keep(candidate, track, can_score=can_score)
         return {}
 

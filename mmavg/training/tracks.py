@@ -13,6 +13,7 @@ from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.methods import Exponential, Method, Power, Uniform, method_in_words
 from mmavg.averaging.model import TrackedAverage
+from mmavg.averaging.weights import Weights
 from mmavg.averaging.window import Window
 from mmavg.checkpoint.format import AveragedInfo, StateDict, TrackState, builtin
 from mmavg.training import room, shards
@@ -71,10 +72,11 @@ class Track:
         self.config = config
         self.frozen = Frozen(model)
         self.device = config.device  # The CPU, if the model's GPU turns out to have no room.
-        self.averages: list[
-            TrackedAverage
-        ] = []  # One for each of `methods`, from the first sample.
+        # One for each of `methods`, from the first sample on.
+        self.averages: list[TrackedAverage] = []
         self.sampled: list[int] = []  # The first and the latest sampled step.
+        # The average with new BatchNorm statistics, until its next sample.
+        self.refreshed: Weights | None = None
         self._is_placed = config.device is not None
         self._frozen_checks_left = 2
 
@@ -113,6 +115,11 @@ class Track:
         """Whether it has enough samples to be used."""
         return self.n_averaged >= self.config.min_samples
 
+    @property
+    def weights(self) -> Weights:
+        """The average that each validation scores."""
+        return self.refreshed or self.averages[0]
+
     def about(self, message: str) -> str:
         """Put its name before a message."""
         return f'{self.config.name} ({self.prefix}): {message}'
@@ -129,6 +136,7 @@ class Track:
         elif self.sampling.by_epoch:
             self.follow_changed()
         self.follow_unfrozen()
+        self.refreshed = None
         if not self._is_placed:
             self._place()
         if self.averages:

@@ -65,9 +65,10 @@ class Ranking:
     @property
     def best(self) -> Best | None:
         """That file as users see it."""
-        file = self.file
-        if file is None:
-            return None
+        return None if self.file is None else self.shown(self.file)
+
+    def shown(self, file: File) -> Best:
+        """Describe one of the run's files as users see it."""
         score = self.criterion.score(file.metrics) if self.criterion else None
         return Best(self.record.locate(file), score, file.tag, file.step)
 

@@ -32,11 +32,14 @@ from mmavg.workdir.trainers import eval_key, scores_in
 if find_spec('transformers') is None:
     raise ImportError(install_hint('transformers', 'mmavg.huggingface', 'huggingface'))
 
+from typing import ContextManager
+
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from mmavg.training.callback_run import CallbackRun
 from mmavg.training.folder_weights import FolderWeights
+from mmavg.training.in_hand import AverageInHand
 from mmavg.training.run import Run
 from mmavg.utils.zero import adopt_loaded_weights
 from mmavg.workdir.earlier_releases import move_into_subfolder
@@ -174,10 +177,35 @@ class AutoAverage(TrainerCallback):
         """Put that folder's weights into the trainer's model, and say so in its state."""
         trainer, outcome = self._trainer, self._training.outcome()
         load_into(trainer.model, outcome, self._read)
-        if trainer.is_deepspeed_enabled:
-            adopt_loaded_weights(trainer.model_wrapped)
-        assert outcome is not None
-        self._note_loaded(outcome)
+        self._after_loading(outcome)
+
+    def applied(self) -> ContextManager[None]:
+        """Give the model the average within a `with` block, and then its own weights back.
+
+        During `train` that is the running average, and afterwards the best one.
+        """
+        return self._average_in_hand().applied()
+
+    def load_average(self) -> None:
+        """Put that average into the model for good, so that `save_model` saves it."""
+        self._average_in_hand().load()
+        outcome = self._training.outcome() if self._training.run is None else None
+        is_scored = outcome is not None and outcome.named.score is not None
+        self._after_loading(outcome.average if outcome and is_scored else None)
+
+    def _average_in_hand(self) -> AverageInHand:
+        """Take the running average during `train`, and else the best one's folder."""
+        if self._training.run is None:
+            return AverageInHand.of_file(self._trainer.model, self._training.outcome(), self._read)
+        self._sample()
+        return self._training.run.average_in_hand()
+
+    def _after_loading(self, loaded: Outcome | None) -> None:
+        """Tell DeepSpeed of the model's new weights, and the trainer of their folder."""
+        if self._trainer.is_deepspeed_enabled:
+            adopt_loaded_weights(self._trainer.model_wrapped)
+        if loaded is not None:
+            self._note_loaded(loaded)
 
     def _read(self, path: Path) -> FolderWeights:
         return FolderWeights(path, internals.own_loader(self._trainer))

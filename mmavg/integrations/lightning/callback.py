@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from mmavg.integrations.lightning.host import (
     is_averaged_key,
 )
 from mmavg.training.callback_run import CallbackRun
+from mmavg.training.in_hand import AverageInHand
 from mmavg.training.learning_rate import ConstantLR
 from mmavg.training.outcome import Outcome, load_into
 from mmavg.training.settings import Device, Settings
@@ -150,9 +151,35 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
 
     def load_best(self, module: nn.Module | None = None) -> None:
         """Put that file's weights into the trained module, or into the given one."""
-        if (module := self._module if module is None else module) is None:
-            raise InputError('No module was trained in this process. Call load_best(module).')
-        load_into(module, self._result(), CheckpointWeights)
+        load_into(self._given_or_trained(module), self._result(), CheckpointWeights)
+
+    def applied(self, module: nn.Module | None = None) -> ContextManager[None]:
+        """Give the module the average within a `with` block, and then its own weights back.
+
+        During `fit` that is the running average, and afterwards the best one.
+        """
+        return self._average_in_hand(module).applied()
+
+    def load_average(self, module: nn.Module | None = None) -> None:
+        """Put that average into the module for good, whatever the scores say."""
+        self._average_in_hand(module).load()
+
+    def _average_in_hand(self, module: nn.Module | None) -> AverageInHand:
+        """Take the running average during `fit`, and else the best one's file."""
+        if self._training.run is None:
+            module = self._given_or_trained(module)
+            return AverageInHand.of_file(module, self._result(), CheckpointWeights)
+        if module is not None and module is not self._module:
+            raise InputError('During fit, only the module that trains can take the average.')
+        self._sample()
+        return self._training.run.average_in_hand()
+
+    def _given_or_trained(self, module: nn.Module | None) -> nn.Module:
+        if module is not None:
+            return module
+        if self._module is None:
+            raise InputError('No module was trained in this process. Train first, or give one.')
+        return self._module
 
     def _is_averaged(self, key: object) -> bool:
         return is_averaged_key(key, self._settings.prefix)
