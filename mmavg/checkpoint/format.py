@@ -35,6 +35,8 @@ ROWS_KEY = 'mmavg_rows'  # In a file's meta: the rows of the run record that des
 EXPORT_KEY = 'mmavg_export'  # In an export's meta: where its weights came from.
 # A bare state dict has no entry for a meta, so that lies among its layers' versions, by this key.
 BARE_KEY = 'mmavg_bare'
+# Where timm has its EMA beside the raw weights. A folder with diffusers' EMA is read likewise.
+EMA_KEY = 'state_dict_ema'
 STATE_NAME = 'mmavg_state.pt'  # In a checkpoint of the Hugging Face Trainer: the running averages.
 SAVED_NAMES = 'saved_names'  # In that file: the model's name for each key of the saved weights.
 SAVED_CONTENT = 'saved_content'  # And their fingerprint.

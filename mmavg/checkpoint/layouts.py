@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmavg.checkpoint.format import (
     BARE_KEY,
+    EMA_KEY,
     ROWS_KEY,
     SAVED_NAMES,
     Checkpoint,
@@ -17,15 +18,15 @@ from mmavg.checkpoint.format import (
     averaged_info,
     track_states,
 )
+from mmavg.checkpoint.model_folders import PART_SEPARATOR, split_parts
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import versions_of, with_versions, without_wrappers
 
 # MMEngine's EMAHook swaps on saving: `state_dict` is its average and this key the raw weights.
 _MMENGINE_EMA_KEY = 'ema_state_dict'
 _WRAPPER = 'module.'
-# timm validates and loads its EMA where a file has one.
-_TIMM_EMA_KEY = 'state_dict_ema'
-_HOLDERS = (_TIMM_EMA_KEY, 'state_dict', 'model_state_dict', 'model')
+# An EMA first, since timm validates and loads it where a file has one.
+_HOLDERS = (EMA_KEY, 'state_dict', 'model_state_dict', 'model')
 # Where the raw weights are in a file of Lightning's own WeightAveraging.
 _LIGHTNING_RAW_KEY = 'current_model_state'
 
@@ -73,7 +74,7 @@ def _holds_tensors(value: object) -> bool:
 
 def raw_weights(checkpoint: Checkpoint, name: object = 'The checkpoint') -> StateDict:
     """Return the weights that were being trained, also where the trainer's own EMA hid them."""
-    raw = checkpoint.get('state_dict' if _TIMM_EMA_KEY in checkpoint else _LIGHTNING_RAW_KEY)
+    raw = checkpoint.get('state_dict' if EMA_KEY in checkpoint else _LIGHTNING_RAW_KEY)
     weights = stored_weights({'state_dict': raw} if raw else checkpoint, name)
     if has_mmengine_ema(checkpoint):
         weights.update(under(_WRAPPER, checkpoint[_MMENGINE_EMA_KEY]))
@@ -102,8 +103,9 @@ def own_ema_name(checkpoint: Checkpoint) -> str:
     """Name the EMA that a checkpoint's trainer kept. It is '' if there is none."""
     if has_mmengine_ema(checkpoint):
         return "MMEngine's EMAHook"
-    if checkpoint.get(_TIMM_EMA_KEY):
-        return "timm's EMA"
+    if ema := checkpoint.get(EMA_KEY):
+        is_of_a_folder = any(PART_SEPARATOR in str(key) for key in ema)
+        return "diffusers' EMAModel" if is_of_a_folder else "timm's EMA"
     return "Lightning's WeightAveraging" if checkpoint.get(_LIGHTNING_RAW_KEY) else ''
 
 
@@ -133,6 +135,8 @@ def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
     names = set(map(without_wrappers, weights))
     if saved := checkpoint.get(SAVED_NAMES):
         tensors = {key: tensors[name] for key, name in saved.items() if name in tensors}
+    elif prefix := _part_with(tensors, weights):
+        tensors = {prefix + key: value for key, value in tensors.items()}
     elif tensors.keys() - names:
         tensors = {without_adapter_name(key): value for key, value in tensors.items()}
     if (unplaced := tensors.keys() - names) and names - tensors.keys():
@@ -144,6 +148,22 @@ def weights_of_average(checkpoint: Checkpoint, tensors: StateDict) -> StateDict:
         if (value := tensors.get(without_wrappers(key))) is not None:
             weights[key] = value.to(like.dtype) if isinstance(like, Tensor) else value
     return weights
+
+
+def _part_with(tensors: StateDict, weights: StateDict) -> str:
+    """Find the prefix of the part of a folder that an average is of, such as a pipeline's `unet`.
+
+    It is '' for a file, and for a folder's own model.
+    """
+    parts = [name for name, part in split_parts(weights).items() if tensors.keys() <= part.keys()]
+    if '' in parts or not parts:
+        return ''
+    if len(parts) > 1:
+        raise UnclearLayoutError(
+            f'The average fits both {parts[0]} and {parts[1]} of the checkpoint. Use the averaged '
+            'files in its work dir.'
+        )
+    return parts[0] + PART_SEPARATOR
 
 
 def describe_weights(checkpoint: Checkpoint) -> str:

@@ -11,6 +11,7 @@ from typing import AbstractSet, Any, Callable, Iterable, Iterator, Mapping, Name
 
 from mmavg.checkpoint.distributed import distributed_folder
 from mmavg.checkpoint.format import (
+    EMA_KEY,
     FOLDER_META,
     Checkpoint,
     StateDict,
@@ -43,10 +44,25 @@ def _files(folder: Path) -> Iterator[Path]:
     """Yield the files that belong to the model, in its subfolders too."""
     for path in sorted(folder.iterdir()):
         if path.is_dir():
-            if not _OTHER_FOLDERS.fullmatch(path.name):
+            if not (_OTHER_FOLDERS.fullmatch(path.name) or _is_an_ema(path)):
                 yield from _files(path)
         elif not _TRAINING_STATE.fullmatch(path.name):
             yield path
+
+
+def _is_an_ema(folder: Path) -> bool:
+    """Tell whether a folder is the EMA of the part beside it, as `unet_ema` is of `unet`."""
+    part = re.fullmatch(r'(.+)_ema', folder.name)
+    return part is not None and folder.with_name(part[1]).is_dir()
+
+
+def ema_shards_in(folder: Path) -> list[Shard]:
+    """List the files of the EMAs that diffusers' scripts save, with their parts' prefixes."""
+    return [
+        Shard(f'{ema.name[: -len("_ema")]}/{_part_of(path.name)}{PART_SEPARATOR}', path)
+        for ema in sorted(filter(_is_an_ema, folder.glob('*_ema/')))
+        for path in parts_in(ema).get('', [])
+    ]
 
 
 def _part_of(name: str) -> str:
@@ -129,7 +145,13 @@ def read_folder(folder: Path, read: Read) -> Checkpoint:
     if not (shards := shards_in(folder)):
         raise InputError(f'{folder} has no weights such as model.safetensors. Check the path.')
     weights, meta = read_shards(shards, read), folder / FOLDER_META
-    return {'state_dict': weights, 'meta': json.loads(meta.read_bytes()) if meta.is_file() else {}}
+    checkpoint = {
+        'state_dict': weights,
+        'meta': json.loads(meta.read_bytes()) if meta.is_file() else {},
+    }
+    if ema := read_shards(ema_shards_in(folder), read):
+        checkpoint[EMA_KEY] = {key: ema.get(key, value) for key, value in weights.items()}
+    return checkpoint
 
 
 def split_parts(weights: StateDict) -> dict[str, StateDict]:
@@ -141,16 +163,12 @@ def split_parts(weights: StateDict) -> dict[str, StateDict]:
     return dict(parts)
 
 
-def parts_that_fit(weights: StateDict, keys: AbstractSet[str]) -> list[str]:
-    """Name the parts of a folder's weights that a model with these keys can load, its own first."""
-    parts = split_parts(weights)
-    return [part for part in sorted(parts, key=len) if parts[part].keys() <= keys]
-
-
 def part_for(weights: StateDict, keys: AbstractSet[str]) -> StateDict | None:
-    """Return the first part that such a model can load, under that model's keys."""
-    fitting = parts_that_fit(weights, keys)
-    return split_parts(weights)[fitting[0]] if fitting else None
+    """Return the first part of a folder's weights that a model with these keys can load."""
+    parts = split_parts(weights)
+    return next(
+        (parts[name] for name in sorted(parts, key=len) if parts[name].keys() <= keys), None
+    )
 
 
 def _weights(shard: Checkpoint) -> StateDict:

@@ -17,7 +17,7 @@ from mmavg.averaging.tensors import without_a_mean
 from mmavg.checkpoint import layouts
 from mmavg.checkpoint.distributed import OnDisk, in_memory
 from mmavg.checkpoint.format import KEY, AveragedInfo, StateDict, is_safetensors
-from mmavg.checkpoint.model_folders import Shard, read_shards, shards_in
+from mmavg.checkpoint.model_folders import Shard, ema_shards_in, read_shards, shards_in
 from mmavg.checkpoint.reading import read_checkpoint, read_trained
 from mmavg.commands.scorers import weights_for
 from mmavg.commands.sources import (
@@ -126,7 +126,9 @@ class _Mean:
         """Read just the files that have these keys, so that time is linear in the model's size."""
         read = partial(read_checkpoint, lazy=True)
         if path not in self._shards:
-            shards = (s for s in shards_in(path) if is_safetensors(s.path)) if path.is_dir() else ()
+            # Beside an EMA, only `self.read` knows which of the two is meant.
+            is_plain = path.is_dir() and not ema_shards_in(path)
+            shards = (s for s in shards_in(path) if is_safetensors(s.path)) if is_plain else ()
             self._shards[path] = {key: s for s in shards for key in read_shards([s], read)}
         by_key = self._shards[path]
         if by_key.keys() != self.all_keys:  # It has another form, or reading it renames its keys.
