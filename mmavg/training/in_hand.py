@@ -48,7 +48,7 @@ class AverageInHand:
         """Take the best average that a run has written."""
         if outcome is None or outcome.average is None:
             raise InputError(
-                'There is no average yet, since the run has written none. Finish the training first.'
+                'There is no average yet, since the run has written none. Finish a training first.'
             )
         return cls(model, read_checked(outcome.average, read), partial(swapped_in, model))
 

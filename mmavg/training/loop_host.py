@@ -12,11 +12,12 @@ from mmavg.checkpoint.format import builtin
 from mmavg.checkpoint.model_folders import save_folder_meta
 from mmavg.training.folder_weights import FolderWeights
 from mmavg.training.host import Host, Writer
-from mmavg.utils.errors import InputError
+from mmavg.utils.errors import InputError, WriteError, one_line
 from mmavg.utils.modules import unwrap
 from mmavg.utils.sharding import has_shards
 
 Save = Callable[[Any, Path], object]
+_REMEDY = 'Mend it and resume, or call load_average() and save the model yourself.'
 
 
 class LoopHost(Host):
@@ -63,9 +64,16 @@ class LoopHost(Host):
         self.check()  # The model may have been sharded since.
 
         def write(path: Path, meta: Mapping[str, Any]) -> None:
-            save(unwrap(self.model), path)
+            try:
+                save(unwrap(self.model), path)
+            except Exception as error:
+                raise WriteError(
+                    f'save has failed. {_REMEDY} It raised {one_line(error)}'
+                ) from error
             if not path.exists():
-                raise InputError('save has written nothing at the path that it was given.')
+                raise WriteError(
+                    f'save has written nothing at the path that it was given. {_REMEDY}'
+                )
             if path.is_dir():
                 save_folder_meta(path, builtin(meta))
 

@@ -534,8 +534,9 @@ class Run:
         return self.outcome.named.score is not None or not self.host.can_validate()
 
     def check_written(self) -> None:
-        """Raise the error of a write in `conclude`, if it has left the run without a file."""
-        if self.outcome is None and self.failures.write_error is not None:
+        """Raise the error of a write in `conclude`, unless a scored file stands for the run."""
+        is_scored = self.outcome is not None and self.outcome.named.score is not None
+        if not is_scored and self.failures.write_error is not None:
             raise self.failures.write_error
 
     def outcome_so_far(self) -> Outcome | None:
