@@ -43,7 +43,7 @@ setup(
         'toolboxes': ['mmsegmentation==1.2.2', 'mmpretrain==1.2.0', 'ftfy', 'regex'],
         'bench': [
             *('timm>=1.0', 'ema-pytorch', 'faster-coco-eval', 'lightning>=2.6'),
-            *('peft', 'mergekit', 'deepspeed'),
+            *('peft', 'mergekit', 'deepspeed', 'diffusers'),
         ],
     },
     entry_points={'console_scripts': ['mmavg = mmavg.cli:main']},

@@ -11,11 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import commands, growth, hosts, merging, sharded, update, validation
+from benchmarks import commands, diffusion, growth, hosts, merging, sharded, update, validation
 
 PARTS = {
     'update': update.measure,
     'host': update.measure_host,
+    'diffusion': diffusion.measure,
     'window': growth.measure_window,
     'validation': validation.measure,
     'bookkeeping': validation.measure_bookkeeping,
