@@ -9,11 +9,14 @@ import pytest
 import torch
 from support import ROOT
 from support.manual import blocks, executed
-from support.plain import batches, loss_of
+from support.plain import Net, batches, loss_of, snapshot
+from support.reference import assert_same
 
 import mmavg
 
-LOOP, LIGHTNING, TRAINER, ACCELERATE, METHODS = blocks('docs/trainers.md', 'python')
+LOOP, LIGHTNING, LIGHTNING_AVERAGE, TRAINER, ACCELERATE, METHODS = blocks(
+    'docs/trainers.md', 'python'
+)
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +44,9 @@ def test_lightning():
     names = executed(LIGHTNING, Trainer=trainer, Module=Module, module=Module(), data=Data())
     scores = [loss_of(names[name].net) for name in ('best', 'module')]
     assert scores == pytest.approx([names['averaging'].best.score] * 2)
+    executed(LIGHTNING_AVERAGE, **names)
+    average = Module.load_from_checkpoint(next(Path().rglob('swa_best.ckpt')))
+    assert_same(snapshot(names['module']), snapshot(average))
 
 
 def test_the_trainer_and_a_method_of_your_choice():
@@ -52,6 +58,7 @@ def test_the_trainer_and_a_method_of_your_choice():
 
     names = executed(TRAINER, trainer=trainer_in(Path('out')), AutoModelForCausalLM=Model)
     assert loss_of(names['best'].net) == pytest.approx(names['averaging'].best.score)
+    assert_same(*(snapshot(Model.from_pretrained(p)) for p in ('model', 'out/_mmavg/swa_best')))
     trainer, auto_average = trainer_in(Path('ema')), names['auto_average']
     executed(METHODS, trainer=trainer, auto_average=auto_average, AutoAverage=AutoAverage)
     trainer.train()
@@ -82,3 +89,36 @@ def test_a_new_trainer(monkeypatch):
     averager.load_best()
     assert averager.best.path == str(Path('run/swa_best.pt').absolute())
     assert trainer.evaluate()['val_loss'] == averager.best.score < raw
+
+
+def test_without_a_validation_set():
+    loop, saving = blocks('docs/without-validation.md', 'python')
+    names = executed(loop, sample=snapshot)
+    assert_same(names['pictures'], torch.load(names['result'].path)['state_dict'])
+    assert_same(snapshot(names['model']), names['pictures'])
+
+    (net := Net()).save_pretrained = lambda path: torch.save(net.state_dict(), path)
+    averager = executed(saving, model=net)['averager']
+    averager.step()
+    assert averager.finish().path == str(Path('run/swa_best').absolute())
+    assert_same(torch.load('run/swa_best'), snapshot(net))
+
+
+@pytest.mark.parametrize('use_warmup', [False, True])
+def test_the_equivalents_of_timm_s_and_diffusers_emas(use_warmup):
+    timm_utils = pytest.importorskip('timm.utils')
+    diffusers_utils = pytest.importorskip('diffusers.training_utils')
+    warm_up = executed(blocks('docs/migration.md', 'python')[-1])['PowerWarmUp']
+    method = warm_up(0.8) if use_warmup else mmavg.Exponential(decay=0.8)
+    ours = mmavg.Averager(layer := torch.nn.Linear(2, 2), work_dir='run', method=method)
+    of_timm = timm_utils.ModelEmaV3(layer, decay=0.8, use_warmup=use_warmup)
+    of_diffusers = diffusers_utils.EMAModel(layer.parameters(), decay=0.8, use_ema_warmup=True)
+    for step in range(1, 30):
+        layer.weight.data += step
+        ours.step()
+        of_timm.update(layer, step)
+        of_diffusers.step(layer.parameters())
+        with ours.applied():
+            torch.testing.assert_close(layer.weight, of_timm.module.weight)
+            if use_warmup:
+                torch.testing.assert_close(layer.weight, of_diffusers.shadow_params[0])

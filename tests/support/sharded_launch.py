@@ -7,6 +7,7 @@ from datetime import timedelta
 from itertools import count
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -95,6 +96,28 @@ def an_averaged_model(root, sharding):
     assert loss_of(model) == raw
 
 
+def a_loop_without_evaluate(root):
+    """The average is applied to the shards, and a `save` that would see only those is refused."""
+    net, states = sharded.shard(Net()), []
+    with pytest.raises(mmavg.InputError, match='only a part of a sharded model'):
+        mmavg.Averager(net, work_dir=root / 'unscored', save=print)
+    averager = mmavg.Averager(net, work_dir=root / 'unscored', method=mmavg.Uniform())
+    for batch in sharded.own_batches():
+        net(**batch).mean().backward()
+        sgd(net).step()
+        averager.step()
+        states.append(whole_state_dict(net))
+    raw = loss_of(net)
+    with averager.applied():
+        score = loss_of(net)
+    assert loss_of(net) == raw != score
+    saved = torch.load(averager.finish().path)['state_dict']
+    (whole := Net()).load_state_dict(saved)
+    assert abs(loss_of(whole) - score) < 1e-6
+    if rank() == 0:
+        assert_close(saved, reference.combine(states, reference.uniform(STEPS)))
+
+
 def an_adapter(root, sharding):
     """Of a frozen base with a tied head, in bfloat16."""
     import peft
@@ -131,6 +154,7 @@ def on_two_ranks(root, wanted):
     deepspeed.init_distributed('gloo')
     for sharding in ('FSDP2', 'ZeRO 3'):
         an_averaged_model(root, sharding)
+    a_loop_without_evaluate(root)
     cases = [case for case in sharded.CASES if wanted in ' '.join(case)]
     for trainer in {trainer: None for trainer, _ in cases if trainer != 'accelerate'}:
         for name in methods_of(trainer, None):

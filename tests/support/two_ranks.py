@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from mmavg import AveragedModel, Averager, Uniform, Window, report
+from support import plain as plain_loop
 from support import reference
 from support.probe import gathered
 from support.reference import assert_close, assert_same
@@ -150,6 +151,24 @@ def a_sample_that_fails_on_one_rank_is_in_the_report(folder):
     assert 'rank 1' in problem and 'out of memory' in problem
 
 
+def without_evaluate_one_rank_alone_may_apply_the_average(folder):
+    ends = []
+    for is_applied in (False, True):
+        model = torch.nn.parallel.DistributedDataParallel(net := plain_loop.Net())
+        save = lambda inner, path: torch.save(inner.state_dict(), path)  # noqa: E731
+        averager = Averager(model, work_dir=folder / str(is_applied), save=save)
+        for _ in range(2):
+            plain_loop.train_an_epoch(model, plain_loop.sgd(net), averager.step)
+            if is_applied and dist.get_rank() == 0:
+                with averager.applied():
+                    seen = plain_loop.snapshot(net)
+        ends.append(plain_loop.snapshot(net))
+        best = averager.finish()
+    assert_same(*ends)
+    if dist.get_rank() == 0:
+        assert_same(torch.load(best.path), seen)
+
+
 def a_checkpoint_that_only_rank_zero_has_stops_all(folder):
     case = Case('swa', 'epoch', folder / str(dist.get_rank()))
     ddp_runner(case, Toy(), epochs=1).train()
@@ -169,6 +188,7 @@ if __name__ == '__main__':
         a_pass_that_fails_on_one_rank_is_given_up_on_all,
         a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all,
         a_sample_that_fails_on_one_rank_is_in_the_report,
+        without_evaluate_one_rank_alone_may_apply_the_average,
         a_checkpoint_that_only_rank_zero_has_stops_all,
     ):
         with independent_runners():

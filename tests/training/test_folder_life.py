@@ -254,7 +254,7 @@ class FolderLife(RuleBasedStateMachine):
         without = self.best()
         path.write_text('\n'.join(lines) + '\n')
         self.floors, self.may_rule, self.own = {}, set(POINTS), None
-        assert self.best() is not None or without is None
+        assert self.best() is not None or without is None or self.may_lack_scores
 
     @invariant()
     def the_best_file_is_true_and_nothing_better_is_lost(self):
