@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from torch import nn
@@ -56,7 +57,8 @@ class Averager:
         total_steps: The run's optimizer steps. A `begin` below 1 needs them.
         metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
         budget: Without a method, the most validation passes to spend at the end.
-        device: Where the averages live. None is the model's device.
+        device: Where the averages live. None is the model's GPU if they need at most a tenth of
+            its memory, and else the host.
         prefix: Of the average's keys and files.
         copy: Patterns for the names of tensors that are copied, not averaged.
         eval_interval: The average is scored at every such validation, and at the end.
@@ -204,7 +206,8 @@ class Averager:
             return self._run.average_in_hand()
         if self._saved is None:
             raise InputError(NO_SAMPLE_YET)
-        track = self._settings.track(self.host, self._total_steps)
+        # On the host, since choosing another place would wait for the other ranks.
+        track = replace(self._settings, device='cpu').track(self.host, self._total_steps)
         self._resume(track, self._first_position)
         return AverageInHand.of_track(track, Evaluator(self.host, [track]))
 
@@ -280,6 +283,7 @@ class Averager:
         """Make the track, resume it if there is a saved state, and announce it."""
         host = self.host
         track = self._settings.track(host, self._total_steps)
+        track.place()
         preflight.check_method(track)
         warnings = [*preflight.warnings_of(track), *self._resume(track, at)]
         if at.step >= track.sampling.cadence.first and not track.averages:

@@ -11,6 +11,7 @@ from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.methods import Exponential, Method, method_in_words
 from mmavg.averaging.tensors import matching
 from mmavg.training import room
+from mmavg.training.cadence import ThinningCadence
 from mmavg.training.host import REFRESH_BATCHES
 from mmavg.training.tracks import DEFAULT_WIDTH, OTHER_WIDTHS, Track, WidthsTrack
 from mmavg.utils.errors import InputError
@@ -70,6 +71,8 @@ def _describe_sampling(track: Track) -> str:
     unit = 'epoch' if sampling.by_epoch else 'iteration'
     every = unit if cadence.interval == 1 else f'{cadence.interval} {unit}s'
     method = method_in_words(sampling.method.describe(), given_as=sampling.method.given_as)
+    if isinstance(cadence, ThinningCadence):
+        return f'the {method}, sampled ever more rarely as its window grows.'
     return f'the {method}, sampled every {every} from the end of {unit} {max(cadence.first, 1)}.'
 
 
@@ -83,7 +86,12 @@ def _describe_memory(track: Track) -> str:
     if snapshots:
         held += f' and {format_size(snapshots * per_copy)} on cpu for the window'
     growth = format_size((averages + snapshots) * per_copy)
-    return f'Averaging takes {held}, and each training checkpoint grows by {growth}.'
+    words = f'Averaging takes {held}, and each training checkpoint grows by {growth}.'
+    if track.why_on_the_host is not None:
+        return f'{words} It is on the host because {track.why_on_the_host}.'
+    if track.device is None and any(each.type == 'cuda' for each in sizes):
+        return f'{words} It stays on the GPU, of whose memory it needs at most a tenth.'
+    return words
 
 
 def _describe_passes(track: Track) -> str:

@@ -1,16 +1,23 @@
-"""Whether averages fit into the memory of the machine, or beside the training on its GPUs."""
+"""Whether averages fit into the memory of the machine, and whether they may stay on its GPUs."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import AbstractSet, Mapping
 
 import torch
+from torch import nn
+
+from mmavg.averaging.live import LiveTensors
+from mmavg.utils.text import format_size
 
 _CONTAINER_LIMIT = Path('/sys/fs/cgroup/memory.max')
-_SPARE = 0.05  # Of a GPU's memory, for fragmentation and for a larger batch than those so far.
+# Of a GPU's memory. No peak of the training is estimated, since a later batch may be larger.
+_MOST_OF_A_GPU = 0.1
 
 
 def memory_of_a_rank() -> float:
@@ -23,15 +30,38 @@ def memory_of_a_rank() -> float:
     return memory / int(os.environ.get('LOCAL_WORLD_SIZE', 1))
 
 
-def has_room(gpu: torch.device, copies: int, bytes_per_copy: int) -> bool:
-    """Tell, after an optimizer step, whether so many copies fit beside the training."""
-    try:
-        free, total = torch.cuda.mem_get_info(gpu)
-        # Older releases of torch do not tell whether the process may use only a share.
-        share = getattr(torch.cuda, 'get_per_process_memory_fraction', lambda _: 1)(gpu)
-        usable = (1 - _SPARE) * min(free + torch.cuda.memory_reserved(gpu), share * total)
-        # The first step's peak came before the optimizer had made its state.
-        state = max(0, torch.cuda.memory_allocated(gpu) - bytes_per_copy)
-        return torch.cuda.max_memory_allocated(gpu) + state + copies * bytes_per_copy <= usable
-    except (RuntimeError, AssertionError):  # Not every allocator keeps these figures.
-        return True
+def why_not_on_the_gpus(needed: Mapping[torch.device, int]) -> str | None:
+    """Say why so many bytes cannot stay on each of these devices. It is None if they can."""
+    for device, size in needed.items():
+        if device.type != 'cuda':
+            continue
+        free, total = _memory_of(device)
+        if size > _MOST_OF_A_GPU * total:
+            limit = f'more than a tenth of the {format_size(total)} of {device}'
+        elif size > free:
+            limit = f'and {device} has {format_size(free)} free'
+        else:
+            continue
+        return f'with the back-up for a swap it needs {format_size(size)}, {limit}'
+    return None
+
+
+def _memory_of(gpu: torch.device) -> tuple[int, int]:
+    """Measure the bytes that this process can still take on a GPU, and all that it may have."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    # Older releases of torch do not tell whether the process may use only a share.
+    if hasattr(torch.cuda, 'get_per_process_memory_fraction'):
+        total = int(total * torch.cuda.get_per_process_memory_fraction(gpu))
+    in_use = torch.cuda.memory_allocated(gpu)
+    cached = torch.cuda.memory_reserved(gpu) - in_use
+    return max(0, min(free + cached, total - in_use)), total
+
+
+def bytes_by_device(model: nn.Module, left_out: AbstractSet[str]) -> Counter[torch.device]:
+    """Measure one copy of a model's tensors in float32 or wider, by the device that they are on."""
+    tensors = LiveTensors(model).tensors
+    held = {id(tensor): tensor for name, tensor in tensors.items() if name not in left_out}
+    sizes: Counter[torch.device] = Counter()
+    for tensor in held.values():
+        sizes[tensor.device] += tensor.numel() * max(4, tensor.element_size())
+    return sizes

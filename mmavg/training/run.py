@@ -169,15 +169,11 @@ class Run:
         """
         if not track.sampling.cadence.samples_at(step, previous_update):
             return False
-        device = track.device
         try:
             track.sample(step)
         except Exception as error:
             self.failures.note_own('sampling', error, track)
             return False
-        if track.device != device:
-            moved = 'the GPU has no room for the average, so it is kept on the CPU.'
-            self.failures.warn(track.about(moved))
         return True
 
     @collective

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence
 
 import torch
@@ -20,7 +20,7 @@ from mmavg.training import room, shards
 from mmavg.training.cadence import Cadence
 from mmavg.training.candidate import Candidate, Role
 from mmavg.utils.errors import InputError, describe_mismatch
-from mmavg.utils.ranks import collective, from_all_ranks
+from mmavg.utils.ranks import collective, first_of_any_rank, from_all_ranks
 from mmavg.workdir.metrics import AUTO, Preference
 
 # A width is the `sigma_rel` of a power EMA. A model that still learns fast does best near the
@@ -43,6 +43,8 @@ class Sampling:
     by_epoch: bool = False  # Whether `cadence` and `begin` count epochs.
     begin: int = 0  # The steps that are left out.
     is_fitted: bool = False  # Whether mmavg chose the timing or the method to fit the run.
+    # For a power EMA whose timing is mmavg's choice. Its samples are then weighted by time.
+    cadence_on_the_host: Cadence | None = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,13 @@ class Track:
         self.model = model
         self.config = config
         self.frozen = Frozen(model)
-        self.device = config.device  # The CPU, if the model's GPU turns out to have no room.
+        self.device = config.device  # None is the model's. `place` may change it to the CPU.
+        self.why_on_the_host: str | None = None  # If that was not the user's choice.
         # One for each of `methods`, from the first sample on.
         self.averages: list[TrackedAverage] = []
         self.sampled: list[int] = []  # The first and the latest sampled step.
         # The average with new BatchNorm statistics, until its next sample.
         self.refreshed: Weights | None = None
-        self._is_placed = config.device is not None
         self._frozen_checks_left = 2
 
     @property
@@ -124,6 +126,24 @@ class Track:
         """Put its name before a message."""
         return f'{self.config.name} ({self.prefix}): {message}'
 
+    @collective
+    def place(self, beside: Sequence[Track] = ()) -> None:
+        """Send the averages to the host if some rank's GPU has no room for them beside these."""
+        if self.config.device is not None:
+            return
+        on_the_gpu = [self, *(track for track in beside if track.device != _CPU)]
+        copies = 1 + sum(
+            len(track.methods) for track in on_the_gpu
+        )  # One backs up the raw weights.
+        needed = {device: copies * size for device, size in self.bytes_by_device().items()}
+        self.why_on_the_host = first_of_any_rank(room.why_not_on_the_gpus(needed))
+        if self.why_on_the_host is None:
+            return
+        self.device, sampling = _CPU, self.sampling
+        if sampling.cadence_on_the_host is not None:
+            seldom = replace(sampling, cadence=sampling.cadence_on_the_host)
+            self.config = replace(self.config, sampling=seldom)
+
     # Sampling.
 
     def sample(self, step: int) -> None:
@@ -137,8 +157,6 @@ class Track:
             self.follow_changed()
         self.follow_unfrozen()
         self.refreshed = None
-        if not self._is_placed:
-            self._place()
         if self.averages:
             self._update(step)
         else:
@@ -148,22 +166,17 @@ class Track:
         self.sampled[1] = step
 
     def _update(self, step: int) -> None:
-        self.averages[0].update_parameters(self.model)
-
-    def _place(self) -> None:
-        """Keep the averages on the model's GPUs if those have room, which a first step shows."""
-        self._is_placed = True
-        copies = len(self.methods) + 1  # With the back-up of the raw weights while scoring.
-        for device, size in self.bytes_by_device().items():
-            if device.type == 'cuda' and not room.has_room(device, copies, size):
-                self.device = _CPU
-        for average in self.averages:
-            average.move(self.device)
+        """Move the average towards the model's weights."""
+        sampling, share = self.sampling, None
+        if sampling.cadence_on_the_host is not None and isinstance(sampling.method, Power):
+            # Also on the GPU, since the samples before a resume may have been taken on the host.
+            origin = self.sampled[0] - sampling.cadence.spacing
+            share = sampling.method.weight_between(self.sampled[1] - origin, step - origin)
+        self.averages[0].update_parameters(self.model, share)
 
     def _make_averages(self, sampled: list[int]) -> None:
         """Make an empty average for each method."""
-        device = self.device if self._is_placed else _CPU  # A resumed one waits for `_place`.
-        settings = dict(device=device, mode=self.sampling.mode, copy=self.config.copy)
+        settings = dict(device=self.device, mode=self.sampling.mode, copy=self.config.copy)
         self.averages = [
             TrackedAverage(self.model, self.frozen.names, method=method, **settings)
             for method in self.methods
@@ -172,12 +185,7 @@ class Track:
 
     def bytes_by_device(self) -> Counter[torch.device]:
         """Measure one copy of the tensors that are not frozen, by the device that they are on."""
-        tensors, frozen = LiveTensors(self.model).tensors, self.frozen.names
-        held = {id(tensor): tensor for name, tensor in tensors.items() if name not in frozen}
-        sizes: Counter[torch.device] = Counter()
-        for tensor in held.values():
-            sizes[tensor.device] += tensor.numel() * max(4, tensor.element_size())
-        return sizes
+        return room.bytes_by_device(self.model, self.frozen.names)
 
     def follow_unfrozen(self) -> None:
         """Begin to average the parameters that were unfrozen.

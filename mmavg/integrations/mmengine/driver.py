@@ -210,6 +210,8 @@ class Driver(Hook):
         for member in self._members:
             member.track = member.make_track(runner, loaded.states if loaded else {})
         tracks = [member.track for member in self._members if member.track]
+        for count, track in enumerate(tracks):
+            track.place(beside=tracks[:count])
         checks.check_setup(runner, tracks)
         if loaded is not None:
             resuming.resume_run(runner, loaded)

@@ -20,7 +20,7 @@ from mmavg.integrations.mmengine.hooks.base import AveragingHook
 from mmavg.integrations.mmengine.hooks.planning import RunShape
 from mmavg.integrations.mmengine.registry import HOOKS
 from mmavg.integrations.mmengine.resuming import EMAAdoption
-from mmavg.training.cadence import Cadence
+from mmavg.training.cadence import Cadence, ThinningCadence
 from mmavg.training.tracks import DEFAULT_WIDTH, Sampling, Track
 from mmavg.utils.errors import InputError, check_between, check_bool, check_choice, check_int
 
@@ -30,13 +30,15 @@ _WARM_UPS = {
     'ExpMomentumEMA': (ExpMomentum, 2000),
 }
 _METHOD_ARGUMENTS = ('momentum', 'half_life', 'sigma_rel', 'ema_type')
+_TIMING_ARGUMENTS = ('begin', 'begin_iter', 'begin_epoch', 'interval', 'by_epoch')
 
 
 @HOOKS.register_module()
 class EMAHook(AveragingHook):
     """An exponential moving average that leaves the usual keys and the checkpoints raw.
 
-    With no argument about the method, it is a power EMA of width 0.05, buffers included.
+    With no argument about the method, it is a power EMA of width 0.05, buffers included. With
+    none about the timing either, it samples ever more rarely where the GPU has no room for it.
 
     It samples at `begin + 1`, and then every `interval`. It warns of a momentum above 0.5, or so
     low that the first sample will still make up more than 5% of the final average.
@@ -80,6 +82,7 @@ class EMAHook(AveragingHook):
         refuse_together(given, 'momentum', 'half_life', 'sigma_rel')
         refuse_together(given, 'begin', 'begin_iter', 'begin_epoch')
         refuse_together(given, 'mode', 'update_buffers')
+        self._has_timing = not set(given).isdisjoint(_TIMING_ARGUMENTS)
         self._has_mode = 'mode' in given or 'update_buffers' in given
         if update_buffers is not None and check_bool('update_buffers', update_buffers):
             shared['mode'] = 'state_dict'
@@ -126,7 +129,10 @@ class EMAHook(AveragingHook):
         if self._has_mode:
             mode = self.mode
         is_fitted = self._fits_the_run and fixed is None
-        return Sampling(method, cadence, mode, self.by_epoch, begin, is_fitted)
+        seldom = None
+        if is_fitted and not self._has_timing:
+            seldom = ThinningCadence(1, 1, cadence.last, cadence.accumulation, DEFAULT_WIDTH)
+        return Sampling(method, cadence, mode, self.by_epoch, begin, is_fitted, seldom)
 
     def _given_method(self, cadence: Cadence, run: RunShape) -> Method:
         """Build the method that the arguments name."""
