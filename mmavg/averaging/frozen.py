@@ -1,7 +1,8 @@
-"""Which parameters stand still, so that no average needs a copy of them."""
+"""Which weights stand still, so that no average needs a copy of them."""
 
 from __future__ import annotations
 
+import re
 from typing import Iterable
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 
 from mmavg.averaging.live import LiveTensors
 from mmavg.utils.modules import walk
+from mmavg.utils.packed import buffers_are_weights
 
 
 class Frozen:
-    """The parameters that do not train, until they are seen to be unfrozen or to change."""
+    """The weights that do not train, until they are seen to be unfrozen or to change."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -20,7 +22,7 @@ class Frozen:
         merging = _merged_into(model)
         self._parameters = {
             name: live.registered[name]
-            for name in live.untrained_names - live.buffer_names
+            for name in (live.untrained_names - live.buffer_names) | weights_in_buffers(live)
             if id(live.registered[name]) not in merging
         }
         self._checksums = _checksums(live, self._parameters)
@@ -50,15 +52,25 @@ class Frozen:
             del self._parameters[name]
 
 
+def weights_in_buffers(live: LiveTensors) -> set[str]:
+    """Name the buffers that are frozen weights. Any other buffer may change at any time."""
+    layers = {prefix for prefix, module in walk(live.model) if buffers_are_weights(module)}
+    return {name for name in live.buffer_names if re.sub(r'[^.]*$', '', name) in layers}
+
+
 def _merged_into(model: nn.Module) -> set[int]:
     """Collect the ids of the parameters that an adapter may add itself to in `eval()`."""
     found: set[int] = set()
     for _, module in walk(model):
         if (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval):
-            near = [p for each in (module, *module.children()) for p in each.parameters(False)]
+            near = [p for each in (module, *module.children()) for p in _own_tensors(each)]
             if any(parameter.requires_grad for parameter in near):
                 found.update(map(id, near))
     return found
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def _checksums(live: LiveTensors, names: Iterable[str]) -> dict[str, int]:

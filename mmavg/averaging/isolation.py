@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import DataLoader
 
 from mmavg.utils.modules import INTERNAL_ATTRIBUTES, is_compiled, is_lazy, parts_of, unwrap
+from mmavg.utils.packed import buffers_are_weights
 from mmavg.utils.patching import nothing, replaced
 from mmavg.utils.sharding import local
 
@@ -46,7 +47,8 @@ def preserved(*owners: object) -> Iterator[None]:
     for module in inner:
         buffers = parts_of(module).buffers
         undo.append(partial(_refill, buffers, dict(buffers)))
-        undo += [_undo_writes(b) for b in buffers.values() if b is not None and not is_lazy(b)]
+        if not buffers_are_weights(module):
+            undo += [_undo_writes(b) for b in buffers.values() if b is not None and not is_lazy(b)]
     for attributes in map(vars, (*inner, *others)):
         undo.append(partial(_refill, attributes, dict(attributes)))
         for name in attributes.keys() - INTERNAL_ATTRIBUTES:
@@ -181,13 +183,19 @@ class RandomState:
         for backend, device in _accelerators(model):
             which = () if device.type == 'mps' else (device,)
             state = backend.get_rng_state(*which)
-            self._setters.append(partial(backend.set_rng_state, state, *which))
+            self._setters.append(partial(_set_if_changed, backend, state, *which))
         self._setters += chain.from_iterable(map(_setters_of, sources))
 
     def restore(self) -> None:
         """Put every stream back to where it stood."""
         for setter in self._setters:
             setter()
+
+
+def _set_if_changed(backend: Any, state: Tensor, *device: torch.device) -> None:
+    """Put a device's stream back only if it has moved: setting it reseeds cuDNN's LSTM dropout."""
+    if not torch.equal(backend.get_rng_state(*device), state):
+        backend.set_rng_state(state, *device)
 
 
 def _accelerators(model: nn.Module) -> list[tuple[Any, torch.device]]:
@@ -250,8 +258,9 @@ def excerpt_of(model: nn.Module) -> Excerpt:
     The others are left out, since an adapter may merge itself into them.
     """
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not is_lazy(p)}
-    flat = {n: local(p).detach().flatten() for n, p in trained.items() if not p.is_sparse}
-    return {name: each[:: len(each) // _VALUES + 1].clone() for name, each in flat.items()}
+    # One at a time, since flattening copies a tensor that is laid out channels last.
+    flat = ((n, local(p).detach().flatten()) for n, p in trained.items() if not p.is_sparse)
+    return {name: each[:: len(each) // _VALUES + 1].clone() for name, each in flat}
 
 
 def first_difference(one: Excerpt, other: Excerpt) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.utils.modules import is_lazy, parts_of, walk
+from mmavg.utils.packed import is_opaque
 from mmavg.utils.sharding import address, is_a_shard, local, reshard
 
 
@@ -49,7 +50,8 @@ class _Layouts:
 class LiveTensors:
     """The parameters and persistent buffers of a model; a tied one is there under every name.
 
-    Of a sharded parameter, `tensors` has this rank's shard.
+    Of a sharded parameter, `tensors` has this rank's shard. Quantised tensors that support few
+    operations are only named, in `opaque_names`.
     """
 
     @torch.no_grad()
@@ -59,6 +61,7 @@ class LiveTensors:
         self.registered: dict[str, Tensor] = {}
         self.buffer_names: set[str] = set()
         self.lazy: dict[str, Tensor] = {}  # Those that have no values yet.
+        self.opaque_names: set[str] = set()
         slots: list[tuple[Any, str]] = []
         for prefix, module in walk(model):
             parts = parts_of(module)
@@ -70,6 +73,8 @@ class LiveTensors:
                     slots.append((owner, name))
                     if tensor is not None and is_lazy(tensor):
                         self.lazy[prefix + name] = tensor
+                    elif tensor is not None and is_opaque(tensor):
+                        self.opaque_names.add(prefix + name)
                     elif tensor is not None and tensor.layout == torch.strided:
                         self.registered[prefix + name] = tensor
                         if owner is parts.buffers:

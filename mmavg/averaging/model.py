@@ -91,9 +91,8 @@ class AveragedModel(nn.Module):
         self._store = Store(resolve_device(device))
         self._live = LiveTensors(model)
         self._copy: ModuleCopy | None = None  # Made when `module` is first asked for.
-        self._copied = without_a_mean(
-            self._live.tensors, self._live.untrained_names, check_patterns(copy)
-        )
+        untrained = self._live.untrained_names - self._left_out
+        self._copied = without_a_mean(self._live.tensors, untrained, check_patterns(copy))
         self._bind(self._live)
 
     @property
@@ -384,8 +383,13 @@ class TrackedAverage(AveragedModel):
         live = LiveTensors(self._live.model)
         self._bind(live)
         self._left_out = self._left_out - names
+        self._copied |= without_a_mean(live.tensors, live.untrained_names & names)
         self._begin_with(live, names)
         self._bind(live)
+
+    def leaves_alone(self, names: AbstractSet[str]) -> set[str]:
+        """Select those of a model's names that `copy_to` does not write to."""
+        return set(names & self._left_out)
 
     def own_state(self) -> dict[str, Any]:
         """Return its state dict without the tensors that it has no copy of."""

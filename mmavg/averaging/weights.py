@@ -9,6 +9,7 @@ from typing import AbstractSet, Any, ContextManager, Iterator, Mapping, Protocol
 import torch
 from torch import Tensor, nn
 
+from mmavg.averaging.frozen import weights_in_buffers
 from mmavg.averaging.isolation import optimizers_held_still, preserved, private_random_streams
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
 from mmavg.utils.errors import InputError, describe_mismatch
@@ -24,6 +25,17 @@ class Weights(Protocol):
         """Overwrite the model's weights."""
 
 
+def left_alone_by(weights: Weights | None, names: AbstractSet[str]) -> set[str]:
+    """Select those of a model's names that the weights are known not to write to.
+
+    Weights tell that with a method `leaves_alone`. Those without one may write to all.
+    """
+    if weights is None:
+        return set(names)
+    select = getattr(weights, 'leaves_alone', None)
+    return set() if select is None else select(names)
+
+
 @dataclass(frozen=True)
 class FileWeights:
     """A file's weights. Those that it lacks must be frozen, as after an adapter's training."""
@@ -36,6 +48,9 @@ class FileWeights:
         model = unwrap(model)
         keys = {without_wrappers(key): key for key in model.state_dict()}
         own = renamed(self.state_dict, lambda key: keys.get(without_wrappers(key), key))
+        opaque = LiveTensors(model).opaque_names  # Nothing could give these their values back.
+        for key in [key for key in own if without_wrappers(key) in opaque]:
+            del own[key]
         loaded = set(map(without_wrappers, own))
         try:
             self._put_shares(model, own)
@@ -48,6 +63,10 @@ class FileWeights:
             lacking = set(map(without_wrappers, missing)) - _may_be_missing(model, loaded)
             if lacking:
                 raise self._misfit(f'the file has no {min(lacking)}.')
+
+    def leaves_alone(self, names: AbstractSet[str]) -> set[str]:
+        """Select those of a model's names that the file lacks."""
+        return set(names) - set(map(without_wrappers, self.state_dict))
 
     def _put_shares(self, model: nn.Module, weights: dict[str, Any]) -> None:
         """Take those of sharded parameters out of `weights`, and give this rank its part."""
@@ -71,9 +90,8 @@ def _may_be_missing(model: nn.Module, loaded: set[str]) -> set[str]:
     """Return what a file may lack: frozen tensors, and the other names of a tied one."""
     live = LiveTensors(model)
     filled = {id(tensor) for name, tensor in live.registered.items() if name in loaded}
-    return live.untrained_names | {
-        n for n, tensor in live.registered.items() if id(tensor) in filled
-    }
+    tied = {name for name, tensor in live.registered.items() if id(tensor) in filled}
+    return live.untrained_names | live.opaque_names | tied
 
 
 @dataclass(frozen=True)
@@ -88,6 +106,10 @@ class Overlay:
         if self.base is not None:
             self.base.copy_to(model)
         put(model, self.tensors)
+
+    def leaves_alone(self, names: AbstractSet[str]) -> set[str]:
+        """Select those of a model's names that neither the tensors nor the base have."""
+        return left_alone_by(self.base, names) - self.tensors.keys()
 
 
 LIVE = Overlay({})  # The weights that the model has.
@@ -145,6 +167,7 @@ def in_its_present_mode(model: nn.Module, swap: ContextManager[None]) -> Iterato
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """Copy the model's persistent buffers to the CPU."""
+    """Copy the model's persistent buffers to the CPU, except those that are frozen weights."""
     live = LiveTensors(model)
-    return {name: live.tensors[name].to('cpu', copy=True) for name in live.buffer_names}
+    names = live.buffer_names - weights_in_buffers(live)
+    return {name: live.tensors[name].to('cpu', copy=True) for name in names}

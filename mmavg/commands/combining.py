@@ -33,6 +33,7 @@ from mmavg.commands.sources import (
 from mmavg.training.scoring import Scoring
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import without_wrappers
+from mmavg.utils.packed import bytes_of, is_opaque
 from mmavg.utils.patching import nothing
 from mmavg.workdir.checkpoints import step_of
 
@@ -178,6 +179,7 @@ def average_files(
     """Check the files, and return their mean, which is computed as it is used or saved."""
     mean = _Mean(paths, method, read, advance)
     shapes: Shapes = {}
+    quantised: StateDict = {}
     unaveraged: set[str] = set()
     for path in paths:
         source = read(path)
@@ -185,6 +187,9 @@ def average_files(
         tensors = tensors_of(source.weights)
         own = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         _check_alike(own, path, shapes := shapes or own, paths[0])
+        if path == paths[0]:
+            quantised = _quantised(source.weights)
+        _check_frozen(_quantised(source.weights), path, quantised, paths[0])
         unaveraged |= without_a_mean(tensors, untrained_names(tensors), copied)
         mean.dtypes = {
             name: torch.promote_types(tensor.dtype, mean.dtypes.get(name, tensor.dtype))
@@ -243,4 +248,22 @@ def _check_alike(shapes: Shapes, path: Path, earlier: Shapes, first: Path) -> No
             raise InputError(
                 f'{name} has {here} in {path}, but {there} in {first}. Average checkpoints of '
                 'one model.'
+            )
+
+
+def _quantised(weights: StateDict) -> StateDict:
+    return {name: v for name, v in weights.items() if isinstance(v, Tensor) and is_opaque(v)}
+
+
+def _check_frozen(quantised: StateDict, path: Path, earlier: StateDict, first: Path) -> None:
+    """Refuse quantised tensors that differ from those of the first file. They have no mean."""
+    for name in {**quantised, **earlier}:
+        here, there = (
+            list(bytes_of(in_memory(each[name]))) if name in each else []
+            for each in (quantised, earlier)
+        )
+        if len(here) != len(there) or not all(map(torch.equal, here, there)):
+            raise InputError(
+                f'{name} is quantised, and differs between {path} and {first}. Give unquantised '
+                'weights.'
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import AbstractSet, Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from mmavg.averaging.weights import FileWeights, Weights
 from mmavg.checkpoint.model_folders import part_for
 from mmavg.commands.sources import Source
 from mmavg.integrations.huggingface.host import TrainerHost
-from mmavg.training.folder_weights import FolderWeights
+from mmavg.training.folder_weights import FolderWeights, base_of_adapter
 from mmavg.training.host import Host, values_of_examples, with_means
 from mmavg.training.scoring import Scoring
 from mmavg.training.settings import Settings
@@ -183,6 +183,10 @@ class _ThroughAFolder:
         with TemporaryDirectory() as name:
             self.source.save(folder := Path(name, 'candidate'), folder, {})
             self.scoring.load_folder(folder).copy_to(model)
+
+    def leaves_alone(self, names: AbstractSet[str]) -> set[str]:
+        """Select those of a model's names that an adapter does not write to."""
+        return base_of_adapter(self.source.folder, names) if self.source.folder else set()
 
 
 def weights_for(scoring: Scoring, source: Source, name: object) -> Weights:

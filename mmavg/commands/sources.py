@@ -30,6 +30,7 @@ from mmavg.checkpoint.model_folders import save_as_shards, save_folder, save_fol
 from mmavg.checkpoint.reading import read_checkpoint, read_trained
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import renamed, versions_of, with_versions
+from mmavg.utils.packed import is_opaque
 from mmavg.utils.sharding import is_a
 from mmavg.utils.text import notices
 from mmavg.utils.unbuilt import Unbuilt, is_a_setting, unbuilt_names
@@ -127,14 +128,12 @@ def read_source(path: Path, trust: bool = False, raw: bool = True) -> Source:
 
 
 def source_of(checkpoint: Checkpoint, weights: StateDict, path: Path) -> Source:
-    """Make a source of weights from a checkpoint, and refuse shards and quantised ones."""
+    """Make a source of weights from a checkpoint, and refuse one rank's shards."""
     for name, value in weights.items():
         if is_a(value, 'DTensor', 'ShardedTensor'):
             raise InputError(
                 f"{name} in {path} is one rank's share. Give a consolidated checkpoint."
             )
-        if isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 2:
-            raise InputError(f'{name} in {path} is in {value.dtype}. Give unquantised weights.')
     others = checkpoint if LIGHTNING_KEY in checkpoint else {}
     entries = {
         key: value for key, value in others.items() if not _LIGHTNING_TRAINING.fullmatch(key)
@@ -154,11 +153,11 @@ def check_finite(weights: StateDict, path: object) -> None:
 
 
 def tensors_of(weights: StateDict) -> dict[str, Tensor]:
-    """Select the dense tensors of a state dict."""
+    """Select the dense tensors of a state dict, except quantised ones."""
     return {
         name: value
         for name, value in weights.items()
-        if isinstance(value, Tensor) and value.layout == torch.strided
+        if isinstance(value, Tensor) and value.layout == torch.strided and not is_opaque(value)
     }
 
 

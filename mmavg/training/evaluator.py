@@ -7,9 +7,19 @@ from dataclasses import replace
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 from mmavg.averaging.batchnorm import training_batchnorms
+from mmavg.averaging.frozen import Frozen
 from mmavg.averaging.isolation import Excerpt, RandomState, Witness, excerpt_of, first_difference
 from mmavg.averaging.tensors import STATISTICS
-from mmavg.averaging.weights import LIVE, Overlay, Weights, buffers_of, on_all_ranks, swapped_in
+from mmavg.averaging.weights import (
+    LIVE,
+    Overlay,
+    Weights,
+    buffers_of,
+    left_alone_by,
+    on_all_ranks,
+    swapped_in,
+)
+from mmavg.training import room
 from mmavg.training.candidate import Candidate, Role
 from mmavg.training.host import REFRESH_BATCHES, Host, Writer
 from mmavg.training.tracks import Track
@@ -42,7 +52,7 @@ class Evaluator:
         """Run a validation pass on the candidate, and return all that it gives."""
         prefix = _prefix_of_its_pass(candidate)
         self.is_raw_last = not prefix
-        with self._holding(candidate):
+        with self._swapped_in(candidate.weights):
             if self._draws is not None:
                 self._draws.restore()
             witness = Witness(self._host.model)
@@ -91,7 +101,7 @@ class Evaluator:
         if candidate.writer is not None:
             yield candidate.writer
             return
-        with self._holding(candidate):
+        with self._swapped_in(candidate.weights):
             if candidate.tag in RAW_TAGS:
                 _check_same(excerpt_of(self._host.model), candidate.scored_as)
             yield self._host.writer()
@@ -129,26 +139,21 @@ class Evaluator:
             for module, mode in modes.items():
                 module.training = mode
 
-    def _holding(self, candidate: Candidate) -> ContextManager[None]:
-        is_a_file = candidate.role in (Role.BASELINE, Role.COPY)
-        return self._swapped_in(candidate.weights, may_change_frozen=is_a_file)
+    def _swapped_in(self, weights: Weights) -> ContextManager[None]:
+        return on_all_ranks(self._host.model, self.swap(weights))
 
-    def _swapped_in(
-        self, weights: Weights, may_change_frozen: bool = False
-    ) -> ContextManager[None]:
-        return on_all_ranks(self._host.model, self.swap(weights, may_change_frozen))
-
-    def swap(self, weights: Weights, may_change_frozen: bool = False) -> ContextManager[None]:
-        """Give this rank's model `weights` for a while. What they leave alone needs no back-up."""
+    def swap(self, weights: Weights) -> ContextManager[None]:
+        """Give this rank's model `weights` for a while, with a back-up of what they may change."""
         host = self._host
-        untouched: set[str] = set()
         for track in self._tracks:
             track.follow_changed()
-        if self._tracks and not may_change_frozen:
-            untouched = set.intersection(*(track.frozen.names for track in self._tracks))
-        if isinstance(weights, Overlay):
-            untouched -= weights.tensors.keys()
+        frozen = [track.frozen for track in self._tracks] or [Frozen(host.model)]
+        untouched = left_alone_by(weights, set.intersection(*(each.names for each in frozen)))
         device = next((track.device for track in self._tracks if track.device), None)
+        # A file may have frozen weights too, for which no track has made room.
+        is_planned = bool(self._tracks) and untouched == frozen[0].names
+        if device is None and not is_planned:
+            device = room.place_for_a_back_up(host.model, untouched)
         optimizers = list(dict.fromkeys((*host.optimizers(), *self._optimizers)))
         return swapped_in(host.model, weights, device, untouched, host.generators(), optimizers)
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import AbstractSet, Any, Callable
 
 from torch import nn
 
 from mmavg.averaging.isolation import private_random_streams
 from mmavg.averaging.weights import FileWeights
 from mmavg.checkpoint.layouts import without_adapter_name
-from mmavg.checkpoint.model_folders import part_for
+from mmavg.checkpoint.model_folders import PART_SEPARATOR, part_for, shards_in
 from mmavg.checkpoint.reading import read_checkpoint, read_weights
 from mmavg.utils.errors import InputError
 from mmavg.utils.modules import unwrap
@@ -40,6 +41,10 @@ class FolderWeights:
                 self._copy_adapters(inner)
             else:
                 self._copy_whole(inner)
+
+    def leaves_alone(self, names: AbstractSet[str]) -> set[str]:
+        """Select those of a model's names that an adapter's folder does not write to."""
+        return base_of_adapter(self.path, names)
 
     def _copy_prompt(self, model: Any) -> None:
         """Load the encoder of a prompt's adapter."""
@@ -81,6 +86,22 @@ class FolderWeights:
         if is_renamed and hasattr(model, 'config'):  # Only its class knows the old names.
             weights = type(model).from_pretrained(self.path, config=model.config).state_dict()
         FileWeights(weights, self.path).copy_to(model)
+
+
+def base_of_adapter(folder: Path, names: AbstractSet[str]) -> set[str]:
+    """Select the names of a model's base, if the folder has nothing but PEFT's adapters."""
+    configs = list(folder.rglob('adapter_config.json'))
+    if not configs or any(not file.name.startswith('adapter_') for _, file in shards_in(folder)):
+        return set()
+    # An adapter's name lies inside its keys, and its wrappers stand before them.
+    layers = {_layer_of(key) for each in configs for key in read_weights(each.parent)}
+    return {name for name in names if not any(layer in name for layer in layers)}
+
+
+def _layer_of(key: str) -> str:
+    """Cut an adapter's saved key down to what each of the model's names for it contains."""
+    key = key.rpartition(PART_SEPARATOR)[2]
+    return re.sub(r'^base_model\.model\.|\.(weight|bias)$', '', key)
 
 
 def is_prompted(model: nn.Module) -> bool:

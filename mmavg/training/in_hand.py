@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Callable, ContextManager
 
 from torch import nn
 
-from mmavg.averaging.weights import Weights, in_its_present_mode, swapped_in
+from mmavg.averaging.weights import Weights, in_its_present_mode
 from mmavg.training.evaluator import Evaluator
+from mmavg.training.host import Host
 from mmavg.training.outcome import Outcome, read_checked
 from mmavg.training.tracks import Track
 from mmavg.utils.errors import InputError
@@ -50,7 +50,7 @@ class AverageInHand:
             raise InputError(
                 'There is no average yet, since the run has written none. Finish a training first.'
             )
-        return cls(model, read_checked(outcome.average, read), partial(swapped_in, model))
+        return cls(model, read_checked(outcome.average, read), Evaluator(Host(model)).swap)
 
     def applied(self) -> ContextManager[None]:
         """Give the model the average within a block, in the mode that the model is in."""

@@ -46,6 +46,13 @@ def why_not_on_the_gpus(needed: Mapping[torch.device, int]) -> str | None:
     return None
 
 
+def place_for_a_back_up(model: nn.Module, left_out: AbstractSet[str]) -> torch.device | None:
+    """Choose the host for a copy of a model's tensors, or None if that may lie beside them."""
+    if why_not_on_the_gpus(bytes_by_device(model, left_out)) is None:
+        return None
+    return torch.device('cpu')
+
+
 def _memory_of(gpu: torch.device) -> tuple[int, int]:
     """Measure the bytes that this process can still take on a GPU, and all that it may have."""
     free, total = torch.cuda.mem_get_info(gpu)
