@@ -11,7 +11,8 @@ from mmavg.training.learning_rate import constant_lr, constant_lr_state_of
 from mmavg.training.outcome import Outcome
 from mmavg.training.run import Run
 from mmavg.training.settings import Settings
-from mmavg.utils.ranks import collective
+from mmavg.utils.ranks import collective, is_rank_zero
+from mmavg.utils.sharding import has_shards
 from mmavg.workdir.folder import Position
 
 
@@ -69,6 +70,10 @@ class CallbackRun:
 
     @collective
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of the averages and of the learning rate, during a training."""
+        """Return the state of the averages and of the learning rate, during a training.
+
+        Trainers save rank 0's, so that alone has the tensors.
+        """
         assert self.run is not None
-        return {**self.run.state_dict(), **constant_lr_state_of(self.constant)}
+        with_averages = is_rank_zero() or has_shards(self.run.host.model)
+        return {**self.run.state_dict(with_averages), **constant_lr_state_of(self.constant)}

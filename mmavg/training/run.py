@@ -214,12 +214,13 @@ class Run:
             self.keeper.note_checkpoint(str(path))
 
     @collective
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_averages: bool = True) -> dict[str, Any]:
         """Make the state for a checkpoint. Other ranks take part only if the model is sharded."""
         states = {}
         for track in self.tracks:
             with self.failures.survived('saving the average', track):
-                flaw = track.first_non_finite() if track.averages else 'no sample'
+                is_wanted = with_averages and bool(track.averages)
+                flaw = track.first_non_finite() if is_wanted else 'nothing to save'
                 if shards.are_gathered(track.model):  # Then all ranks gather the average, or none.
                     flaw = first_of_any_rank(flaw)
                 states[track.prefix] = track.state(with_average=flaw is None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from mmavg.checkpoint.format import KEY, TrackState, track_states
 from mmavg.training import shards
@@ -54,3 +54,22 @@ def states_in(saved: Mapping[str, Any], model: nn.Module) -> dict[str, TrackStat
         return states
     outlines = on_rank_zero(lambda: {key: shards.outline(each) for key, each in states.items()})
     return states if is_rank_zero() else outlines
+
+
+@collective
+def from_rank_zero(state: Any) -> Any:
+    """Give every rank the state of rank 0, one tensor at a time, since each passes the GPU."""
+
+    def outline() -> tuple[type, Any]:
+        if isinstance(state, dict):
+            return dict, list(state)
+        if isinstance(state, tuple):
+            return tuple, range(len(state))
+        # A copy, since a view would take its whole block along.
+        return object, state.clone() if isinstance(state, Tensor) else state
+
+    kind, content = on_rank_zero(outline)
+    if kind is object:
+        return state if is_rank_zero() else content
+    parts = {key: from_rank_zero(state[key] if is_rank_zero() else None) for key in content}
+    return parts if kind is dict else tuple(parts.values())

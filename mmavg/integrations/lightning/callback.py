@@ -30,6 +30,7 @@ from mmavg.training.callback_run import CallbackRun
 from mmavg.training.in_hand import AverageInHand
 from mmavg.training.learning_rate import ConstantLR
 from mmavg.training.outcome import Outcome, load_into
+from mmavg.training.saved_state import from_rank_zero
 from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, check_bool, check_choice, install_hint
 from mmavg.utils.files import absolute, is_remote
@@ -129,6 +130,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         self._host: LightningHost | None = None  # Only during `fit`, since callbacks are pickled.
         self._unsampled: Position | None = None
         self._state: Mapping[str, Any] = {}
+        self._only_rank_zero_has_it = False  # Whether that state is what the last `fit` has left.
         self._module: nn.Module | None = None
         self._before_validation: dict[str, object] = {}
         self._has_own_folder = False
@@ -233,6 +235,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if (run := self._training.run) is not None:
             # Gathering shards takes every rank, and an exception may have ended only this one.
             self._state = {} if has_shards(run.host.model) else self.state_dict()
+            self._only_rank_zero_has_it = True
         self._training.stop()
         self._host = None
 
@@ -241,6 +244,8 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if trainer.fast_dev_run:  # It writes no file, and its one step must displace none.
             return
         _check_loaders(trainer)
+        if self._state and self._only_rank_zero_has_it:
+            self._state = from_rank_zero(self._state)
         host = LightningHost(trainer, self._settings, _listeners(trainer, self._callbacks))
         host.epoch = self._state.get('epoch', host.epoch)
         total_steps = _total_steps(trainer) if self._settings.method else None
@@ -349,7 +354,7 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a checkpoint's averages until the training begins."""
-        self._state = state_dict
+        self._state, self._only_rank_zero_has_it = state_dict, False
 
 
 def _best_checkpoints(trainer: Any) -> list[str]:

@@ -15,6 +15,7 @@ import torch
 from mmengine import fileio
 from mmengine.runner import CheckpointLoader
 
+from mmavg.checkpoint.format import KEY
 from mmavg.checkpoint.reading import read_checkpoint
 from mmavg.utils.patching import replaced
 from mmavg.utils.safe_loading import allow_mmengine_objects, mmengine_objects_allowed
@@ -48,7 +49,13 @@ def reading_safely(trust: bool = False) -> Iterator[None]:
         return
 
     def load(name: str, source: Any, map_location: object = None, **ignored: object) -> object:
-        return read_checkpoint(source, trust=trust, map_location=map_location, name=name)
+        if not isinstance(map_location, (str, torch.device)):
+            return read_checkpoint(source, trust=trust, map_location=map_location, name=name)
+        # `resume` asks for the whole file on the GPU. Weights and averages get there by a copy.
+        checkpoint = read_checkpoint(source, trust=trust, name=name)
+        for key in checkpoint.keys() - {KEY, 'state_dict'}:
+            checkpoint[key] = _moved(checkpoint[key], map_location)
+        return checkpoint
 
     def load_checkpoint(filename: str, *args: Any, **kwargs: Any) -> object:
         with replaced(torch, 'load', partial(load, filename)):
@@ -56,6 +63,16 @@ def reading_safely(trust: bool = False) -> Iterator[None]:
 
     with replaced(CheckpointLoader, 'load_checkpoint', staticmethod(load_checkpoint)):
         yield
+
+
+def _moved(value: Any, device: str | torch.device) -> Any:
+    """Move a tensor to a device, or in place those inside a dict or a list."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, (dict, list)):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _moved(value[key], device)
+    return value
 
 
 def teach_loader(uri: str, backend_args: dict[str, Any] | None) -> None:

@@ -22,12 +22,10 @@ from mmavg.checkpoint.config_text import (
     type_name,
 )
 from mmavg.checkpoint.format import (
-    KEY,
     Checkpoint,
     StateDict,
     TrackState,
     check_versions,
-    on_host,
     track_states,
 )
 from mmavg.checkpoint.headers import Header, header_of, read_header
@@ -92,11 +90,6 @@ def inspect_checkpoint(runner: Runner, checkpoint: Checkpoint) -> Loaded:
     check_versions(checkpoint, 'The checkpoint')
     header, ema = header_of(checkpoint), None
     _replace_config_code(checkpoint.get('meta') or {})
-    # `resume` maps the whole file to the GPU, a window of snapshots included.
-    for entry in checkpoint.get(KEY, {}).values():
-        for average in (entry['average'], *(entry.get('other_widths') or {}).values()):
-            if average:
-                average.update(on_host(average))
     if header.mmengine_ema and runner_state.raw_tag(runner) == RAW:
         weights = layouts.raw_weights(checkpoint), layouts.stored_weights(checkpoint)
         ema = MMEngineEMA(*weights, layouts.mmengine_ema_steps(checkpoint))
