@@ -19,12 +19,7 @@ class Frozen:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         live = LiveTensors(model)
-        merging = _merged_into(model)
-        self._parameters = {
-            name: live.registered[name]
-            for name in (live.untrained_names - live.buffer_names) | weights_in_buffers(live)
-            if id(live.registered[name]) not in merging
-        }
+        self._parameters = {name: live.registered[name] for name in frozen_names(live)}
         self._checksums = _checksums(live, self._parameters)
 
     @property
@@ -50,6 +45,13 @@ class Frozen:
         """Stop taking these parameters as frozen."""
         for name in names:
             del self._parameters[name]
+
+
+def frozen_names(live: LiveTensors) -> set[str]:
+    """Name the weights that neither an optimizer nor a change of mode writes to."""
+    merging = _merged_into(live.model)
+    untrained = (live.untrained_names - live.buffer_names) | weights_in_buffers(live)
+    return {name for name in untrained if id(live.registered[name]) not in merging}
 
 
 def weights_in_buffers(live: LiveTensors) -> set[str]:

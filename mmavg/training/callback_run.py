@@ -11,8 +11,7 @@ from mmavg.training.learning_rate import constant_lr, constant_lr_state_of
 from mmavg.training.outcome import Outcome
 from mmavg.training.run import Run
 from mmavg.training.settings import Settings
-from mmavg.utils.ranks import collective, is_rank_zero
-from mmavg.utils.sharding import has_shards
+from mmavg.utils.ranks import collective
 from mmavg.workdir.folder import Position
 
 
@@ -69,11 +68,7 @@ class CallbackRun:
         return self.run.outcome_so_far() if self.run is not None else self._outcome
 
     @collective
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state of the averages and of the learning rate, during a training.
-
-        Trainers save rank 0's, so that alone has the tensors.
-        """
+    def state_dict(self, with_averages: bool = True) -> dict[str, Any]:
+        """Return the state of the averages and of the learning rate, during a training."""
         assert self.run is not None
-        with_averages = is_rank_zero() or has_shards(self.run.host.model)
         return {**self.run.state_dict(with_averages), **constant_lr_state_of(self.constant)}

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 from mmavg.averaging.batchnorm import training_batchnorms
-from mmavg.averaging.frozen import Frozen
+from mmavg.averaging.frozen import frozen_names
 from mmavg.averaging.isolation import Excerpt, RandomState, Witness, excerpt_of, first_difference
+from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.tensors import STATISTICS
 from mmavg.averaging.weights import (
     LIVE,
@@ -147,11 +148,12 @@ class Evaluator:
         host = self._host
         for track in self._tracks:
             track.follow_changed()
-        frozen = [track.frozen for track in self._tracks] or [Frozen(host.model)]
-        untouched = left_alone_by(weights, set.intersection(*(each.names for each in frozen)))
+        frozen = [track.frozen.names for track in self._tracks]
+        frozen = frozen or [frozen_names(LiveTensors(host.model))]
+        untouched = left_alone_by(weights, set.intersection(*frozen))
         device = next((track.device for track in self._tracks if track.device), None)
         # A file may have frozen weights too, for which no track has made room.
-        is_planned = bool(self._tracks) and untouched == frozen[0].names
+        is_planned = bool(self._tracks) and untouched == frozen[0]
         if device is None and not is_planned:
             device = room.place_for_a_back_up(host.model, untouched)
         optimizers = list(dict.fromkeys((*host.optimizers(), *self._optimizers)))

@@ -91,7 +91,8 @@ class FolderWeights:
 def base_of_adapter(folder: Path, names: AbstractSet[str]) -> set[str]:
     """Select the names of a model's base, if the folder has nothing but PEFT's adapters."""
     configs = list(folder.rglob('adapter_config.json'))
-    if not configs or any(not file.name.startswith('adapter_') for _, file in shards_in(folder)):
+    has_more = any(not file.name.startswith('adapter_') for _, file in shards_in(folder))
+    if not configs or has_more or (folder / PROMPT_ENCODER).exists():
         return set()
     # An adapter's name lies inside its keys, and its wrappers stand before them.
     layers = {_layer_of(key) for each in configs for key in read_weights(each.parent)}

@@ -20,7 +20,7 @@ from mmavg.training import room, shards
 from mmavg.training.cadence import Cadence
 from mmavg.training.candidate import Candidate, Role
 from mmavg.utils.errors import InputError, describe_mismatch
-from mmavg.utils.ranks import collective, first_of_any_rank, from_all_ranks
+from mmavg.utils.ranks import collective, first_of_any_rank, from_all_ranks, talk_through
 from mmavg.workdir.metrics import AUTO, Preference
 
 # A width is the `sigma_rel` of a power EMA. A model that still learns fast does best near the
@@ -131,6 +131,7 @@ class Track:
         """Send the averages to the host if some rank's GPU has no room for them beside these."""
         if self.config.device is not None:
             return
+        talk_through(next(self.model.parameters(), None))
         on_the_gpu = [self, *(track for track in beside if track.device != _CPU)]
         copies = 1 + sum(
             len(track.methods) for track in on_the_gpu

@@ -35,6 +35,7 @@ from mmavg.training.settings import Device, Settings
 from mmavg.utils.errors import InputError, check_bool, check_choice, install_hint
 from mmavg.utils.files import absolute, is_remote
 from mmavg.utils.patching import replaced
+from mmavg.utils.ranks import is_rank_zero
 from mmavg.utils.sharding import has_shards, is_a
 from mmavg.workdir.checkpoints import versions_of_the_run
 from mmavg.workdir.folder import Position
@@ -350,7 +351,9 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
         if self._host is None or self._host.is_saving:
             return dict(self._state)
         self._sample()
-        return {**self._training.state_dict(), 'epoch': self._host.epoch}
+        # Lightning asks every rank, and saves what rank 0 gives.
+        with_averages = is_rank_zero() or has_shards(self._host.model)
+        return {**self._training.state_dict(with_averages), 'epoch': self._host.epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a checkpoint's averages until the training begins."""
