@@ -24,10 +24,12 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-gpu: $(VENV)/.installed
+# Without a GPU, `make test` and `make test-hosts` rehearse the same cases.
+test-gpu: $(VENV)/.installed $(HOSTS)/.installed
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU found.")'
-	$(BIN)/pytest -m cuda
-	$(MAKE) benchmark
+	$(BIN)/pytest -p support.gpu_table tests/gpu tests/demo tests/compat/test_torchvision_ops.py \
+		--ignore tests/gpu/test_trainers.py
+	$(HOSTS)/bin/pytest -p support.gpu_table tests/gpu/test_trainers.py
 
 # An environment of its own, so that the peers stay out of the tests' one.
 benchmark:

@@ -13,7 +13,7 @@ torch.set_num_threads(1)
 gc.set_threshold(50_000)
 _HAS_MMENGINE = find_spec('mmengine') is not None
 pytest_plugins = ['support.fixtures'] if _HAS_MMENGINE else []
-_TORCH_ONLY = ('training', 'hosts')
+_TORCH_ONLY = ('training', 'hosts', 'gpu')
 
 
 def pytest_ignore_collect(collection_path):

@@ -11,10 +11,21 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import commands, diffusion, growth, hosts, merging, sharded, update, validation
+from benchmarks import (
+    commands,
+    diffusion,
+    growth,
+    hosts,
+    merging,
+    sharded,
+    update,
+    validation,
+    whole_run,
+)
 
 PARTS = {
     'update': update.measure,
+    'run': whole_run.measure,
     'host': update.measure_host,
     'diffusion': diffusion.measure,
     'window': growth.measure_window,

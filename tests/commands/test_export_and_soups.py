@@ -220,7 +220,7 @@ def test_unusual_files_and_values_give_one_line(swa, config, tmp_path, capsys):
     ]
     if torch.__version__ >= '2.3':
         torch.save({'weight': torch.zeros(2).to(torch.float8_e4m3fn)}, tmp_path / 'small.pth')
-        cases.append(('float8', 'average', tmp_path / 'small.pth', last, *out))
+        cases.append(('is quantised', 'average', tmp_path / 'small.pth', last, *out))
     for words, *command in cases:
         line = error_of(capsys, *command)
         assert words in line and '\\x' not in line
@@ -245,5 +245,5 @@ def test_a_soup_that_one_run_wins_names_that_run(tmp_path, config, capsys):
     runs = [offset_run(tmp_path / str(offset), offset) for offset in (9, 0)]
     command = ('search', config, *(run.folder for run in runs), '--out-dir', tmp_path / 'soup')
     last = printed(capsys, *command).splitlines()[-1]
-    assert str(runs[1].checkpoint(1)) in last and 'of 2 runs' not in last
+    assert str(runs[1].checkpoint(1)) in last and str(runs[0].folder) not in last
     assert as_json(capsys, 'report', tmp_path / 'soup')['deploy']['weights'] == 'raw'

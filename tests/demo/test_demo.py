@@ -5,7 +5,7 @@ import pytest
 import torch
 from mmengine.device import get_device
 from support import ROOT
-from support.commands import as_json, error_of, mmavg, printed, run
+from support.commands import as_json, error_of, mmavg, on_the_gpus, printed, run
 from support.manual import blocks
 from support.runs import averaged
 
@@ -14,10 +14,7 @@ from mmavg.integrations.mmengine.loading import reading_safely
 pytestmark = [pytest.mark.det, pytest.mark.slow]
 
 
-@pytest.mark.parametrize('device', ['default', pytest.param('cuda', marks=pytest.mark.cuda)])
-def test_the_detector_learns_and_goes_on_to_an_exported_model(
-    tmp_path, capsys, monkeypatch, device
-):
+def test_the_readme_s_commands_train_test_and_export_a_detector(tmp_path, capsys, monkeypatch):
     from mmdet.apis import DetInferencer, inference_detector, init_detector
 
     monkeypatch.chdir(tmp_path)
@@ -59,7 +56,7 @@ def assert_the_output_is_plain(output):
 def assert_the_readme_s_next_command_shows_coco_s_table():
     script = blocks('README.md', 'sh')[0].partition('\nmmavg demo')[2].partition('\n')[2]
     Path('tools').symlink_to(ROOT / 'tools')
-    output = run('bash', '-ec', script)
+    output = run('bash', '-ec', script, **on_the_gpus(1))
     assert 'Testing averaged weights' in output and 'WARNING' not in output
     assert len(re.findall(r'^ Average (Precision|Recall) ', output, re.M)) == 12
     assert float(re.findall(r'coco/bbox_mAP: (\S+)', output)[0]) > 0.3

@@ -1,43 +1,54 @@
-"""The main job on GPUs, as a user runs it: NCCL, AMP, SyncBN, a refresh, a resume, the commands."""
-
-import os
+"""Jobs of several ranks, as a user launches them: NCCL, AMP, SyncBN and FSDP2."""
 
 import pytest
 import torch
-from support import ROOT, detectors
-from support.commands import as_json, printed, run, saved
-from support.runs import averaged
+from support import ROOT
+from support.commands import as_json, free_port, on_the_gpus, printed, run, saved
 
-pytestmark = pytest.mark.det
+from mmavg import report
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason='needs two cards'),
+]
 
 
-@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.cuda)])
-def test_train_resume_test_and_search(shapes, tmp_path, capsys, device):
-    """On the CPU, with one rank and no AMP, it shows that the test itself is sound."""
-    folder, on_gpu = tmp_path / 'run', device == 'cuda'
-    if not on_gpu and not os.environ.get('MMAVG_REHEARSE_CUDA'):
-        pytest.skip('set MMAVG_REHEARSE_CUDA to rehearse the CUDA test on the CPU')
-    cfg = detectors.learning_config(shapes, folder, epochs=4)
+@pytest.mark.det
+def test_two_ranks_train_resume_test_and_search_with_nccl_and_syncbn(
+    request, tmp_path, capsys, device
+):
+    """The rehearsal has gloo, and neither AMP nor SyncBN, which need a GPU."""
+    from support import detectors
+    from support.runs import averaged
+
+    folder, flags, variables = tmp_path / 'run', ['--average'], on_the_gpus(2)
+    cfg = detectors.learning_config(request.getfixturevalue('shapes'), folder, epochs=4)
     cfg.custom_hooks = [dict(type='mmavg.SWAHook', prefix='mean_', begin=1, update_bn=4)]
-    ranks, flags, variables = 1, ['--average'], {}
-    if on_gpu:
+    cfg.train_dataloader.batch_size = 4
+    if device == 'cuda':
         cfg.sync_bn, cfg.env_cfg = 'torch', dict(dist_cfg=dict(backend='nccl'))
-        ranks, flags = min(2, torch.cuda.device_count()), ['--average', '--amp']
-        every = ','.join(map(str, range(ranks)))
-        variables = dict(CUDA_VISIBLE_DEVICES=os.environ.get('CUDA_VISIBLE_DEVICES', every))
-    cfg.train_dataloader.batch_size = 8 // ranks
+        flags.append('--amp')
     config = saved(cfg, tmp_path / 'config.py')
-    train = (ROOT / 'tools/dist_train.sh', config, ranks, *flags)
+    train = (ROOT / 'tools/dist_train.sh', config, 2, *flags)
     run(*train, '--cfg-options', 'train_cfg.max_epochs=2', **variables)
-    output = run(*train, '--resume', **variables)
-    assert 'resumed an average of 64 samples' in output and 'the raw run is untouched' not in output
+    assert 'resumed an average of 64 samples' in run(*train, '--resume', **variables)
+    assert not report(folder).problems
 
     info = averaged(folder / 'mean_model_4.pth')['meta']['mmavg']
     assert (info['n_averaged'], info['update_bn']) == (3, 4)
     deploy = as_json(capsys, 'report', folder)['deploy']
-    tested = run(ROOT / 'tools/dist_test.sh', config, folder, ranks, **variables)
+    tested = run(ROOT / 'tools/dist_test.sh', config, folder, 2, **variables)
     score = float(tested.rpartition('coco/bbox_mAP: ')[2].split()[0])
     assert deploy['score'] > 0.1 and score == pytest.approx(deploy['score'], abs=0.003)
     searched = printed(capsys, 'search', config, folder, '--budget', 4, '--update-bn', 2)
     assert 'scores differently' not in searched
     assert as_json(capsys, 'report', folder)['deploy']['score'] >= deploy['score']
+
+
+def test_two_ranks_average_their_shards_under_fsdp2(tmp_path):
+    if not hasattr(pytest.importorskip('torch.distributed.fsdp'), 'fully_shard'):
+        pytest.skip('needs FSDP2')
+    ports = '--master-addr', '127.0.0.1', '--master-port', free_port()
+    launcher = 'python', '-m', 'torch.distributed.run', '--nproc-per-node', 2, *ports
+    output = run(*launcher, '-m', 'support.fsdp2_loop', tmp_path, **on_the_gpus(2))
+    assert 'The average is right.' in output and not report(tmp_path).problems

@@ -7,10 +7,10 @@ import pytest
 import torch
 from support.pretended_gpu import pretended_gpu
 from support.reference import assert_close
-from support.runs import Case, averaged, averaging_hook, interrupt, log_text
+from support.runs import Case, averaged, averaging_hook, build, interrupt, log_text, toy_config
 from support.toy import At, Toy
 
-from mmavg import Averager, report
+from mmavg import Averager, Power, report
 from mmavg.utils import ranks
 
 
@@ -84,20 +84,79 @@ def test_a_resume_a_refresh_and_the_final_evaluations_give_the_cpu_s_values(tmp_
 
 
 @pytest.mark.parametrize('resumed', [False, True])
-@pytest.mark.parametrize('free, where', [(2**30, 'cuda'), (2**12, 'cpu')])
-def test_averages_go_to_the_cpu_where_the_gpu_is_full(gpu, tmp_path, free, where, resumed):
+@pytest.mark.parametrize(
+    'total, free, hook, where, words',
+    [
+        (10**6, 10**6, {}, 'cuda', 'It stays on the GPU'),
+        (10**5, 10**5, {}, 'cpu', 'more than a tenth of the 100kB of cuda:0'),
+        (10**6, 5000, {}, 'cpu', 'and cuda:0 has 5.00kB free'),
+        (10**5, 10**5, dict(device='cuda:0'), 'cuda', ' on cuda:0, and'),
+    ],
+)
+def test_averages_stay_on_a_gpu_of_which_they_need_a_tenth(
+    gpu, tmp_path, total, free, hook, where, words, resumed
+):
     case = Case('auto', 'iter', tmp_path)
-    memory = dict(mem_get_info=lambda _: (free, free), memory_reserved=lambda _: 0)
-    memory.update(memory_allocated=lambda _: 0, max_memory_allocated=lambda _: 0)
-    memory.update(get_per_process_memory_fraction=lambda _: 1)
-    with mock.patch.multiple(torch.cuda, **memory):
+    with mock.patch('torch.cuda.mem_get_info', lambda _: (free, total)):
         if resumed:
-            case.train(model=Drifting(), epochs=1)
-        runner = case.train(model=Drifting(), epochs=2, resume=resumed)
+            case.train(model=Drifting(), epochs=1, hook=hook)
+        runner = case.train(model=Drifting(), epochs=2, resume=resumed, hook=hook)
     hook = averaging_hook(runner)
     assert hook.n_averaged == 8 and not report(tmp_path).problems
     assert hook.averaged_model.state_dict()['module.large'].device.type == where
-    assert ('the GPU has no room' in log_text(runner)) == (where == 'cpu')
+    (first_line,) = (each for each in log_text(runner).splitlines() if 'Averaging takes' in each)
+    assert words in first_line
+
+
+def test_the_tenth_is_for_all_hooks_together(gpu, tmp_path):
+    gpu.total = 70_000  # A tenth is two and a half copies.
+    second = dict(type='mmavg.EMAHook', prefix='second_')
+    runner = Case('ema', 'iter', tmp_path).train(model=Drifting(), epochs=1, custom_hooks=[second])
+    averages = (averaging_hook(runner, each).averaged_model for each in ('swa_', 'second_'))
+    assert [each.state_dict()['module.large'].device.type for each in averages] == ['cuda', 'cpu']
+
+
+@pytest.mark.parametrize('resumes_with_room', [False, True])
+def test_on_the_host_an_ema_without_arguments_samples_seldom_and_keeps_its_window(
+    gpu, tmp_path, resumes_with_room
+):
+    class Rising(Toy):
+        def train_step(self, data, optim_wrapper):
+            self.head.bias.detach().add_(1)
+            return {'loss': torch.zeros(())}
+
+    def train(epochs):
+        cfg = toy_config(tmp_path, 'iter', epochs, resume=True, train_cfg__val_interval=800)
+        cfg.default_hooks.update(swa=dict(type='mmavg.EMAHook'), logger=None)
+        cfg.default_hooks.checkpoint.interval = 800
+        runner = build(cfg, model=Rising())
+        runner.hooks.remove(runner.recorder)
+        runner.train()
+        return averaging_hook(runner)
+
+    gpu.total = 1000
+    assert train(200).n_averaged == 320 + 160 + 40  # Of 800 steps.
+    gpu.total = 10**6 if resumes_with_room else 1000
+    hook, first = train(210), Toy().head.bias.item()
+    assert hook.n_averaged == 520 + (40 if resumes_with_room else 10)
+    gamma = Power(0.05).gamma
+    mean_step = hook.averaged_model.state_dict()['module.head.bias'].item() - first
+    assert mean_step == pytest.approx(840 * (gamma + 1) / (gamma + 2), abs=2.5)
+
+
+def test_a_validation_that_draws_nothing_does_not_set_the_gpu_s_generator(gpu, tmp_path):
+    def evaluate(model):
+        if draws:
+            torch.cuda.default_generators[0].seed()
+        return {'loss': 1}
+
+    averager = Averager(torch.nn.Linear(2, 1).to('cuda:0'), evaluate, tmp_path)
+    for draws in (False, True):
+        averager.step()
+        before = torch.cuda.get_rng_state(0)
+        averager.before_validation()
+        assert torch.equal(torch.cuda.get_rng_state(0), before)
+        assert (gpu.count['set_rng_state'] > 0) == draws
 
 
 def test_ranks_talk_through_the_model_s_gpu_and_not_the_current_one(tmp_path, monkeypatch):

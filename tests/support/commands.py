@@ -16,6 +16,12 @@ ON_THE_CPU = dict(
 )
 
 
+def on_the_gpus(count):
+    """The variables that let a process see the GPUs that this one has."""
+    every = ','.join(map(str, range(count)))
+    return dict(CUDA_VISIBLE_DEVICES=os.environ.get('CUDA_VISIBLE_DEVICES', every))
+
+
 def mmavg(*arguments):
     assert main(list(map(str, arguments))) == 0
 

@@ -1,7 +1,9 @@
 """A regression model with BatchNorm and a tied layer, whose training uses no randomness."""
 
+import os
 import random
 import re
+import signal
 
 import numpy as np
 import torch
@@ -115,6 +117,16 @@ class Wobble(Hook):
             getattr(runner.model, 'module', runner.model).head.bias.data += (-1) ** (
                 runner.iter // 4
             )
+
+
+@HOOKS.register_module()
+class Kill(Hook):
+    def __init__(self, iteration):
+        self.iteration = iteration
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter == self.iteration:
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class At(Hook):

@@ -86,8 +86,8 @@ def config_of(scope, parts, work_dir):
 def assert_commands_agree(cfg, key, tmp_path, capsys):
     config, folder = saved(cfg, tmp_path / 'config.py'), cfg.work_dir
     trained = printed(capsys, 'train', config, '--average')
-    assert 'the raw run is untouched' not in trained and 'scoring failed' not in trained
     report = as_json(capsys, 'report', folder)
+    assert not report['problems']
     assert report['key'] == key and f'Use {report["deploy"]["path"]}: ' in trained
     assert f'{key}: {report["deploy"]["score"]:.4f}' in printed(capsys, 'test', config, folder)
     searched = printed(capsys, 'search', config, folder, '--budget', 5)

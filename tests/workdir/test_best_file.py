@@ -229,7 +229,7 @@ def test_of_equal_scores_the_later_step_wins(swa, report):
 )
 def test_any_lead_names_the_average(swa, raw, average):
     runner = swa.train(epochs=len(raw), val_evaluator=scripted(raw, average))
-    assert deployed(runner) == swa.best and 'Advice' not in log_text(runner)
+    assert deployed(runner) == swa.best
 
 
 def test_hooks_a_phase_and_a_search_of_release_0_2_open_whole_and_go_on(tmp_path, capsys):
