@@ -25,7 +25,7 @@ from torch._weights_only_unpickler import _get_allowed_globals
 # Bound here because `reading_safely` replaces `torch.load` while MMEngine loads.
 from torch.serialization import load as torch_load
 
-from mmavg.utils.unbuilt import stand_in
+from mmavg.utils.unbuilt import Unbuilt, stand_in
 
 _HAS_NAMED_SAFE_GLOBALS = torch.__version__ >= '2.6'
 _PLAIN_TYPES = (
@@ -37,6 +37,7 @@ _STORED_FUNCTIONS = {
     'HistoryBuffer': ('min', 'max', 'mean', 'current'),
     'OneCycleParamScheduler': ('_annealing_cos', '_annealing_linear'),
 }
+_SUBCLASS_BUILDER = 'torch._tensor._rebuild_from_type_v2'
 _HOMES = {
     'HistoryBuffer': 'mmengine.logging.history_buffer',
     'OneCycleParamScheduler': 'mmengine.optim.scheduler.param_scheduler',
@@ -134,6 +135,15 @@ def mmengine_objects_allowed() -> Iterator[None]:
         _set_safe_globals(before)
 
 
+def _unless_a_stand_in(build: Callable[..., object]) -> Callable[..., object]:
+    """Leave a tensor unbuilt whose class is not allowed, such as a quantised one."""
+
+    def build_allowed(function: object, kind: type, *arguments: object) -> object:
+        return kind() if issubclass(kind, Unbuilt) else build(function, kind, *arguments)
+
+    return build_allowed
+
+
 def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
     """Make a pickle module that runs only the allow-list, on any release of torch."""
     allowed = {
@@ -144,6 +154,7 @@ def _allow_list_pickle(forbidden: list[str]) -> SimpleNamespace:
         'torch.device': torch.device,
         '_codecs.encode': codecs.encode,
     }
+    allowed[_SUBCLASS_BUILDER] = _unless_a_stand_in(allowed[_SUBCLASS_BUILDER])
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

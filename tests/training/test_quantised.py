@@ -3,31 +3,11 @@
 import pytest
 import torch
 from support import reference
+from support.packed import Packed
 from support.plain import Net, loss_of, sgd, snapshot, train_an_epoch
 from support.reference import assert_close
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 import mmavg
-
-
-class Packed(torch.Tensor):
-    """As torchao's tensors: floats from outside, integers inside, and next to no operation."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, integers):
-        self = torch.Tensor._make_wrapper_subclass(cls, integers.shape, dtype=torch.float32)
-        self.integers = integers
-        return self
-
-    def __tensor_flatten__(self):
-        return ['integers'], None
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        if func is not torch.ops.aten.detach.default:
-            raise NotImplementedError(func)
-        return return_and_correct_aliasing(func, args, kwargs, cls(args[0].integers))
 
 
 def float8(value=1):
@@ -72,6 +52,18 @@ def test_a_training_and_a_search_leave_a_quantised_base_alone(tmp_path, make, is
     assert loss_of(net) == best.score and not mmavg.report(tmp_path).problems
     assert mmavg.search(mmavg.Scorer(net, evaluate), tmp_path).deploy.score <= best.score
     assert net.base.packed is base
+
+
+def test_the_best_file_loads_although_it_holds_such_a_base(tmp_path):
+    (net := Net()).packed = torch.nn.Parameter(Packed(torch.ones(4)), requires_grad=False)
+    averager = mmavg.Averager(net, lambda model: {'loss': loss_of(model)}, tmp_path)
+    for _ in range(3):
+        train_an_epoch(net, sgd(net), averager.step)
+        averager.validate()
+    best = averager.finish()
+    net.head.bias.data += 1
+    averager.load_best()
+    assert loss_of(net) == best.score and not mmavg.report(tmp_path).problems
 
 
 def test_average_passes_on_a_float8_base_that_all_files_share(tmp_path):

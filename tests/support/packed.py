@@ -1,0 +1,24 @@
+"""A quantised tensor, in a module that pickle can name."""
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+
+class Packed(torch.Tensor):
+    """As torchao's tensors: floats from outside, integers inside, and next to no operation."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, integers):
+        self = torch.Tensor._make_wrapper_subclass(cls, integers.shape, dtype=torch.float32)
+        self.integers = integers
+        return self
+
+    def __tensor_flatten__(self):
+        return ['integers'], None
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.detach.default:
+            raise NotImplementedError(func)
+        return return_and_correct_aliasing(func, args, kwargs, cls(args[0].integers))
