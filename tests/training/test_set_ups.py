@@ -111,6 +111,16 @@ def test_all_commands_see_the_same_checkpoints_in_a_loop_s_folder(tmp_path, name
     assert Path(mmavg.search(scorer, folder).deploy.path) == Path(newest[-1])
 
 
+def test_a_loop_s_checkpoints_are_still_its_own_after_a_search(tmp_path):
+    averaging = averager(net := Net(), tmp_path)
+    for epoch in (1, 2, 3):
+        trained(averaging, net, 1)
+        torch.save(net.state_dict(), tmp_path / f'epoch_{epoch}.pt')
+    averaging.finish()
+    mmavg.search(mmavg.Scorer(net, lambda model: {'loss': loss_of(model)}), tmp_path, budget=2)
+    assert mmavg.average(tmp_path, last=3, out=tmp_path / 'out/mean.pt').n_averaged == 3
+
+
 @pytest.mark.parametrize('val, test', [('val/acc', 'test/acc'), ('val_loss', 'test_loss')])
 def test_the_test_split_may_have_its_own_name_for_the_metric(tmp_path, val, test):
     saved_by_a_loop(tmp_path / 'run', 'epoch_{}.pt')

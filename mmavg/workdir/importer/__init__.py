@@ -70,7 +70,10 @@ def with_logged_setups(record: RunRecord) -> RunRecord:
 def of_newest_run(paths: Sequence[Path], folder: Path) -> list[Path]:
     """Return those of a folder's checkpoints that lie on the way to the newest one."""
     record = load_record(folder)
-    rows = {(record.folder / file.path).resolve(): file for file in record.files}
+    # A search's row of a file says what it scores, and not which training wrote it.
+    trainings = {start.id for start in record.trainings}
+    saved = (file for file in record.files if file.start in trainings)
+    rows = {(record.folder / file.path).resolve(): file for file in saved}
     known = {path: rows[path.resolve()] for path in paths if path.resolve() in rows}
     savers = {file.start for file in known.values()}
     limits = record.lineage(next((s for s in reversed(record.trainings) if s.id in savers), None))
