@@ -97,7 +97,7 @@ def test_adding_a_method(swa):
 
 @pytest.mark.det
 def test_the_migration_keeps_rtmdet_s_other_hook_and_its_ema_settings():
-    Path('ours.py').write_text(*blocks('docs/migration.md', 'python'))
+    Path('ours.py').write_text(blocks('docs/migration.md', 'python')[0])
     ours = mmavg.load_config('ours.py')
     theirs, _ = mmavg.load_config('mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py').custom_hooks
     assert [hook.type for hook in ours.custom_hooks] == ['PipelineSwitchHook']

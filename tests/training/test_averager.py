@@ -367,7 +367,7 @@ def test_the_generator_of_any_kind_of_device_is_put_back(monkeypatch):
     )
     monkeypatch.setattr(torch, 'meta', backend, raising=False)
     device = torch.device('meta')
-    states[device] = 'before'
+    states[device] = before = torch.tensor([1])
     with private_random_streams(Net().to(device)):
-        states[device] = 'after'
-    assert states == {device: 'before'}
+        states[device] = torch.tensor([2])
+    assert states[device] is before
