@@ -53,6 +53,8 @@ def test_each_hook_resumes_its_average_with_amp_bfloat16_channels_last_and_compi
         return runner
 
     case, settings = Case(kind, 'epoch', tmp_path), {}
+    if variant == 'compile':  # Torch 2.1 cannot trace the momentum of SGD.
+        settings['optim_wrapper__optimizer__momentum'] = 0
     with ExitStack() as stack:
         if variant == 'amp':
             settings['optim_wrapper__type'] = 'AmpOptimWrapper'

@@ -1,7 +1,6 @@
 """A quantised tensor, in a module that pickle can name."""
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 
 class Packed(torch.Tensor):
@@ -21,4 +20,4 @@ class Packed(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         if func is not torch.ops.aten.detach.default:
             raise NotImplementedError(func)
-        return return_and_correct_aliasing(func, args, kwargs, cls(args[0].integers))
+        return cls(args[0].integers)

@@ -66,6 +66,7 @@ def test_the_best_file_loads_although_it_holds_such_a_base(tmp_path):
     assert loss_of(net) == best.score and not mmavg.report(tmp_path).problems
 
 
+@pytest.mark.skipif(torch.__version__ < '2.2', reason='torch 2.1 cannot save float8')
 def test_average_passes_on_a_float8_base_that_all_files_share(tmp_path):
     paths = [tmp_path / f'epoch_{epoch}.pt' for epoch in (1, 2, 3)]
     for path, base in zip(paths, (1, 1, 2)):
