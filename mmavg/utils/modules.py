@@ -74,7 +74,7 @@ def is_compiled(model: nn.Module) -> bool:
 def is_lazy(tensor: Tensor) -> bool:
     """Tell whether it is of a lazy layer that has not run yet."""
     # To torch 2.1, each parameter of a tensor subclass is an instance of UninitializedParameter.
-    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
 def is_instance_norm(module: nn.Module) -> bool:

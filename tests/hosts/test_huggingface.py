@@ -313,7 +313,7 @@ def test_the_trainer_s_earlier_best_stays_although_it_cannot_be_copied(tmp_path,
     trainer_in(tmp_path, load_best_model_at_end=True, num_train_epochs=2).train()
     overfitting = dict(objects=dict(train_dataset=mirrored('train')), load_best_model_at_end=True)
     averaging = auto_average(trainer := trainer_in(tmp_path, **overfitting))
-    monkeypatch.setattr('mmavg.integrations.huggingface.host._read', lambda path: 1 / 0)
+    monkeypatch.setattr('mmavg.training.folder_weights.read_weights', lambda path: 1 / 0)
     trainer.train(resume_from_checkpoint=True)
     assert averaging.best.path == trainer.state.best_model_checkpoint and averaging.best.step <= 8
     assert trainer.evaluate()['eval_loss'] == averaging.best.score
