@@ -85,4 +85,4 @@ def test_fsdp_writes_whole_files(swa, tmp_path, capsys, state_dict_cfg):
 @pytest.mark.slow
 def test_shards_are_averaged_and_failures_shared_on_two_ranks(tmp_path):
     output = ''.join(on_two_ranks(ROOT / 'tests/support/two_ranks.py', tmp_path))
-    assert output.count('passed: ') == 2 * 6
+    assert output.count('passed: ') == 2 * 8

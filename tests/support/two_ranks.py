@@ -138,13 +138,14 @@ def a_hook_or_a_refresh_that_fails_on_one_rank_is_given_up_on_all(folder):
 def a_sample_that_fails_on_one_rank_is_in_the_report(folder):
     class FailingOnce(Uniform):
         def weight(self, n_averaged):
-            if dist.get_rank() == 1 and next(calls) == 0:
+            if dist.get_rank() == 1 and step == 2:
                 raise RuntimeError('CUDA out of memory')
             return super().weight(n_averaged)
 
-    calls, model = itertools.count(), torch.nn.Linear(1, 1)
+    step, model = 0, torch.nn.Linear(1, 1)
     averager = Averager(model, lambda _: {'loss': 1}, folder, method=FailingOnce())
-    for _ in range(4):
+    while step < 4:
+        step += 1
         averager.step()
     averager.finish()
     (problem,) = report(folder).problems

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 
 from mmavg.utils.modules import unwrap
 from mmavg.utils.patching import replaced, with_own_workers
+from mmavg.utils.ranks import rank
 from mmavg.utils.sharding import FSDP, is_a
 
 
@@ -126,9 +127,10 @@ def _writing_whole_files() -> ContextManager[None]:
 
     def put_whole(backend: LocalBackend, content: bytes, filepath: str | Path) -> None:
         path = Path(filepath)
-        for leftover in path.parent.glob('.*.saving'):  # Of a kill.
+        ending = f'{rank()}.saving'  # Under FSDP, all ranks may write into one folder at once.
+        for leftover in path.parent.glob(f'.*.{ending}'):  # Of a kill.
             leftover.unlink()
-        partial = path.with_name(f'.{path.name}.saving')
+        partial = path.with_name(f'.{path.name}.{ending}')
         try:
             put(backend, content, partial)
             os.replace(partial, path)
