@@ -368,7 +368,8 @@ class RunFolder:
         target.parent.mkdir(parents=True, exist_ok=True)
         # The rows first: a kill then leaves one that fits either place.
         place = self._record.stored_path(path), fingerprint(path)
-        own = [row for row in self._record.files if (row.path, row.fingerprint) == place]
+        stored = (*self._record.files, *self._record.baselines)
+        own = [row for row in stored if (row.path, row.fingerprint) == place]
         self.add(*(replace(row, path=self._record.stored_path(target)) for row in own))
         path.rename(target)
         if is_lasting:

@@ -274,6 +274,20 @@ class FolderLife(RuleBasedStateMachine):
             assert sorted(folder.rglob('*')) == content
 
 
+def test_a_run_s_file_that_a_second_soup_moves_aside_still_competes():
+    life = FolderLife()
+    life.choose_the_trainer(is_plain=False)
+    try:
+        for epochs, seed in ((3, 69), (1, 18)):
+            life.change_the_validation_data()
+            if epochs == 1:
+                life.make_a_soup()
+            life.train(resumes=True, epochs=epochs, keeps_all=False, seed=seed, last_write=10**6)
+        life.make_a_soup()
+    finally:
+        life.teardown()
+
+
 TestFolderLife = FolderLife.TestCase
 TestFolderLife.settings = settings(
     max_examples=int(os.environ.get('MMAVG_LIVES', 100)),
