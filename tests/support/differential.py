@@ -14,8 +14,18 @@ import torch
 import mmavg
 from support.reference import assert_same
 
-# Collecting a loader with persistent workers waits this long for each.
+_terminate = multiprocessing.process.BaseProcess.terminate
+
+
+def _terminate_and_wait(process):
+    _terminate(process)
+    process.join()
+
+
+# Collecting a loader with persistent workers waits this long for each, and then terminates it.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+# On a busy machine that befalls other workers too, and one that is dying must not be counted.
+multiprocessing.process.BaseProcess.terminate = _terminate_and_wait
 # MMAVG_SETUPS=500 draws many more.
 every_setup = pytest.mark.parametrize('seed', range(int(os.environ.get('MMAVG_SETUPS', 16))))
 AVERAGING = [
