@@ -85,6 +85,12 @@ def transfer(flat: Tensor, device: torch.device) -> Tensor:
     return flat.to(device)
 
 
+def _layout(tensors: list[Tensor]) -> list[object]:
+    """List each tensor's distance in memory from the first, with its strides and dtype."""
+    start = tensors[0].data_ptr()
+    return [(each.data_ptr() - start, each.stride(), each.dtype) for each in tensors]
+
+
 class Block:
     """Tensors of one kind that lie side by side in one flat tensor."""
 
@@ -118,6 +124,15 @@ class Block:
                 tensor = tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
             flattened.append(tensor.as_strided((tensor.numel(),), (1,)))
         return flattened
+
+    def as_flat(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Join tensors in this block's element order, without a copy if `views` has cut them."""
+        parts = [tensors[name] for name in self.specs]
+        first = parts[0]
+        room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
+        if room >= self.flat.nbytes and _layout(parts) == _layout(list(self.tensors.values())):
+            return first.as_strided(self.flat.shape, (1,))
+        return concatenate(self.flatten(tensors))
 
     def receive(self, flat: Tensor) -> Tensor:
         """Bring a flat tensor to this block's device and dtype."""

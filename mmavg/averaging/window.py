@@ -9,9 +9,8 @@ from torch import Tensor
 
 from mmavg.averaging.memory import WeightMemory
 from mmavg.averaging.methods import Method
-from mmavg.averaging.store import Store, concatenate
+from mmavg.averaging.store import Store, empty
 from mmavg.utils.errors import check_int
-from mmavg.utils.kernels import lerp_all, subtract_all
 
 # Subtracting a snapshot whose squared norm is this far above the rest would leave its rounding
 # error behind in the mean.
@@ -65,28 +64,25 @@ class Window(Method):
     def _slide(self, store: Store, entering: dict[str, Tensor], leaving: dict[str, Tensor]) -> bool:
         """Swap one sample for another in the mean, and say whether that was precise enough."""
         for block in store.averaged_blocks:
-            new, old = block.flatten(entering), block.flatten(leaving)
+            new, old = block.as_flat(entering), block.as_flat(leaving)
             if not _energy(old) <= _OUTLIER_RATIO * _energy(new):  # Also true of NaN.
                 return False
-            change = concatenate(new)
-            subtract_all(change.split(block.sizes), old)
+            change = torch.sub(new, old, out=empty(len(new), new.dtype, new.device))
             block.flat.add_(block.receive(change), alpha=1 / self.k)
         return True
 
 
-def _energy(parts: list[Tensor]) -> float:
-    return sum(torch.vdot(part, part).item().real for part in parts)
+def _energy(flat: Tensor) -> float:
+    """Compute the squared norm."""
+    return torch.vdot(flat, flat).item().real
 
 
 def _fold(store: Store, snapshot: Mapping[str, Tensor], count: int) -> None:
     """Take a snapshot into a mean as its sample number `count`."""
     # A running lerp leaves constant tensors bit-identical, which a sum and a division do not.
     for block in store.averaged_blocks:
-        parts = block.flatten(snapshot)
+        sample = block.receive(block.as_flat(snapshot))
         if count == 1:
-            block.flat.copy_(block.receive(concatenate(parts)))
-        elif block.flat.is_cpu:
-            targets = list(block.flat.split(block.sizes))
-            lerp_all(targets, [part.to(block.flat) for part in parts], 1 / count)
+            block.flat.copy_(sample)
         else:
-            block.flat.lerp_(block.receive(concatenate(parts)), 1 / count)
+            block.flat.lerp_(sample, 1 / count)

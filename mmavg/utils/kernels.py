@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
@@ -15,11 +13,6 @@ def lerp_all(averages: list[Tensor], sources: list[Tensor], weight: float) -> No
         torch._foreach_lerp_(averages, sources, [averages[0].new_full((), weight)] * len(averages))
     else:
         torch._foreach_lerp_(averages, sources, weight)
-
-
-def subtract_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-    """Subtract each of `others` from its target, in place."""
-    torch._foreach_sub_(list(targets), list(others))
 
 
 def flatten_all(tensors: list[Tensor]) -> Tensor:

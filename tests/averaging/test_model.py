@@ -269,6 +269,16 @@ def test_two_averages_from_one_window_share_nothing():
         assert_close(weights(averaged), reference.combine(states, reference.window(4, 3)))
 
 
+def test_a_window_slides_over_samples_that_lie_otherwise_in_memory():
+    model = nn.Conv2d(16, 16, 3, bias=False)
+    averaged = AveragedModel(model, method=Window(4))
+    states = feed(averaged, model, 4)
+    model.to(memory_format=torch.channels_last)
+    for count in range(5, 10):
+        states += feed(averaged, model, 1)
+        assert_close(weights(averaged), reference.combine(states, reference.window(count, 4)))
+
+
 @pytest.mark.parametrize('spike', [1e12, torch.inf, torch.nan])
 @pytest.mark.parametrize('position', range(5))
 def test_a_window_forgets_an_outlier(spike, position):
