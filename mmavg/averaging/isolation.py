@@ -61,6 +61,19 @@ def preserved(*owners: object) -> Iterator[None]:
                 step()
 
 
+def mode_setter(model: nn.Module) -> Undo:
+    """Return what puts each of a model's modules back into the mode that it has now."""
+    modes = {module: module.training for module in model.modules()}
+
+    def set_modes() -> None:
+        if any(module.training != mode for module, mode in modes.items()):
+            model.train(modes[model])  # An adapter may merge itself into a weight, or out of it.
+        for module, mode in modes.items():
+            module.training = mode
+
+    return set_modes
+
+
 def undo_sending(module: nn.Module) -> Undo:
     """Return what puts back DDP's flag for sending its buffers.
 

@@ -111,6 +111,12 @@ class LiveTensors:
         except KeyError:
             return False
 
+    def put(self, tensors: Mapping[str, Tensor]) -> None:
+        """Overwrite those of the model's tensors that `tensors` names."""
+        for name, target in self.tensors.items():
+            if name in tensors:
+                overwrite(target, tensors[name])
+
     def undo_rebinding(self) -> None:
         """Put back the tensors and modules that the model held when this was made."""
         for owner, key, held in zip(self._owners, self._keys, self._held):
@@ -133,9 +139,7 @@ def overwrite(target: Tensor, value: Tensor) -> None:
 
 def put(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Overwrite those of the model's tensors that `tensors` names."""
-    for name, target in LiveTensors(model).tensors.items():
-        if name in tensors:
-            overwrite(target, tensors[name])
+    LiveTensors(model).put(tensors)
 
 
 @contextmanager
@@ -157,4 +161,6 @@ def restored(
         for tensor in at_risk.values():
             if tensor.dtype != copies[id(tensor)].dtype:  # The pass has cast the model.
                 tensor.data = tensor.data.to(copies[id(tensor)].dtype)
-        put(model, {name: copies[id(tensor)] for name, tensor in at_risk.items()})
+        if not live.describes(model):
+            live = LiveTensors(model)
+        live.put({name: copies[id(tensor)] for name, tensor in at_risk.items()})

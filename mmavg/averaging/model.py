@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.copying import ModuleCopy, follow_unaveraged_state, in_training_mode
-from mmavg.averaging.live import LiveTensors, put, restored
+from mmavg.averaging.live import LiveTensors, restored
 from mmavg.averaging.methods import AvgFn, Batched, Method, MultiAvgFn, PerTensor, Uniform
 from mmavg.averaging.store import Store, at_least_float32, step_together
 from mmavg.averaging.tensors import STATISTICS, check_patterns, first_non_finite, without_a_mean
@@ -155,7 +155,8 @@ class AveragedModel(nn.Module):
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the model's weights with the average."""
-        put(model, self.tensors_for(model))
+        averaged = self.tensors_for(model)
+        self._live.put(averaged)
 
     def tensors_for(self, model: nn.Module) -> dict[str, Tensor]:
         """Return the average's own tensors, under the names that `model` has now."""

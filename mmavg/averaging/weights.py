@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from mmavg.averaging.frozen import weights_in_buffers
-from mmavg.averaging.isolation import optimizers_held_still, preserved, private_random_streams
+from mmavg.averaging.isolation import (
+    mode_setter,
+    optimizers_held_still,
+    preserved,
+    private_random_streams,
+)
 from mmavg.averaging.live import LiveTensors, overwrite, put, restored
 from mmavg.utils.errors import InputError, describe_mismatch
 from mmavg.utils.modules import renamed, unwrap, without_wrappers
@@ -157,12 +162,9 @@ def on_all_ranks(model: nn.Module, swap: ContextManager[None]) -> Iterator[None]
 @contextmanager
 def in_its_present_mode(model: nn.Module, swap: ContextManager[None]) -> Iterator[None]:
     """Enter such a swap, and put each module back into the mode that it had before."""
-    modes = {module: module.training for module in model.modules()}
+    set_modes = mode_setter(model)
     with swap:
-        if not modes[model]:
-            model.eval()  # An adapter may merge itself into a weight.
-        for module, mode in modes.items():
-            module.training = mode
+        set_modes()
         yield
 
 

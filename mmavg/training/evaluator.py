@@ -8,7 +8,14 @@ from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 from mmavg.averaging.batchnorm import training_batchnorms
 from mmavg.averaging.frozen import frozen_names
-from mmavg.averaging.isolation import Excerpt, RandomState, Witness, excerpt_of, first_difference
+from mmavg.averaging.isolation import (
+    Excerpt,
+    RandomState,
+    Witness,
+    excerpt_of,
+    first_difference,
+    mode_setter,
+)
 from mmavg.averaging.live import LiveTensors
 from mmavg.averaging.tensors import STATISTICS
 from mmavg.averaging.weights import (
@@ -130,15 +137,11 @@ class Evaluator:
     @collective
     def score_raw(self) -> Mapping[str, object]:
         """Validate the raw weights as a loop itself would, so that only the modes are put back."""
-        model = self._host.model
-        modes = {module: module.training for module in model.modules()}
+        set_modes = mode_setter(self._host.model)
         try:
             return self._host.evaluate(LIVE, '')
         finally:
-            if modes[model]:
-                model.train()
-            for module, mode in modes.items():
-                module.training = mode
+            set_modes()
 
     def _swapped_in(self, weights: Weights) -> ContextManager[None]:
         return on_all_ranks(self._host.model, self.swap(weights))

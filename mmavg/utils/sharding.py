@@ -127,6 +127,8 @@ def _whole(share: Tensor, model_tensor: Any) -> Tensor:
 
 def reshard(model: nn.Module) -> None:
     """Drop what a forward pass left gathered, which would hide changes to the shards."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return  # Nothing can be sharded, and the search below is slow.
     for parameter in filter(zero.is_partitioned, model.parameters()):
         zero.release(parameter)
     module: Any
