@@ -17,6 +17,7 @@ from benchmarks import (
     growth,
     hosts,
     merging,
+    release,
     sharded,
     update,
     validation,
@@ -25,7 +26,9 @@ from benchmarks import (
 
 PARTS = {
     'update': update.measure,
-    'run': whole_run.measure,
+    'run': whole_run.measure_short,
+    'long-run': whole_run.measure_long,
+    'release': release.measure,
     'host': update.measure_host,
     'diffusion': diffusion.measure,
     'window': growth.measure_window,

@@ -1,9 +1,13 @@
 """One detector's whole training with each hook, as ratios to the same training without any.
 
-RTMDet-tiny trains for two epochs on made-up images, with a checkpoint and a validation after each.
+RTMDet-tiny trains on made-up images, with a checkpoint and a validation after each epoch.
 Each run has a process of its own. Its times are taken as shares of its own training steps, so that
 a machine whose speed drifts moves all parts alike. Every score is a new best, so each validation
-writes all that it can. The epochs are short, which weighs those writes more than a real run does.
+writes all that it can.
+
+The short run computes every step. So does the long one on a GPU. On a CPU that would take hours, so
+it computes one step in a hundred, and counts the others as taking as long. The hooks still do all
+their work at every step.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ from benchmarks.workloads import detector, images, make_runner, seconds
 from mmavg import AutoAverageHook, EMAHook, LAWAHook, SWAHook
 from mmavg.utils.text import format_table
 
-EPOCHS, ITERATIONS, VALIDATION_BATCHES = 2, 50, 5
+VALIDATION_BATCHES = 5
 HOOKS: dict[str, Callable[[], Hook] | None] = {
     'None': None,
     "MMEngine's EMAHook": lambda: StockEMAHook(update_buffers=True),
@@ -32,6 +36,14 @@ HOOKS: dict[str, Callable[[], Hook] | None] = {
     'LAWAHook': LAWAHook,
     '--average': AutoAverageHook,
 }
+
+
+class Length(NamedTuple):
+    """How long a run is, and how much of it is computed."""
+
+    epochs: int
+    iterations: int  # Of an epoch.
+    computes_every: int = 1  # Steps.
 
 
 class Costs(NamedTuple):
@@ -43,7 +55,8 @@ class Costs(NamedTuple):
     disk_bytes: int
 
 
-def _costs_of(name: str, device: str) -> Costs:
+def _costs_of(name: str, device: str, length: Length) -> Costs:
+    """Train with the hook of that name."""
     torch.manual_seed(0)
     model, batch = detector('RTMDet-tiny'), 8 if device == 'cuda' else 1
     spent = {'steps': 0.0, 'passes': 0.0}
@@ -59,12 +72,17 @@ def _costs_of(name: str, device: str) -> Costs:
             return run_forward(*arguments, **keywords)
         return timed('passes', run_forward, *arguments, **keywords)
 
-    model.train_step = lambda *args, **kwargs: timed('steps', train_step, *args, **kwargs)
+    def step(*arguments: Any, **keywords: Any) -> Any:
+        if (runner.iter + 1) % length.computes_every:
+            return {}
+        return timed('steps', train_step, *arguments, **keywords)
+
+    model.train_step = step
     model._run_forward = forward
     data = images(batch)
     with TemporaryDirectory() as folder:
         runner = make_runner(
-            model, folder, data * ITERATIONS, data * VALIDATION_BATCHES, batch, EPOCHS
+            model, folder, data * length.iterations, data * VALIDATION_BATCHES, batch, length.epochs
         )
         runner.register_hook(CheckpointHook(interval=1))
         if (make_hook := HOOKS[name]) is not None:
@@ -76,11 +94,22 @@ def _costs_of(name: str, device: str) -> Costs:
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if device == 'cuda':
         peak = torch.cuda.max_memory_allocated()
-    return Costs(spent['passes'] / spent['steps'], rest / spent['steps'], peak, disk)
+    all_steps = spent['steps'] * length.computes_every
+    return Costs(spent['passes'] / all_steps, rest / all_steps, peak, disk)
 
 
-def measure(device: str) -> str:
-    costs = {name: in_a_new_process(_costs_of, name, device) for name in HOOKS}
+def measure_short(device: str) -> str:
+    """Tabulate a run of 100 iterations, in which the work of a start and an end weighs most."""
+    return _table(device, Length(2, 50))
+
+
+def measure_long(device: str) -> str:
+    """Tabulate a 1x schedule of 12 epochs, as it is with 200 batches of training images."""
+    return _table(device, Length(12, 200, computes_every=1 if device == 'cuda' else 100))
+
+
+def _table(device: str, length: Length) -> str:
+    costs = {name: in_a_new_process(_costs_of, name, device, length) for name in HOOKS}
     plain = costs.pop('None')
     whole = 1 + plain.passes + plain.rest
     rows = [
