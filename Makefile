@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 CLASSIC ?= .venv-classic
 HOSTS ?= .venv-hosts
+TORCH ?= .venv-torch
+ONEDL ?= .venv-onedl
+DOCS ?= .venv-docs
 BENCH ?= .venv-bench
 BIN = $(VENV)/bin
+SITE = $(shell $(PYTHON) -c 'import sys; print("lib/python%d.%d/site-packages" % sys.version_info[:2])')
 OLDEST = PYTHONPATH=$(abspath $(HOSTS))/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(HOSTS)/bin/python
 # What the tests of the other trainers use them with.
 GUESTS = peft trl sentence-transformers optuna schedulefree datasets rich timm diffusers omegaconf deepspeed
 # The tests start many processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-hosts test-oldest-hosts test-onedl test-classic test-gpu benchmark
+.PHONY: demo test lint docs test-hosts test-oldest-hosts test-onedl test-classic test-gpu benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/mmavg demo
@@ -23,6 +27,13 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site, at build/site/index.html. Its pages link to files outside docs/, so those are copied too.
+docs: $(DOCS)/.installed
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -r README.md CHANGELOG.md LICENSE docs configs examples build/pages
+	$(DOCS)/bin/mkdocs build --strict
 
 # Without a GPU, `make test` and `make test-hosts` rehearse the same cases.
 test-gpu: $(VENV)/.installed $(HOSTS)/.installed
@@ -51,24 +62,46 @@ test-oldest-hosts: $(HOSTS)/.installed
 	$(OLDEST) -m pytest -p xdist -n 2 -m 'not slow' -k 'lightning or transformers' \
 		tests/hosts/test_contract.py tests/hosts/test_side_effects.py
 
-# OneDL's fork in front of the current stack's mmengine, on the tests of what the two do differently.
-test-onedl: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/onedl onedl-mmengine
-	PYTHONPATH=$(abspath $(VENV))/onedl $(BIN)/pytest -n 2 -m 'not det and not slow' \
-		tests/checkpoint tests/cli tests/hooks/test_resuming.py
+# The README's path and a resume on OneDL's fork, and the tests of what that does differently.
+test-onedl: $(ONEDL)/.installed
+	$(ONEDL)/bin/python -m pytest -n 2 tests/demo tests/compat/test_torchvision_ops.py \
+		tests/checkpoint tests/hooks/test_resuming.py
 
 test-classic: $(CLASSIC)/.installed
 	$(CLASSIC)/bin/python -m pytest -n 2 $(SELECT)
 
-$(VENV)/.installed: setup.py
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[det,dev,toolboxes]'
+# torch takes several GB, so the other environments of this Python borrow it from here.
+$(TORCH)/.installed:
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --no-compile torch torchvision
 	touch $@
 
-$(HOSTS)/.installed: setup.py
-	$(PYTHON) -m venv $(HOSTS)
+define environment_with_torch
+	$(PYTHON) -m venv $(1)
+	echo $(abspath $(TORCH))/$(SITE) > $(1)/$(SITE)/torch.pth
+endef
+
+$(VENV)/.installed: setup.py | $(TORCH)/.installed
+	$(call environment_with_torch,$(VENV))
+	$(BIN)/pip install --no-compile --editable '.[det,dev,toolboxes]'
+	touch $@
+
+$(HOSTS)/.installed: setup.py | $(TORCH)/.installed
+	$(call environment_with_torch,$(HOSTS))
 	$(HOSTS)/bin/pip install --no-compile --editable '.[lightning,huggingface,test]' $(GUESTS) 'jsonargparse[signatures]'
 	! $(HOSTS)/bin/pip show --quiet mmengine
+	touch $@
+
+$(ONEDL)/.installed: setup.py | $(TORCH)/.installed
+	$(call environment_with_torch,$(ONEDL))
+	MMCV_WITH_OPS=0 $(ONEDL)/bin/pip install --quiet --no-compile --editable '.[test]' \
+		onedl-mmengine onedl-mmcv onedl-mmdetection
+	! $(ONEDL)/bin/pip show --quiet mmengine mmcv mmcv-lite mmdet
+	touch $@
+
+$(DOCS)/.installed: docs/requirements.txt
+	$(PYTHON) -m venv $(DOCS)
+	$(DOCS)/bin/pip install --quiet --requirement docs/requirements.txt
 	touch $@
 
 # The last line shows that installing mmavg replaces nothing in a working environment.

@@ -88,7 +88,7 @@ def _describe_memory(track: Track) -> str:
     growth = format_size((averages + snapshots) * per_copy)
     words = f'Averaging takes {held}, and each training checkpoint grows by {growth}.'
     if track.why_on_the_host is not None:
-        return f'{words} It is on the host because {track.why_on_the_host}.'
+        return f'{words} It is in CPU memory because {track.why_on_the_host}.'
     if track.device is None and any(each.type == 'cuda' for each in sizes):
         return f'{words} It stays on the GPU, of whose memory it needs at most a tenth.'
     return words

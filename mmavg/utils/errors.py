@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Sequence, TypeVar
@@ -15,6 +16,9 @@ _RESERVED_PREFIXES = {
     'swa_search_': "a search's result",
 }
 
+# The modules of the `det` extra, with the packages of OneDL's fork that have the same modules.
+_ONEDL = {'mmengine': 'onedl-mmengine', 'mmcv': 'onedl-mmcv', 'mmdet': 'onedl-mmdetection'}
+
 
 class InputError(ValueError):
     """A bad argument, config or file. The message names the cause and the remedy."""
@@ -24,12 +28,21 @@ class WriteError(OSError):
     """A file could not be written. Any earlier file of that name is whole."""
 
 
+def uses_onedl() -> bool:
+    """Tell whether a part of OneDL's fork is installed, which OpenMMLab's would overwrite."""
+    return any(list(distributions(name=package)) for package in _ONEDL.values())
+
+
 def install_hint(module: str, purpose: str, extra: str = 'det') -> str:
-    """Say which extra of mmavg's installs the `module` that `purpose` needs."""
+    """Say how to install the `module` that `purpose` needs."""
+    lack = f'{purpose} needs {module}, which is not installed.'
+    if extra == 'det' and module not in _ONEDL:
+        return f'{lack} Install the toolbox that provides it.'
+    if extra == 'det' and uses_onedl():
+        return f"{lack} This environment has OneDL's fork, so run: pip install {_ONEDL[module]}"
     hint = (
-        f'{purpose} needs {module}, which is not installed. Install mmavg with its {extra} extra: '
-        f'pip install ".[{extra}]" in a clone, or pip install "mmavg[{extra}] @ URL" for a wheel '
-        'or git URL.'
+        f'{lack} Install mmavg with its {extra} extra: pip install ".[{extra}]" in a clone, or '
+        f'pip install "mmavg[{extra}] @ URL" for a wheel or git URL.'
     )
     if module == 'mmengine':
         hint += ' Projects other than MMDetection need only: pip install mmengine'

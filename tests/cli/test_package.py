@@ -1,6 +1,7 @@
 """What importing mmavg needs, and what it says when a part of the stack is missing."""
 
 import pytest
+from support import ROOT
 from support.commands import run
 
 import mmavg
@@ -42,6 +43,18 @@ def test_the_demo_says_what_to_install(missing):
     script = HIDE.format(missing) + 'from mmavg.cli import main; sys.exit(main(["demo"]))'
     output = run('python', '-c', script, succeeds=False)
     assert f'needs {missing[0]}' in output and '[det]' in output and 'Traceback' not in output
+
+
+def test_beside_onedl_s_fork_it_names_that_fork_s_package(tmp_path):
+    (tmp_path / 'onedl_mmengine-0.10.12.dist-info').mkdir()
+    script = HIDE.format(['mmdet']) + 'from mmavg.cli import main; sys.exit(main(["demo"]))'
+    output = run('python', '-c', script, succeeds=False, PYTHONPATH=f'{tmp_path}:{ROOT}')
+    assert 'pip install onedl-mmdetection' in output and '[det]' not in output
+
+
+def test_the_config_of_another_toolbox_does_not_ask_for_mmdetection():
+    with pytest.raises(mmavg.InputError, match='needs mmocr.*Install the toolbox'):
+        mmavg.load_config('mmocr::textdet/dbnet.py')
 
 
 def test_python_s_help_needs_no_mmengine():

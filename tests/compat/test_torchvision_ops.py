@@ -1,3 +1,5 @@
+from importlib.metadata import distributions
+
 import pytest
 import torch
 from support import ops
@@ -35,10 +37,12 @@ def test_focal_loss_is_mmdetection_s_formula(stand_ins, device):
     torch.testing.assert_close(sigmoid_focal_loss(logits, labels, 1.5, 0.3, None, 'none'), expected)
 
 
-def test_any_other_op_names_itself_and_full_mmcv(stand_ins):
+def test_any_other_op_names_itself_and_the_mmcv_to_install(stand_ins):
     from mmcv.ops import soft_nms
 
-    with pytest.raises(NotImplementedError, match='softnms.*full mmcv'):
+    is_the_fork = bool(list(distributions(name='onedl-mmcv')))
+    remedy = 'pip install .* onedl-mmcv$' if is_the_fork else 'full mmcv'
+    with pytest.raises(NotImplementedError, match=f'softnms.*{remedy}'):
         soft_nms(torch.rand(2, 4), torch.rand(2))
 
 

@@ -43,6 +43,7 @@ def test_the_readme_s_commands_train_test_and_export_a_detector(tmp_path, capsys
     expected = inference_detector(detector, image).pred_instances
     assert len(found['bboxes']) > 0
     torch.testing.assert_close(torch.tensor(found['bboxes']), expected.bboxes.cpu())
+    assert_a_resume_goes_on_with_the_average(folder)
 
 
 def assert_the_output_is_plain(output):
@@ -60,6 +61,13 @@ def assert_the_readme_s_next_command_shows_coco_s_table():
     assert 'Testing averaged weights' in output and 'WARNING' not in output
     assert len(re.findall(r'^ Average (Precision|Recall) ', output, re.M)) == 12
     assert float(re.findall(r'coco/bbox_mAP: (\S+)', output)[0]) > 0.3
+
+
+def assert_a_resume_goes_on_with_the_average(folder):
+    before = averaged(folder / 'swa_model_6.pth')['meta']['mmavg']['sampled']
+    mmavg('train', folder / 'ema.py', '--resume', '--cfg-options', 'train_cfg.max_epochs=7')
+    after = averaged(folder / 'swa_model_7.pth')['meta']['mmavg']['sampled']
+    assert before[0] == after[0] == 1 and after[1] == before[1] * 7 // 6
 
 
 def test_another_run_s_folder_is_refused(tmp_path, capsys):

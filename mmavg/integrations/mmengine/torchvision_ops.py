@@ -1,4 +1,4 @@
-"""mmcv's common ops from torchvision, where only mmcv-lite is installed.
+"""mmcv's common ops from torchvision, where mmcv has no compiled ones, as mmcv-lite has not.
 
 Can go when mmcv ships compiled wheels for current torch releases.
 """
@@ -15,6 +15,8 @@ from typing import Any, Callable, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.modules.utils import _pair
+
+from mmavg.utils.errors import uses_onedl
 
 _EXTENSION = 'mmcv._ext'
 
@@ -64,10 +66,16 @@ class _StandInExtension(ModuleType):
 
 
 def _refuse(op: str) -> NoReturn:
-    raise NotImplementedError(
-        f'The op {op} has no torchvision stand-in. Replace mmcv-lite with full mmcv: '
-        'pip uninstall mmcv-lite && mim install "mmcv==2.1.0".'
+    """Raise the error of an op that only compiled mmcv has."""
+    remedy = (
+        'Replace mmcv-lite with full mmcv: pip uninstall mmcv-lite && mim install "mmcv==2.1.0".'
     )
+    if uses_onedl():
+        remedy = (
+            'Compile the ops of onedl-mmcv: MMCV_WITH_OPS=1 pip install --force-reinstall '
+            '--no-deps --no-cache-dir --no-build-isolation onedl-mmcv'
+        )
+    raise NotImplementedError(f'The op {op} has no torchvision stand-in. {remedy}')
 
 
 def _torchvision() -> Any:
