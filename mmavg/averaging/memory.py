@@ -30,12 +30,19 @@ class _Entry(NamedTuple):
 
 
 class WeightMemory:
-    """Up to `size` snapshots in order of arrival, as CPU copies of its own.
+    """Holds CPU copies of up to `size` state dicts, in their order of arrival.
 
     `eviction='oldest'` keeps the latest entries; `'worst'` keeps those with the lowest errors.
 
     `save` writes `weight_memory.pth`, which is `{'format': 1, 'entries': [...]}`. Each entry has
     `step`, `model_state`, `optim_state` and `error`.
+
+    Examples:
+        >>> memory = mmavg.WeightMemory(2, eviction='worst')
+        >>> for step, error in enumerate([0.3, 0.9, 0.5]):
+        ...     memory.update(step, model.state_dict(), error=error)
+        >>> memory.get_attr('step')
+        [0, 2]
     """
 
     def __init__(self, size: int, eviction: str = 'oldest') -> None:

@@ -23,6 +23,20 @@ class Method:
 
     A subclass defines `weight`. Its public attributes are stored as its settings, and are compared
     on a resume.
+
+    Examples:
+        This method weighs the samples 1, 2, 3 and so on.
+
+        >>> class Linear(mmavg.Method):
+        ...     def weight(self, n_averaged):
+        ...         return 2 / (n_averaged + 2)
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> averaged = mmavg.AveragedModel(layer, method=Linear())
+        >>> for value in (3, 6):
+        ...     _ = layer.weight.data.fill_(value)
+        ...     averaged.update_parameters(layer)
+        >>> averaged.module.weight.item()
+        5.0
     """
 
     # Its setting in the user's words, such as 'decay 0.9', where the stored one reads otherwise.
@@ -109,7 +123,19 @@ def method_in_words(
 
 
 class Uniform(Method):
-    """The equal mean of all samples (SWA, arXiv 1803.05407)."""
+    """The equal mean of all samples (SWA, arXiv 1803.05407).
+
+    Examples:
+        The mean of 1, 2, 3 and 4:
+
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> averaged = mmavg.AveragedModel(layer, method=mmavg.Uniform())
+        >>> for value in (1, 2, 3, 4):
+        ...     _ = layer.weight.data.fill_(value)
+        ...     averaged.update_parameters(layer)
+        >>> round(averaged.module.weight.item(), 2)
+        2.5
+    """
 
     def weight(self, n_averaged: int) -> float:
         """Give the new sample the same share as each earlier one."""
@@ -124,6 +150,17 @@ class Exponential(Method):
         decay: The old average's weight, as in timm and diffusers, such as 0.999.
         warmup: After n samples the decay is at most `(1 + n) / (10 + n)`, as in diffusers'
             `EMAModel`. The first weights then fade quickly, however slow the EMA is later.
+
+    Examples:
+        Each sample moves the average half of the way:
+
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> averaged = mmavg.AveragedModel(layer, method=mmavg.Exponential(decay=0.5))
+        >>> for value in (1, 2, 3, 4):
+        ...     _ = layer.weight.data.fill_(value)
+        ...     averaged.update_parameters(layer)
+        >>> round(averaged.module.weight.item(), 2)
+        3.12
     """
 
     warmup = False
@@ -162,6 +199,17 @@ class Power(Method):
     `sigma_rel` is the window's standard deviation as a share of the samples so far.
 
     Sample t has the weight `1 - (1 - 1/t)^(g+1)`, where `sigma_rel^2 = (g+1) / ((g+2)^2 (g+3))`.
+
+    Examples:
+        The latest of 1, 2, 3 and 4 weighs most:
+
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> averaged = mmavg.AveragedModel(layer, method=mmavg.Power(sigma_rel=0.2))
+        >>> for value in (1, 2, 3, 4):
+        ...     _ = layer.weight.data.fill_(value)
+        ...     averaged.update_parameters(layer)
+        >>> round(averaged.module.weight.item(), 2)
+        3.4
     """
 
     def __init__(self, sigma_rel: float) -> None:

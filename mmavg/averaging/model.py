@@ -66,6 +66,17 @@ class AveragedModel(nn.Module):
         multi_avg_fn: As in torch: updates a list of averages in place from a list of tensors.
         use_buffers: As in torch: True means `mode='state_dict'`.
         copy: Patterns for the names of tensors that are copied at each sample, not averaged.
+
+    Examples:
+        >>> averaged = mmavg.AveragedModel(model, mode='state_dict')
+        >>> for batch in loader:
+        ...     train_step(model, batch)
+        ...     averaged.update_parameters(model)
+        >>> int(averaged.n_averaged)
+        4
+        >>> with averaged.applied_to(model):
+        ...     evaluate(model)
+        {'loss': ...}
     """
 
     _left_out: AbstractSet[str] = frozenset()

@@ -22,6 +22,17 @@ class Window(Method):
 
     A sample adds itself and subtracts the one that leaves. Every `k`-th sample rebuilds the mean
     instead, so rounding cannot build up and the cost per sample still does not grow with `k`.
+
+    Examples:
+        The mean of 3 and 4:
+
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> averaged = mmavg.AveragedModel(layer, method=mmavg.Window(2))
+        >>> for value in (1, 2, 3, 4):
+        ...     _ = layer.weight.data.fill_(value)
+        ...     averaged.update_parameters(layer)
+        >>> round(averaged.module.weight.item(), 2)
+        3.5
     """
 
     def __init__(self, k: int) -> None:

@@ -54,7 +54,7 @@ def average(
     trust_checkpoints: bool = False,
     allow_mismatch: bool = False,
 ) -> Averaged:
-    """Average saved checkpoints into one file, as `average('run', last=5, out='mean.pth')`.
+    """Average saved checkpoints into one file.
 
     The mean of a run's epochs equals `SWAHook`'s file. In a work dir it takes the newest run's
     numbered checkpoints, follows `last_checkpoint`, and passes over best, published and averaged
@@ -74,13 +74,14 @@ def average(
     with many checkpoints, and between the stored widths.
 
     Args:
-        sources: Checkpoints, one work dir, or several work dirs for their best files.
+        *sources: Checkpoints, one work dir, or several work dirs for their best checkpoints.
         out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
         force: Replace `out` if it exists.
         last: Take the newest so many checkpoints.
         range: Take those with the numbers from the first to the second.
         best: Take the best so many by their logged score.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
         from_state: Take the running average in a checkpoint. True, or the prefix of one of several.
         sigma_rel: Make a power EMA of this width, and not the equal mean.
         weights: One positive weight for each file.
@@ -90,6 +91,11 @@ def average(
         update_bn: The config's training batches on which to estimate BatchNorm's statistics anew.
         trust_checkpoints: Load files with any objects, which runs any code that they hold.
         allow_mismatch: Go on although the files differ in their classes or settings.
+
+    Examples:
+        >>> result = mmavg.average('run', last=3, out='mean.pth')
+        >>> 'state_dict' in torch.load('mean.pth')
+        True
     """
     out, given = Path(out).expanduser(), [Path(each).expanduser() for each in sources]
     if isinstance(from_state, bool):  # '' stands for the checkpoint's only average.

@@ -86,15 +86,22 @@ def compare(
     Args:
         config: What to score with: an MMEngine config or its path, a `Scorer` or a Hugging Face
             Trainer.
-        a, b: Checkpoints, or work dirs for their best files. The difference is `b` minus `a`.
+        a: A checkpoint, or a work dir for its best checkpoint.
+        b: Another. The difference is `b` minus `a`.
         config_b: Likewise for `b`, if that needs another model or pipeline.
         split: `'val'` or `'test'`.
-        draws: Of the bootstrap.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        draws: How many times the bootstrap resamples the examples.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
         cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
         trust_checkpoints: Load files with any objects, which runs any code that they hold.
         allow_mismatch: Go on although the files differ in their classes or settings.
         test_dataset: For a Trainer: the test split.
+
+    Examples:
+        >>> result = mmavg.compare('config.py', 'run/epoch_1.pth', 'run/epoch_6.pth')
+        >>> result.difference > 0
+        True
     """
     if check_int('--draws', draws, 40) > _MOST_DRAWS:
         raise InputError(f'--draws takes up to {_MOST_DRAWS}, not {draws}. 1000 are enough.')

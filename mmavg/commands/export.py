@@ -48,11 +48,17 @@ def export(
     its header.
 
     Args:
-        source: A checkpoint, or a work dir for its best file.
+        source: A checkpoint, or a work dir for its best checkpoint.
         out: A .pth, .ckpt or .safetensors file, or a folder for `from_pretrained`.
         force: Replace `out` if it exists.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
         trust_checkpoints: Load files with any objects, which runs any code that they hold.
+
+    Examples:
+        >>> result = mmavg.export('run', out='model.pth')
+        >>> sorted(torch.load('model.pth'))
+        ['meta', 'state_dict']
     """
     out, asked = Path(out).expanduser(), preference(metric, rule)
     check_output(out, force)

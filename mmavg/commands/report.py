@@ -50,7 +50,7 @@ def report(
     metric: str = 'auto',
     rule: str | None = None,
 ) -> Any:
-    """Tell how far a run is, what it scored, and which file is its best.
+    """Tell how far a run is, what it scored, and which checkpoint is its best.
 
     Scores come from mmavg's record, or else from MMEngine's `vis_data/scalars.json`, Lightning's
     `metrics.csv` and checkpoints, the Trainer's `trainer_state.json` or timm's `summary.csv`.
@@ -76,10 +76,18 @@ def report(
     cannot. Only MMEngine's configs tell of other validation data.
 
     Args:
-        work_dir: Of a run with or without mmavg.
-        others: Further runs.
+        work_dir: The folder of a run, which need not have used mmavg.
+        *others: Further runs.
         out: A .png, .svg or .pdf file for a plot of the scores.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
+
+    Examples:
+        >>> report = mmavg.report('run')
+        >>> report.status
+        'finished'
+        >>> report.deploy.path
+        '...run/....pth'
     """
     if others and out is not None:
         raise InputError('A plot is of one run. Leave --out out, or give one work dir.')

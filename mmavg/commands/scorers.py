@@ -34,11 +34,6 @@ Evaluate = Callable[[Any], Mapping[str, Any]]
 class Scorer:
     """A model and a way to score it, for `search` and `compare` on any trainer's checkpoints.
 
-    For example::
-
-        scorer = Scorer(model, lambda model: {'accuracy': model(x).argmax(1) == y})
-        print(search(scorer, 'run'))
-
     The model must have the checkpoints' keys, so in Lightning it is the `LightningModule`.
 
     Args:
@@ -48,6 +43,14 @@ class Scorer:
             interval.
         test: Likewise for a test split, which takes no part in the choice.
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
+
+    Examples:
+        >>> scorer = mmavg.Scorer(model, evaluate)
+        >>> torch.save(model.state_dict(), 'before.pth')
+        >>> train_step(model, next(iter(loader)))
+        >>> torch.save(model.state_dict(), 'after.pth')
+        >>> mmavg.compare(scorer, 'before.pth', 'after.pth').key
+        'loss'
     """
 
     model: nn.Module

@@ -28,17 +28,7 @@ from mmavg.workdir.ranking import Best
 
 
 class Averager:
-    """Averages a model's weights as it trains, scores the average, and names the best file.
-
-    In a loop of your own::
-
-        averager = Averager(model, evaluate, work_dir='run')
-        for epoch in range(epochs):
-            for batch in loader:
-                train_step(model, batch)
-                averager.step()
-            print(averager.validate())
-        print(averager.finish().path)
+    """Averages a model's weights as it trains, scores the average, and names the best checkpoint.
 
     Under DDP, FSDP2 or DeepSpeed, give it the wrapped model and make each call on every rank. Once
     the training has begun, no failure of the averaging ends it. Only a key that cannot rank files
@@ -49,17 +39,18 @@ class Averager:
         evaluate: Takes the model, in eval mode, and returns scores such as `{'accuracy': 0.91}`.
             Of one value for each example, the mean counts. Without `evaluate` nothing is scored,
             and the average is the result.
-        work_dir: For the record and the files.
+        work_dir: The folder for the averaged weights and the record of their scores.
         method: Such as `Uniform()`, `Window(6)` or `Exponential(decay=0.999)`. Without one, it
             tracks three power EMAs and picks among them at the end.
         begin: With a method, the optimizer steps to leave out, or below 1 a share of the run.
         interval: With a method, the optimizer steps from one sample to the next.
         total_steps: The run's optimizer steps. A `begin` below 1 needs them.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
         budget: Without a method, the most validation passes to spend at the end.
         device: Where the averages live. None is the model's GPU if they need at most a tenth of
-            its memory, and else the host.
-        prefix: Of the average's keys and files.
+            its memory, and else the CPU.
+        prefix: What the names of the average's scores and files begin with.
         copy: Patterns for the names of tensors that are copied, not averaged.
         eval_interval: The average is scored at every such validation, and at the end.
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
@@ -67,6 +58,18 @@ class Averager:
             They are put back after each extra pass, as the global ones are.
         save: Takes the model, without its DDP wrapper, and a path that does not exist yet, and
             writes a folder or a file there. That gets its name only when `save` has returned.
+
+    Examples:
+        >>> averager = mmavg.Averager(model, evaluate, work_dir='loop')
+        >>> for epoch in range(epochs):
+        ...     for batch in loader:
+        ...         train_step(model, batch)
+        ...         averager.step()
+        ...     scores = averager.validate()
+        >>> sorted(scores)
+        ['loss', 'swa_loss']
+        >>> averager.finish().path
+        '.../loop/swa_best.pth'
     """
 
     def __init__(

@@ -57,6 +57,17 @@ class Host:
         evaluate: Takes the model, in eval mode, and returns scores such as `{'accuracy': 0.91}`.
         refresh: Takes the model and runs some training batches forward, for BatchNorm.
         generators: Those that `evaluate` or `refresh` draw from, or loaders that hold them.
+
+    Examples:
+        >>> class MyHost(mmavg.Host):
+        ...     ending = '.pt'
+        ...
+        ...     def evaluate(self, weights, prefix):
+        ...         return evaluate(self.model)
+        >>> averager = mmavg.Averager(MyHost(model), work_dir='mine')
+        >>> averager.step()
+        >>> averager.finish().path
+        '.../mine/..._best.pt'
     """
 
     ending = '.pth'  # Of its files; '' for folders.

@@ -61,7 +61,7 @@ class Run:
     Args:
         host: Does what only the trainer knows.
         tracks: The averages, resumed if they are to be.
-        work_dir: For the record and the files.
+        work_dir: The folder for the averaged weights and the record of their scores.
         at: Where the training is.
         resumed: The start that this one goes on from, unless the host knows that.
         asked: The key that the user gave mmavg, unless the host knows that.

@@ -21,7 +21,15 @@ _ONEDL = {'mmengine': 'onedl-mmengine', 'mmcv': 'onedl-mmcv', 'mmdet': 'onedl-mm
 
 
 class InputError(ValueError):
-    """A bad argument, config or file. The message names the cause and the remedy."""
+    """A bad argument, config or file. The message names the cause and the remedy.
+
+    Examples:
+        >>> try:
+        ...     mmavg.Window(0)
+        ... except mmavg.InputError as error:
+        ...     print(error)
+        k must be ...
+    """
 
 
 class WriteError(OSError):

@@ -1,10 +1,13 @@
 """The manual's examples, run as they are written."""
 
+import doctest
 import logging
 import re
 import shlex
 from contextlib import contextmanager
 from unittest import mock
+
+import torch
 
 import mmavg
 from support import ROOT, commands
@@ -41,8 +44,7 @@ def our_warnings():
         yield found
 
 
-def executed(example, **names):
-    """The names after an example that may use those of a plain loop."""
+def _names_of_a_loop():
     net = Net()
     optimizer = sgd(net)
 
@@ -53,5 +55,24 @@ def executed(example, **names):
 
     loop = dict(model=net, optimizer=optimizer, loader=batches('train'), train_step=train_step)
     loop.update(mmavg=mmavg, epochs=3, evaluate=lambda model: {'loss': loss_of(model)})
-    exec(example, names := {**loop, **names})
+    return loop
+
+
+def executed(example, **names):
+    """The names after an example that may use those of a plain loop."""
+    exec(example, names := {**_names_of_a_loop(), **names})
     return names
+
+
+def check_docstring(documented, **names):
+    """Run the `>>>` examples of a class, a function or a module, which must show some result."""
+    names = {**_names_of_a_loop(), 'torch': torch, **names}
+    test = doctest.DocTestParser().get_doctest(documented.__doc__, names, 'example', None, 0)
+    assert any(example.want for example in test.examples)
+    failures = []
+    logging.disable(logging.INFO)  # The log goes to the terminal, and is no result.
+    try:
+        doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=failures.append)
+    finally:
+        logging.disable(logging.NOTSET)
+    assert not failures, ''.join(failures)

@@ -53,15 +53,21 @@ def search(
     Args:
         config: What to score with: an MMEngine config or its path, a `Scorer` or a Hugging Face
             Trainer.
-        work_dirs: One run, or several for a soup of their best files.
-        out_dir: For the results. The default is the one work dir.
+        *work_dirs: One run, or several for a soup of their best checkpoints.
+        out_dir: The folder for the results. The default is the one work dir.
         budget: The most candidates to score. The last and the best checkpoint always are.
-        metric, rule: The key that ranks files, and `'greater'` or `'less'`. Both are inferred.
+        metric: The key of the score that ranks checkpoints. By default it is inferred.
+        rule: Whether a `'greater'` or a `'less'` score is better. By default it is inferred.
         update_bn: The training batches on which to estimate each average's BatchNorm statistics.
         cfg_options: Settings that override the config's, such as `{'model.test_cfg.nms_pre': 500}`.
         trust_checkpoints: Load files with any objects, which runs any code that they hold.
         allow_mismatch: Go on although the files differ in their classes or settings.
         test_dataset: For a Trainer: a test split, on which the winner and the baseline are scored.
+
+    Examples:
+        >>> result = mmavg.search('config.py', 'run', budget=8)
+        >>> result.deploy.path == mmavg.report('run').deploy.path
+        True
     """
     folders = [run_folder(each) for each in work_dirs]
     if not folders:

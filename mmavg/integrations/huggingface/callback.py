@@ -67,12 +67,6 @@ def auto_average(
 ) -> AutoAverage:
     """Have a Trainer average its weights, score them beside the raw ones, and name the best folder.
 
-    For example::
-
-        averaging = auto_average(trainer, method=mmavg.Exponential(decay=0.999))
-        trainer.train()
-        print(averaging.best.path)
-
     - `evaluate()` returns the raw scores alone, and so is the objective of `hyperparameter_search`.
       `mmavg report OUTPUT_DIR/run-N` names the best folder of trial N.
     - With `load_best_model_at_end`, `trainer.state` and the model card have the best folder's
@@ -84,13 +78,23 @@ def auto_average(
 
     Args:
         trainer: A `transformers.Trainer`, before its `train`.
-        work_dir: For the record and the folders. The default is `_mmavg` in `output_dir`, which
+        work_dir: Where mmavg's files go. The default is `_mmavg` in `output_dir`, which
             the Trainer never pushes to a hub. Each trial of a search has its own.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
         stop_on_average: Whether the trainer's `EarlyStoppingCallback` follows the average's score.
-        metric, rule: They default to `metric_for_best_model`, and else to the loss.
+        metric: The key of the score that ranks checkpoints. It defaults to
+            `metric_for_best_model`, and else to the loss.
+        rule: Whether a `'greater'` or a `'less'` score is better.
 
     The other arguments are those of `mmavg.Averager`.
+
+    Examples:
+        >>> from mmavg.huggingface import auto_average
+        >>> averaging = auto_average(trainer, method=mmavg.Exponential(decay=0.9))
+        >>> output = trainer.train()
+        {...}
+        >>> averaging.best.path
+        '.../_mmavg/..._best'
     """
     if not isinstance(trainer, Trainer):
         raise InputError(

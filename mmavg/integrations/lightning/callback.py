@@ -54,13 +54,7 @@ _SHARDING = ('DeepSpeedStrategy', 'FSDPStrategy', 'XLAFSDPStrategy')
 
 
 class AutoAverage(*_BASES):  # type: ignore[misc]
-    """A callback that averages the weights, scores the average, and names the best file.
-
-    For example::
-
-        averaging = AutoAverage('val_loss', method=mmavg.Uniform(), begin=0.75)
-        Trainer(callbacks=[averaging]).fit(module, data)
-        Module.load_from_checkpoint(averaging.best.path)
+    """A callback that averages the weights, scores the average, and names the best checkpoint.
 
     - It works in `lightning.pytorch` and in `pytorch_lightning`.
     - The average's pass calls the module's validation hooks. BatchNorm is refreshed by
@@ -73,15 +67,24 @@ class AutoAverage(*_BASES):  # type: ignore[misc]
       Lightning's own averaging callbacks, and a validation loader that is an iterator.
 
     Args:
-        monitor, mode: The key that ranks files, and `'min'` or `'max'`. They default to those of a
-            `ModelCheckpoint` or of `EarlyStopping`, and else are inferred.
-        work_dir: For the record and the files. The default is the folder of the checkpoints.
+        monitor: The key of the score that ranks checkpoints. It defaults to that of a
+            `ModelCheckpoint` or of `EarlyStopping`, and else is inferred.
+        mode: Whether the `'min'` or the `'max'` is best. It has the same defaults.
+        work_dir: Where mmavg's files go. The default is the folder of the checkpoints.
         hold_lr: True keeps the learning rate at half its peak, and a number at that share of it.
         load_best_at_end: Whether `fit` leaves the best file's weights in the module.
         callbacks: Those that compute a score, and so must hear of the average's pass. One that the
             trainer lacks is added to it.
 
     The other arguments are those of `mmavg.Averager`.
+
+    Examples:
+        >>> from mmavg.lightning import AutoAverage
+        >>> averaging = AutoAverage('val_loss', method=mmavg.Uniform(), begin=0.5)
+        >>> trainer = Trainer(max_epochs=4, callbacks=[averaging], enable_progress_bar=False)
+        >>> trainer.fit(module, data)
+        >>> averaging.best.path
+        '....ckpt'
     """
 
     def __init__(

@@ -46,6 +46,11 @@ def load_config(name: PathLike, overrides: Mapping[str, object] | None = None) -
     Args:
         name: A file, or an installed one such as `mmdet::...` or `mmavg::bccd/rtmdet_micro.py`.
         overrides: Settings that replace the config's, such as `{'train_cfg.max_epochs': 24}`.
+
+    Examples:
+        >>> cfg = mmavg.load_config('config.py', {'train_cfg.max_epochs': 24})
+        >>> cfg.train_cfg.max_epochs
+        24
     """
     use_torchvision_ops()  # Before a config's custom_imports can import mmdet.models.
     name = str(name)
@@ -131,7 +136,13 @@ def add_auto_average(cfg: Config) -> None:
 
 
 def build_runner(cfg: Config) -> Runner:
-    """Build the runner of the config `cfg` as the commands do, after checking its hooks."""
+    """Build the runner of the config `cfg` as the commands do, after checking its hooks.
+
+    Examples:
+        >>> cfg = mmavg.load_config('config.py', {'work_dir': 'built'})
+        >>> mmavg.build_runner(cfg).max_epochs
+        6
+    """
     check_hooks(cfg)
     prepare_cpu_ranks(cfg)
     if cfg.get('default_scope') == 'mmdet':

@@ -25,6 +25,11 @@ def allow_mmengine_checkpoints() -> None:
     """Let every `torch.load(weights_only=True)` of this process read MMEngine's checkpoints.
 
     It takes torch 2.6 or later. A `ConfigDict` comes back as a `dict`.
+
+    Examples:
+        >>> mmavg.compat.allow_mmengine_checkpoints()
+        >>> torch.load('run/epoch_6.pth')['meta']['epoch']
+        6
     """
     allow_mmengine_objects()
 

@@ -118,9 +118,24 @@ class PhaseLR(_ParamScheduler):
 
 @PARAM_SCHEDULERS.register_module()
 class CyclicSWALR(PhaseLR):
-    """In each epoch, a cosine from `lr` down to `lr / 100` (arXiv 2012.12645).
+    """Lowers the rate in each epoch along a cosine, from `lr` to `lr / 100` (arXiv 2012.12645).
 
-    A config gives it `begin`, `end`, `lr` and `reference_lr`, as `PhaseLR` describes them.
+    A config gives it `begin` and perhaps `end` in epochs, and `convert_to_iter_based=True`. Without
+    `lr` it takes the default of `add_swa_phase`. Each parameter group keeps its ratio to the
+    optimizer's rate, or to `reference_lr` where an earlier scheduler has changed the groups' rates.
+
+    Examples:
+        Add three cycles that peak at 0.01 to a run of six epochs:
+
+        ```python
+        train_cfg = dict(max_epochs=9)
+        param_scheduler = [
+            dict(type='mmavg.CyclicSWALR', lr=0.01, begin=6, convert_to_iter_based=True),
+        ]
+        default_hooks = dict(
+            swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook')
+        )
+        ```
     """
 
     def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:
@@ -129,9 +144,24 @@ class CyclicSWALR(PhaseLR):
 
 @PARAM_SCHEDULERS.register_module()
 class ConstantSWALR(PhaseLR):
-    """A cosine over one epoch from the rate before the phase to `lr`, which stays (1803.05407).
+    """Moves the rate to `lr` along a cosine of one epoch, and holds it there (arXiv 1803.05407).
 
-    A config gives it `begin`, `end`, `lr` and `reference_lr`, as `PhaseLR` describes them.
+    A config gives it `begin` and perhaps `end` in epochs, and `convert_to_iter_based=True`. Without
+    `lr` it takes the default of `add_swa_phase`. Each parameter group keeps its ratio to the
+    optimizer's rate, or to `reference_lr` where an earlier scheduler has changed the groups' rates.
+
+    Examples:
+        Add three epochs at a rate of 0.01 to a run of six:
+
+        ```python
+        train_cfg = dict(max_epochs=9)
+        param_scheduler = [
+            dict(type='mmavg.ConstantSWALR', lr=0.01, begin=6, convert_to_iter_based=True),
+        ]
+        default_hooks = dict(
+            swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook')
+        )
+        ```
     """
 
     def _rate(self, group: dict[str, Any], peak: float, iteration: int) -> float:

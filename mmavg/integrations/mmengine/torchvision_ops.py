@@ -25,6 +25,13 @@ def use_torchvision_ops() -> bool:
     """Make `mmdet.models` importable and runnable without compiled mmcv. Call it first.
 
     Returns whether the stand-ins are in use: False with compiled ops, or without mmcv.
+
+    Examples:
+        >>> _ = mmavg.compat.use_torchvision_ops()
+        >>> from mmcv.ops import nms
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10]])
+        >>> nms(boxes, torch.tensor([0.6, 0.9]), iou_threshold=0.5)[1]
+        tensor([1])
     """
     if isinstance(sys.modules.get(_EXTENSION), _StandInExtension):
         return True

@@ -22,7 +22,15 @@ class AutoAverageHook(AveragingHook):
 
     Args:
         budget: The most validation passes to spend on that.
-        prefix, device, eval_hook, copy: As for `AveragingHook`.
+
+    The other arguments are those of `AveragingHook`.
+
+    Examples:
+        This is what `--average` adds to a config:
+
+        ```python
+        default_hooks = dict(swa=dict(type='mmavg.AutoAverageHook'))
+        ```
     """
 
     track_type = WidthsTrack

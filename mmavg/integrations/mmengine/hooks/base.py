@@ -45,13 +45,22 @@ class AveragingHook(RecordHook):
         mode: `'state_dict'` averages floating-point buffers, and `'parameters'` copies them.
         copy: Patterns for the names of tensors that are copied, not averaged.
         update_bn: The training batches on which to estimate BatchNorm's statistics anew.
-        device: Where the average lives. None is the model's device.
-        prefix: Of the average's keys and files.
+        device: Where the average lives. None is the model's GPU if it needs at most a tenth of
+            that GPU's memory, and else the CPU.
+        prefix: What the names of the average's scores and files begin with.
         eval_hook: The arguments of `AveragedEvalHook`. None turns scoring off.
         max_keep_ckpts: The numbered averaged files to keep; -1 keeps all. None keeps as many as
             `CheckpointHook` keeps checkpoints.
         write_back: Copy the average into the trained model after each sample.
         reset_optimizer: Clear the optimizer's state at each write-back.
+
+    Examples:
+        Average the ends of the latest two epochs:
+
+        ```python
+        method = dict(type='Window', k=2)
+        default_hooks = dict(swa=dict(type='mmavg.AveragingHook', method=method))
+        ```
     """
 
     track_type = Track

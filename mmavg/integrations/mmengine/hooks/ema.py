@@ -47,11 +47,20 @@ class EMAHook(AveragingHook):
         momentum: The weight of the new sample. Beside an `ema_type` it defaults to 0.0002.
         half_life: The iterations after which a sample's weight has halved.
         sigma_rel: The width of a power-function EMA, as a share of the run so far.
-        ema_type, gamma: As in MMEngine's EMAHook: the name of an average, and its warm-up's length.
-        update_buffers: As there: True means `mode='state_dict'`.
-        begin_iter, begin_epoch: As there: the iteration or the epoch of the first sample.
+        ema_type: As in MMEngine's EMAHook, the name of an average, such as `'ExpMomentumEMA'`.
+        gamma: As there, the length of that average's warm-up.
+        update_buffers: As there, True means `mode='state_dict'`.
+        begin_iter: As there, the iteration of the first sample.
+        begin_epoch: As there, the epoch of the first sample.
         strict_load: Whether all keys must match on resuming a checkpoint of that hook.
-        shared: The arguments of `AveragingHook`.
+        **shared: The arguments of `AveragingHook`.
+
+    Examples:
+        Reach twice as far back as the default does:
+
+        ```python
+        default_hooks = dict(swa=dict(type='mmavg.EMAHook', sigma_rel=0.1))
+        ```
     """
 
     def __init__(

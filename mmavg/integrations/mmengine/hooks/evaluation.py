@@ -29,6 +29,13 @@ class AveragedEvalHook(Hook):
             else the toolbox's headline key. None writes no best file.
         rule: `'greater'` or `'less'`. None infers it from the key's name.
         interval: The average is scored at every such validation, and at the last.
+
+    Examples:
+        Score the average at every second validation:
+
+        ```python
+        default_hooks = dict(swa=dict(type='mmavg.EMAHook', eval_hook=dict(interval=2)))
+        ```
     """
 
     def __init__(

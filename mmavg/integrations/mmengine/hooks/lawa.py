@@ -27,7 +27,14 @@ class LAWAHook(AveragingHook):
     Args:
         k: The samples in the window, which are then epochs unless `by_epoch=False`.
         min_samples: The samples to take before the average is scored, saved or written back.
-        shared: The arguments of `AveragingHook`.
+        **shared: The arguments of `AveragingHook`.
+
+    Examples:
+        Average the ends of the latest three epochs:
+
+        ```python
+        default_hooks = dict(swa=dict(type='mmavg.LAWAHook', k=3))
+        ```
     """
 
     def __init__(

@@ -36,7 +36,14 @@ class SWAHook(AveragingHook):
     Args:
         swa_interval: SWA Object Detection's name for `interval`.
         swa_eval: Its switch for scoring. False means `eval_hook=None`.
-        shared: The arguments of `AveragingHook`.
+        **shared: The arguments of `AveragingHook`.
+
+    Examples:
+        Average the ends of the epochs in the second half of the run:
+
+        ```python
+        default_hooks = dict(swa=dict(type='mmavg.SWAHook', begin=0.5))
+        ```
     """
 
     def __init__(

@@ -37,6 +37,11 @@ def hold_lr(cfg: Config | ConfigValues, fraction: float | None = None) -> Config
         cfg: The config, or its settings.
         fraction: The share of the highest rate to hold. The default is half, or what the config or
             a resumed run has already.
+
+    Examples:
+        >>> cfg = mmavg.hold_lr(mmavg.load_config('config.py'), fraction=0.25)
+        >>> cfg.default_hooks.constant_lr.hold_lr
+        0.25
     """
     cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
     add_auto_average(cfg)

@@ -35,11 +35,16 @@ def add_swa_phase(
 
     Args:
         cfg: The config, or its settings.
-        epochs: Of the phase.
+        epochs: How many epochs the phase has.
         lr: The peak rate, which `auto_scale_lr` scales. It defaults to an eighth of the
             optimizer's, or after `hold_lr` to the constant one.
         policy: `'cyclic'` or `'constant'`.
         load_from: Run only the added epochs, from these weights with a fresh optimizer.
+
+    Examples:
+        >>> cfg = mmavg.add_swa_phase(mmavg.load_config('config.py'), epochs=12)
+        >>> cfg.train_cfg.max_epochs
+        18
     """
     check_int('The number of SWA epochs', epochs, 1)
     check_choice('policy', policy, list(_POLICIES))

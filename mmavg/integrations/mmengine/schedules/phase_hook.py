@@ -37,6 +37,19 @@ class SWAPhaseHook(Hook):
     Resuming restores the old schedulers' ends and the optimizer's last rate, and leaves an added
     scheduler at iteration 0. This puts both right before the first iteration. It then sets
     the rate before every iteration, since some toolboxes (MMYOLO) schedule it from a hook.
+
+    Examples:
+        It goes with an SWA scheduler, and takes no arguments:
+
+        ```python
+        train_cfg = dict(max_epochs=9)
+        param_scheduler = [
+            dict(type='mmavg.CyclicSWALR', begin=6, convert_to_iter_based=True),
+        ]
+        default_hooks = dict(
+            swa=dict(type='mmavg.SWAHook'), swa_phase=dict(type='mmavg.SWAPhaseHook')
+        )
+        ```
     """
 
     priority = 'HIGH'
