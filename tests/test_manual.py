@@ -1,5 +1,6 @@
 """Each page's examples, on a toy config. tests/hosts/test_manual.py has the other trainers'."""
 
+import runpy
 import shlex
 from pathlib import Path
 
@@ -24,12 +25,23 @@ def config(tmp_path, monkeypatch):
 def test_add_a_hook(capsys):
     one_line, _, by_hand = blocks('docs/hooks.md', 'python')
     Path('ema.py').write_text(one_line)
-    type_in(blocks('docs/hooks.md', 'sh')[0])
+    for script in blocks('docs/hooks.md', 'sh')[:2]:
+        type_in(script)
     assert 'toy/swa_mAP' in capsys.readouterr().out and Path('run/swa_model_6.pth').is_file()
     Path('three.py').write_text(f"_base_ = 'config.py'\n{by_hand}")
     commands.mmavg('train', 'three.py')  # So short a run is warned of that half-life.
     infos = [averaged(f'default/{k}_model_6.pth')['meta']['mmavg'] for k in ('swa', 'lawa', 'ema')]
     assert [info['sampled'] for info in infos] == [[4, 6], [1, 6], [1, 24]]
+
+
+def test_the_three_methods_give_past_steps_the_shares_that_their_page_says():
+    Path('three.py').write_text(f"_base_ = 'config.py'\n{blocks('docs/methods.md', 'python')[0]}")
+    type_in('mmavg train three.py')
+    assert all(Path(f'default/{name}_best.pth').is_file() for name in ('swa', 'lawa', 'ema'))
+    shares = runpy.run_path(str(ROOT / 'tools/methods_figure.py'))['measure_shares']()
+    assert shares['SWA'][999::100].tolist() == pytest.approx([1 / 3] * 3)
+    assert shares['LAWA'][-109::12].tolist() == pytest.approx([1 / 10] * 10)
+    assert float(shares['EMA'][-120:].sum()) == pytest.approx(0.85, abs=0.005)
 
 
 def test_choose_a_method():
@@ -53,7 +65,7 @@ def test_a_finished_run():
 
     Path('mean.pth').unlink()
     data = torch.utils.data.default_collate(list(Points(8, seed=1)))
-    (example,) = blocks('docs/finished-runs.md', 'python')
+    example = blocks('docs/finished-runs.md', 'python')[0]
     executed(example, model=Toy(), evaluate=lambda model: {'loss': torch.tensor(model(**data))})
     report = mmavg.report('run')  # The second search had another key than the run and the first.
     assert report.key == 'loss' and [each['epoch'] for each in report.validations] == [*range(1, 7)]

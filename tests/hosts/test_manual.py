@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT
-from support.manual import blocks, executed
+from support.manual import blocks, check_docstring, executed
 from support.plain import Net, batches, loss_of, snapshot
 from support.reference import assert_same
 
@@ -48,6 +48,15 @@ def test_lightning():
     average = Module.load_from_checkpoint(next(Path().rglob('swa_best.ckpt')))
     assert_same(snapshot(names['module']), snapshot(average))
 
+    example = next(each for each in blocks('docs/finished-runs.md', 'python') if 'Trainer' in each)
+    found = executed(example, Trainer=trainer, module=Module(), data=Data())['result']
+    assert loss_of(Module.load_from_checkpoint(found.deploy.path).net) == pytest.approx(
+        found.deploy.score
+    )
+
+    quiet = partial(trainer, enable_model_summary=False, enable_progress_bar=False)
+    check_docstring(names['AutoAverage'], Trainer=quiet, module=Module(), data=Data())
+
 
 def test_the_trainer_and_a_method_of_your_choice():
     pytest.importorskip('transformers')
@@ -63,6 +72,7 @@ def test_the_trainer_and_a_method_of_your_choice():
     executed(METHODS, trainer=trainer, auto_average=auto_average, AutoAverage=AutoAverage)
     trainer.train()
     assert any('EMA' in (each['method'] or '') for each in mmavg.report('ema').validations)
+    check_docstring(auto_average, trainer=trainer_in(Path('example')))
 
 
 def test_accelerate():
