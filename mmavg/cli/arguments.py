@@ -89,7 +89,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
         '--swa-lr',
         type=float,
         metavar='LR',
-        help="peak learning rate (default: 1/8 of the optimizer's)",
+        help="peak learning rate (default: the optimizer's for SGD, otherwise 1/8 of it)",
     )
     phase.add_argument('--swa-policy', choices=['cyclic', 'constant'], help='default: cyclic')
 

@@ -8,6 +8,7 @@ from support.runs import averaged, build, toy_config
 from support.toy import At, Stop, stop
 
 from mmavg import add_swa_phase, load_config
+from mmavg.integrations.mmengine import phase_lr
 from mmavg.integrations.mmengine.loading import reading_safely
 
 BASES = {
@@ -65,7 +66,7 @@ def test_the_base_schedule_is_kept_and_cycles_follow(tmp_path, name):
     rates = extended.rates[12:]
     if name == 'one cycle':  # It gives every group the same rate.
         rates = [[groups[0] / 4, groups[-1]] for groups in rates]
-    assert_rates(rates, cyclic(0.1 / 8, 2))
+    assert_rates(rates, cyclic(0.1, 2))
     assert ['toy/swa_mAP' in seen for seen in extended.metrics] == [False, True, True]
     assert_averages_ends(tmp_path, extended.states, [4, 5])
 
@@ -98,7 +99,23 @@ def test_a_resume_before_or_within_the_phase_keeps_every_rate(tmp_path, policy, 
     assert_rates(resumed.rates, [groups[-1] for groups in whole.rates[iteration // 4 * 4 :]])
 
 
-def test_a_phase_that_release_0_1_began_goes_on_at_the_optimizer_s_rate(tmp_path):
+@pytest.mark.parametrize('optimizer, peak', [('SGD', 0.1), ('AdamW', 0.1 / 8)])
+def test_the_default_peak_depends_on_the_optimizer(tmp_path, optimizer, peak):
+    cfg = base_config(tmp_path)
+    cfg.optim_wrapper.optimizer = dict(type=optimizer, lr=0.1)
+    assert_rates(train(add_swa_phase(cfg, 1)).rates[12:], cyclic(peak, 1))
+
+
+def test_a_phase_that_began_with_release_0_2_s_default_keeps_it(tmp_path, monkeypatch):
+    cfg = add_swa_phase(base_config(tmp_path, resume=True), 2)
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        patch.setattr(phase_lr, 'default_share', lambda optimizer: 1 / 8)
+        train(cfg, At('after_train_iter', stop, 18))
+    assert_rates(train(cfg).rates, cyclic(0.1 / 8, 1))
+
+
+def test_a_phase_that_release_0_1_began_goes_on_at_the_optimizer_s_rate(tmp_path, monkeypatch):
+    monkeypatch.setattr(phase_lr, 'default_share', lambda optimizer: 1 / 8)  # As without SGD.
     released = str(FIXTURES / 'format_1/first_defaults/cyclic_epoch_3.pth')
     cfg = add_swa_phase(toy_config(tmp_path, epochs=2, resume=True, load_from=released), 3)
     with reading_safely(), pytest.raises(Stop):
@@ -107,7 +124,7 @@ def test_a_phase_that_release_0_1_began_goes_on_at_the_optimizer_s_rate(tmp_path
     assert [groups[0] for groups in train(cfg).rates] == pytest.approx(cyclic(0.1, 1))
 
 
-@pytest.mark.parametrize('lr, peak', [(None, 0.05 / 8), (0.02, 0.01)])
+@pytest.mark.parametrize('lr, peak', [(None, 0.05), (0.02, 0.01)])
 def test_auto_scale_lr_scales_the_phase(tmp_path, lr, peak):
     cfg = base_config(tmp_path, auto_scale_lr=dict(enable=True, base_batch_size=8))
     assert_rates(train(add_swa_phase(cfg, 1, lr)).rates[12:], cyclic(peak, 1))
@@ -117,7 +134,7 @@ def test_load_from_runs_only_the_phase(tmp_path):
     train(base_config(tmp_path / 'zoo'))
     cfg = add_swa_phase(base_config(tmp_path), 2, load_from=str(tmp_path / 'zoo/epoch_3.pth'))
     recorder = train(cfg)
-    assert_rates(recorder.rates, cyclic(0.1 / 8, 2))
+    assert_rates(recorder.rates, cyclic(0.1, 2))
     assert recorder.states[1]['norm.num_batches_tracked'] == 13
     assert_averages_ends(tmp_path, recorder.states, [1, 2])
 
@@ -171,7 +188,7 @@ def test_the_phase_overrules_a_hook_that_sets_the_rate(tmp_path, priority):
 
     runner.model.register_forward_pre_hook(look)
     runner.train()
-    assert_rates(used[12:], cyclic(0.1 / 8, 2))
+    assert_rates(used[12:], cyclic(0.1, 2))
     assert logged == [groups[0] for groups in used]
 
 
@@ -184,5 +201,5 @@ def test_a_pure_python_config_with_an_open_scheduler_gets_a_phase(tmp_path):
     cfg = add_swa_phase(load_config(tmp_path / 'lazy.py'), 1)
     assert 'end=3' in cfg.pretty_text
     assert [groups[0] for groups in train(cfg).rates[8:]] == pytest.approx(
-        [0.025] * 4 + cyclic(0.1 / 8, 1)
+        [0.025] * 4 + cyclic(0.1, 1)
     )

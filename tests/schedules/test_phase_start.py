@@ -51,7 +51,7 @@ def test_the_phase_begins_where_early_stopping_ended_the_run(folder, trained_by,
 
 
 def test_early_stopping_brings_a_planned_phase_forward(folder):
-    runner = build(add_swa_phase(stopping(folder, train_cfg__val_interval=2), 3))
+    runner = build(add_swa_phase(stopping(folder, train_cfg__val_interval=2), 3, lr=0.1 / 8))
     runner.train()
     assert_averaged(folder, 7, 9)
     assert [rates[0] for rates in runner.recorder.rates[20::4]] == [0.1, *[0.1 / 8] * 3]

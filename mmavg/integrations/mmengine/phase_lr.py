@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from mmengine import registry
-from mmengine.optim import _ParamScheduler
+from mmengine.optim import BaseOptimWrapper, _ParamScheduler
 from mmengine.runner import Runner
+from torch.optim import SGD
 
 from mmavg.integrations.mmengine.registry import PARAM_SCHEDULERS
 from mmavg.training.learning_rate import ConstantLR
@@ -15,8 +16,14 @@ from mmavg.utils.errors import InputError, check_between, check_int
 from mmavg.workdir.earlier_releases import phase_share
 
 _OPEN_END = 10**9
-# Of the optimizer's rate. Higher cycles undo what a decay has gained: see docs/accuracy.md.
-DEFAULT_SHARE = 0.125
+
+
+def default_share(optimizer: Any) -> float:
+    """Give the share of an optimizer's rate at which the phase peaks, unless it is given one."""
+    if isinstance(optimizer, BaseOptimWrapper):
+        optimizer = optimizer.optimizer
+    # SGD takes the paper's. With AdamW, that undid what the decay had gained: see docs/accuracy.md.
+    return 1.0 if isinstance(optimizer, SGD) else 0.125
 
 
 def all_schedulers(runner: Runner) -> list[Any]:
@@ -40,7 +47,7 @@ class PhaseLR(_ParamScheduler):
     Args:
         optimizer, epoch_length: The runner gives these.
         begin, end: Of the phase, in epochs.
-        lr: The phase's peak, by default an eighth of the optimizer's. Each group keeps its ratio.
+        lr: The phase's peak, by default as `default_share` has it. Each group keeps its ratio.
         reference_lr: The rate to which the groups' initial rates have that ratio, where an earlier
             scheduler has changed them.
     """
@@ -58,7 +65,7 @@ class PhaseLR(_ParamScheduler):
             raise InputError(f'{type(self).__name__} needs convert_to_iter_based=True.')
         self.epoch_length = check_int('epoch_length', epoch_length, 1)
         default_lr = optimizer.defaults['lr']
-        self._has_own_lr, self._share = lr is not None, DEFAULT_SHARE
+        self._has_own_lr, self._share = lr is not None, default_share(optimizer)
         lr = default_lr if lr is None else check_between('lr', lr, 0)
         self.scale = lr / (reference_lr or default_lr)
         self.begin_epoch = check_int('begin', begin, 0)

@@ -36,8 +36,8 @@ def add_swa_phase(
     Args:
         cfg: The config, or its settings.
         epochs: How many epochs the phase has.
-        lr: The peak rate, which `auto_scale_lr` scales. It defaults to an eighth of the
-            optimizer's, or after `hold_lr` to the constant one.
+        lr: The peak rate, which `auto_scale_lr` scales. The default is the optimizer's own rate
+            for SGD, and an eighth of it otherwise. After `hold_lr` it is the rate that was held.
         policy: `'cyclic'` or `'constant'`.
         load_from: Run only the added epochs, from these weights with a fresh optimizer.
 
