@@ -65,7 +65,8 @@ def assert_the_readme_s_next_command_shows_coco_s_table():
 
 def assert_a_resume_goes_on_with_the_average(folder):
     before = averaged(folder / 'swa_model_6.pth')['meta']['mmavg']['sampled']
-    mmavg('train', folder / 'ema.py', '--resume', '--cfg-options', 'train_cfg.max_epochs=7')
+    one_more_epoch = '--cfg-options', 'train_cfg.max_epochs=7'
+    mmavg('train', folder / 'ema.py', '--work-dir', folder, '--resume', *one_more_epoch)
     after = averaged(folder / 'swa_model_7.pth')['meta']['mmavg']['sampled']
     assert before[0] == after[0] == 1 and after[1] == before[1] * 7 // 6
 
