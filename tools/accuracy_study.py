@@ -14,11 +14,10 @@ import os
 import shutil
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
-from study import design, tables
-from study.design import PHASE_PEAKS, SEEDS, TASKS, Run
+from study import design, pages, results
+from study.design import TASKS, Run
 
 ROOT = Path(__file__).resolve().parents[1]
 ROWS = ROOT / 'docs/accuracy.jsonl'
@@ -28,27 +27,25 @@ class Study:
     def __init__(self, data: Path, work_dir: Path) -> None:
         self.data, self.work_dir = data, work_dir
 
-    def complete(self, name: str) -> None:
-        task, rate = TASKS[name], self.tune(name)
-        for seed in SEEDS:
-            decay = Run(name, 'decay', rate, seed)
-            self.ensure(decay)
-            if task.has_phase:
-                for peak in PHASE_PEAKS:
-                    self.ensure(decay._replace(schedule='phase', phase_peak=peak))
-            self.ensure(decay._replace(schedule='longer decay' if task.has_phase else 'constant'))
+    def complete(self, task: str) -> None:
+        """Tune a task's peak, and train all runs that the questions need of it."""
+        for run in design.runs_of(task, self.tune(task)):
+            self.ensure(run)
 
-    def tune(self, name: str) -> float:
-        """Halve and double the control's rate until the best one has a worse one on both sides."""
-        task, rate, before = TASKS[name], TASKS[name].first_rate, None
+    def tune(self, task: str) -> float:
+        """Halve and double the decay's peak until the best one has a worse one on both sides."""
+        rate, before = TASKS[task].first_rate, None
         while rate != before:
-            for factor, seed in product((1, 0.5, 2), task.tuning_seeds):
-                self.ensure(Run(name, task.control, rate * factor, seed))
-            rate, before = design.tuned_rate(design.load(ROWS), name), rate
+            for factor in (1, 0.5, 2):
+                for run in design.tuning_runs(task, rate * factor):
+                    self.ensure(run)
+            before = rate
+            rate = results.tuned_rate(results.load(ROWS), task)
         return rate
 
     def ensure(self, run: Run) -> None:
-        if run in design.load(ROWS):
+        """Train a run in a process of its own, unless it is stored."""
+        if run in results.load(ROWS):
             return
         self.work_dir.mkdir(parents=True, exist_ok=True)
         log = self.work_dir / f'{run.name}.log'
@@ -61,11 +58,12 @@ class Study:
         print(f'Done: {run.name}', flush=True)
 
     def train(self, run: Run) -> None:
+        """Train a run in this process, and store its scores."""
         folder, task = self.work_dir / run.name, TASKS[run.task]
         shutil.rmtree(folder, ignore_errors=True)
         scores = importlib.import_module(f'study.{task.module}').train(run, self.data, folder)
-        design.append(ROWS, run, scores)
-        if not (task.has_phase and run.schedule == 'decay'):  # The phases go on from that one.
+        results.append(ROWS, run, scores)
+        if not run.starts_a_phase:
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -83,7 +81,7 @@ def main() -> None:
     for name in args.tasks:
         study.complete(name)
     if args.tasks == TASKS:
-        tables.write(design.load(ROWS), ROOT)
+        pages.write(results.load(ROWS), ROOT)
 
 
 if __name__ == '__main__':

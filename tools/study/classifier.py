@@ -12,8 +12,9 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms import RandomResizedCrop
 
 from mmavg.lightning import AutoAverage
-from study.design import TASKS, Run, Score, recorded_scores
+from study.design import TASKS, Run
 from study.precision import HAS_BFLOAT16
+from study.results import Score, recorded_scores
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / 'examples'))
 
@@ -51,7 +52,7 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
     pl.seed_everything(run.seed)
     averaging = AutoAverage(KEYS[0], work_dir=folder, hold_lr=is_constant, prefix='auto_')
     trainer = pl.Trainer(
-        max_epochs=task.epochs,
+        max_epochs=run.epochs,
         check_val_every_n_epoch=2,
         accelerator='cpu',
         precision='bf16-mixed' if HAS_BFLOAT16 else '32-true',

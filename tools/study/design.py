@@ -1,21 +1,24 @@
-"""What the study trains, and its rows as they are stored."""
+"""What the study trains: its tasks, and the runs that each of its questions needs."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
-from statistics import mean
-from typing import Dict, List, NamedTuple
+from typing import NamedTuple
 
-SEEDS = (11, 12, 13)  # None of them tunes a control.
+# Seeds 0 and 1 tune the learning rates, and none of these does.
+SEEDS = (11, 12, 13)
+# For the questions that the runs with `SEEDS` raised.
+FRESH_SEEDS = (21, 22, 23)
 HOOKS = ('SWA', 'LAWA', 'EMA')
 PHASE_EPOCHS = 12
-PHASE_PEAKS = (1, 0.5, 0.25, 0.125, 0.0625)  # As shares of the decay's peak.
+LENGTH_SHARES = (0.25, 0.5, 1)
+RATE_FACTORS = (0.25, 1, 4)
 
 
 @dataclass(frozen=True)
 class Task:
+    """A model on a data set, with the length of its training."""
+
     title: str
     module: str  # Of this package. Its `train` runs the task.
     data: str
@@ -23,16 +26,13 @@ class Task:
     first_rate: float  # Where the tuning begins.
     config: str = ''  # In configs/bccd.
     tuning_seeds: tuple[int, ...] = (0,)
-    has_phase: bool = False
+    tuning_epochs: int | None = None  # Where the tuning has another length than `epochs`.
+    uses_sgd: bool = False  # In place of AdamW.
     is_loss: bool = False
 
     @property
-    def control(self) -> str:
-        """The schedule that is tuned, and that averaging has to beat."""
-        return 'longer decay' if self.has_phase else 'decay'
-
-    @property
     def sign(self) -> int:
+        """Give the factor that makes a higher score a better one."""
         return -1 if self.is_loss else 1
 
 
@@ -42,81 +42,124 @@ TASKS = {
     'fcos-cards': Task('FCOS, cards', 'detector', 'cards', 10, 0.002, _FCOS),
     # From scratch, high rates make some seeds stall, which one seed would not show.
     'rtmdet-bccd': Task('RTMDet, BCCD', 'detector', 'bccd', 20, 0.064, _RTMDET, (0, 1)),
-    'rtmdet-phase': Task('RTMDet, BCCD', 'detector', 'bccd', 48, 0.032, _RTMDET, has_phase=True),
+    'rtmdet-long': Task('RTMDet, BCCD', 'detector', 'bccd', 48, 0.032, _RTMDET, tuning_epochs=60),
+    'fcos-sgd': Task('FCOS, BCCD', 'detector', 'bccd', 24, 0.02, _FCOS, uses_sgd=True),
     'classifier': Task('ResNet-18 in Lightning', 'classifier', 'cards', 12, 0.002, '', (0, 1)),
     'language': Task('distilgpt2 in the Trainer', 'language_model', '', 2, 0.004, is_loss=True),
 }
 
+# The tasks of each question.
+SHORT_DETECTORS = ('fcos-bccd', 'fcos-cards', 'rtmdet-bccd')
+OTHER_MODELS = ('classifier', 'language')
+LONGEST_EPOCHS = {'fcos-bccd': 20, 'rtmdet-long': 48}  # The longest run of each.
+UNTUNED_DETECTOR = 'fcos-cards'
+# The peaks that the SWA phase tries after a task's decay, as shares of the decay's peak.
+PHASE_PEAKS = {'rtmdet-long': (1, 0.5, 0.25, 0.125, 0.0625), 'fcos-sgd': (1, 0.125)}
+DEFAULT_PEAKS = {'rtmdet-long': 0.125, 'fcos-sgd': 1}  # What `--swa` takes for their optimizers.
+WITH_A_LONGER_DECAY = 'rtmdet-long'  # Its phase is also set against a decay of as many epochs.
+
 
 class Run(NamedTuple):
+    """One training.
+
+    The schedule is 'decay' (the task's own), 'cosine', 'constant' (half of `rate`, as `--hold-lr`
+    has it) or 'phase' (the decay of `epochs`, and then the SWA phase).
+    """
+
     task: str
-    schedule: str  # 'decay', 'constant', 'longer decay' or 'phase'.
+    schedule: str
     rate: float  # The decay's peak.
+    epochs: int
     seed: int
     phase_peak: float = 0
 
     @property
     def name(self) -> str:
-        return '_'.join(map(str, self)).replace(' ', '-')
+        """Name the run's folder and log."""
+        return '_'.join(map(str, self))
+
+    @property
+    def compares_hooks(self) -> bool:
+        """Tell whether the three hooks run beside `--average`, which is scored five times."""
+        return self.seed in SEEDS and self.task in SHORT_DETECTORS
 
     @property
     def is_averaged(self) -> bool:
-        """Averaging only watches, so the runs that give raw scores alone save its passes."""
-        is_phase_or_not_its_control = self.schedule == 'phase' or not TASKS[self.task].has_phase
-        return self.seed in SEEDS and is_phase_or_not_its_control
+        """Tell whether averages are scored. They only watch, so a control can do without them."""
+        if self.schedule in ('constant', 'phase'):
+            return True
+        return self.seed in SEEDS and self.task in (*SHORT_DETECTORS, *OTHER_MODELS)
+
+    @property
+    def starts_a_phase(self) -> bool:
+        """Tell whether SWA phases go on from this run's last checkpoint."""
+        if self.task not in PHASE_PEAKS or self.seed not in SEEDS:
+            return False
+        return self.schedule == 'decay' and self.epochs == TASKS[self.task].epochs
 
 
-class Score(NamedTuple):
-    """One pass over both splits. Only `val` ever chooses anything."""
-
-    weights: str  # 'raw', or an average's prefix.
-    step: int
-    candidate: str  # The method in words, in a pass of the final search.
-    val: float
-    test: float
-
-
-Results = Dict[Run, List[Score]]
-
-
-def last(scores: list[Score], weights: str = 'raw') -> Score:
-    return [each for each in scores if each.weights == weights and not each.candidate][-1]
-
-
-def tuned_rate(results: Results, task: str) -> float:
-    """The rate whose control ends best on val, in the mean over the tuning seeds."""
+def tuning_runs(task: str, rate: float) -> list[Run]:
+    """List the decays that judge one peak."""
     settings = TASKS[task]
-
-    def runs(rate: float) -> list[Run]:
-        return [Run(task, settings.control, rate, seed) for seed in settings.tuning_seeds]
-
-    rates = sorted({run.rate for run in results if all(r in results for r in runs(run.rate))})
-    return max(rates, key=lambda r: settings.sign * mean(last(results[n]).val for n in runs(r)))
+    epochs = settings.tuning_epochs or settings.epochs
+    return [Run(task, 'decay', rate, epochs, seed) for seed in settings.tuning_seeds]
 
 
-def recorded_scores(work_dir: Path, keys: tuple[str, str], scale: float = 1) -> list[Score]:
-    """Those of mmavg's record, under the keys of the validation and the test split."""
-    rows = map(json.loads, (work_dir / 'mmavg_record.jsonl').read_text().splitlines())
+def schedule_runs(task: str, rate: float) -> list[Run]:
+    """List the runs that set a constant rate against the tuned decay."""
     return [
-        Score(
-            row['weights'],
-            row['step'],
-            row['label'] if row['closing'] else '',
-            *(round(scale * row['metrics'].get(key, 0), 5) for key in keys),
-        )
-        for row in rows
-        if row['row'] == 'validation'
+        Run(task, schedule, rate, TASKS[task].epochs, seed)
+        for seed in SEEDS
+        for schedule in ('decay', 'constant')
     ]
 
 
-def append(path: Path, run: Run, scores: list[Score]) -> None:
-    with path.open('a') as stream:
-        stream.write(json.dumps({**run._asdict(), 'scores': scores}) + '\n')
+def lengths(task: str) -> list[int]:
+    """List a quarter, a half and all of the epochs of a task's longest run."""
+    return [round(share * LONGEST_EPOCHS[task]) for share in LENGTH_SHARES]
 
 
-def load(path: Path) -> Results:
-    rows = map(json.loads, path.read_text().splitlines())
-    return {
-        Run(*(row[name] for name in Run._fields)): [Score(*each) for each in row['scores']]
-        for row in rows
-    }
+def length_runs(task: str, rate: float) -> list[Run]:
+    """List, for each seed, one run at a constant rate and a decay of each length."""
+    runs = []
+    for seed in FRESH_SEEDS:
+        runs.append(Run(task, 'constant', rate, LONGEST_EPOCHS[task], seed))
+        runs += [Run(task, 'decay', rate, epochs, seed) for epochs in lengths(task)]
+    return runs
+
+
+def untuned_runs(task: str, rate: float) -> list[Run]:
+    """List the constant rate and its three controls, at the tuned peak and at two wrong ones."""
+    arms = (('constant', 1), ('decay', 1), ('cosine', 1), ('decay', 0.5))
+    return [
+        Run(task, schedule, rate * factor * share, TASKS[task].epochs, seed)
+        for seed in FRESH_SEEDS
+        for factor in RATE_FACTORS
+        for schedule, share in arms
+    ]
+
+
+def phase_runs(task: str, rate: float) -> list[Run]:
+    """List, for each seed, a decay, the SWA phases after it, and perhaps a longer decay."""
+    runs = []
+    for seed in SEEDS:
+        decay = Run(task, 'decay', rate, TASKS[task].epochs, seed)
+        runs.append(decay)
+        runs += [decay._replace(schedule='phase', phase_peak=peak) for peak in PHASE_PEAKS[task]]
+        if task == WITH_A_LONGER_DECAY:
+            runs.append(decay._replace(epochs=decay.epochs + PHASE_EPOCHS))
+    return runs
+
+
+def runs_of(task: str, rate: float) -> list[Run]:
+    """List every run that the questions need of a task, given its tuned peak."""
+    runs = []
+    if task in (*SHORT_DETECTORS, *OTHER_MODELS):
+        runs += schedule_runs(task, rate)
+    if task in LONGEST_EPOCHS:
+        runs += length_runs(task, rate)
+    if task == UNTUNED_DETECTOR:
+        runs += untuned_runs(task, rate)
+    if task in PHASE_PEAKS:
+        runs += phase_runs(task, rate)
+    return runs

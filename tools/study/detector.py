@@ -16,8 +16,9 @@ from mmengine.runner import Runner
 import mmavg
 from mmavg.integrations.mmengine.torchvision_ops import use_torchvision_ops
 from mmavg.utils.files import atomic_write
-from study.design import HOOKS, PHASE_EPOCHS, TASKS, Run, Score, recorded_scores
+from study.design import HOOKS, LONGEST_EPOCHS, PHASE_EPOCHS, TASKS, Run
 from study.precision import HAS_BFLOAT16
+from study.results import AUTOMATIC, Score, recorded_scores
 
 faster_coco_eval.init_as_pycocotools()  # The same figures, in a third of the time.
 use_torchvision_ops()
@@ -33,6 +34,7 @@ CLASSES = {
 }
 SCALES = {'bccd': (192, 128), 'cards': (128, 160)}
 _VALIDATIONS = 5
+_VALIDATIONS_OF_A_CURVE = 20
 _AT_THE_END = dict(save_best=KEYS[0], interval=1000)
 
 
@@ -94,8 +96,8 @@ def _fetch_backbone(path: Path) -> None:
 
 
 def _decay(run: Run, data: Path) -> Config:
-    task = TASKS[run.task]
-    epochs = task.epochs + PHASE_EPOCHS * (run.schedule == 'longer decay')
+    """Make the config of a run without averaging, which is scored once, on both splits."""
+    task, epochs = TASKS[run.task], run.epochs
     overrides = {
         'train_cfg.max_epochs': epochs,
         'train_cfg.val_interval': epochs,
@@ -106,6 +108,12 @@ def _decay(run: Run, data: Path) -> Config:
         'optim_wrapper.optimizer.fused': True,
     }
     cfg = mmavg.load_config(CONFIGS / task.config, overrides)
+    if task.uses_sgd:
+        # As in MMDetection's FCOS recipe.
+        cfg.optim_wrapper.optimizer.update(type='SGD', momentum=0.9, weight_decay=0.0001)
+        cfg.optim_wrapper.clip_grad = dict(max_norm=35)
+    if run.schedule == 'cosine':
+        cfg.param_scheduler = mmavg.load_config(CONFIGS / 'rtmdet_micro.py').param_scheduler
     if 'milestones' in cfg.param_scheduler[1]:
         cfg.param_scheduler[1].milestones = [round(epochs * share) for share in (0.7, 0.9)]
     root = data / task.data
@@ -123,14 +131,17 @@ def _decay(run: Run, data: Path) -> Config:
 
 
 def _with_hooks(cfg: Config, run: Run) -> Config:
-    """They only watch, so one training serves `--average` and all three hooks."""
-    cfg.train_cfg.val_interval = cfg.train_cfg.max_epochs // _VALIDATIONS
-    automatic = dict(prefix='auto_', eval_hook=dict(save_best=KEYS[0]))
+    """Add the averages. They only watch, so one training serves `--average` and all three hooks."""
+    is_a_curve = run.epochs == LONGEST_EPOCHS.get(run.task)
+    validations = _VALIDATIONS_OF_A_CURVE if is_a_curve else _VALIDATIONS
+    cfg.train_cfg.val_interval = run.epochs // validations
+    automatic = dict(prefix=AUTOMATIC, eval_hook=dict(save_best=KEYS[0]))
     cfg.default_hooks.swa = dict(type='mmavg.AutoAverageHook', **automatic)
-    cfg.custom_hooks = [
-        dict(type=f'mmavg.{name}Hook', prefix=f'{name.lower()}_', eval_hook=_AT_THE_END)
-        for name in HOOKS
-    ]
+    if run.compares_hooks:
+        cfg.custom_hooks = [
+            dict(type=f'mmavg.{name}Hook', prefix=f'{name.lower()}_', eval_hook=_AT_THE_END)
+            for name in HOOKS
+        ]
     return mmavg.hold_lr(cfg) if run.schedule == 'constant' else cfg
 
 

@@ -10,8 +10,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 from mmavg.huggingface import auto_average
-from study.design import TASKS, Run, Score, recorded_scores
+from study.design import Run
 from study.precision import HAS_BFLOAT16
+from study.results import Score, recorded_scores
 
 BASE, LENGTH = 'distilbert/distilgpt2', 48
 KEYS = 'eval_val_loss', 'eval_test_loss'
@@ -34,7 +35,7 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
     lora = LoraConfig(task_type='CAUSAL_LM', target_modules='all-linear', fan_in_fan_out=True)
     settings = TrainingArguments(
         str(folder),
-        num_train_epochs=TASKS[run.task].epochs,
+        num_train_epochs=run.epochs,
         per_device_train_batch_size=4,
         learning_rate=run.rate,
         warmup_steps=10,
