@@ -63,8 +63,8 @@ def report(
       Without POSIX file locks, a running one reads as stopped.
     - `progress`: `[done, total]` in epochs, or in steps for a loop without epochs.
     - `key` and `rule`: what the files are ranked by.
-    - `deploy`: the best file's `path`, `score`, `step` and `weights`, which is `raw`, `stock EMA`
-      or a prefix.
+    - `deploy`: the best checkpoint's `path`, `score`, `step` and `weights`, which is `raw`,
+      `stock EMA` or a prefix.
     - `validations`: each with `step`, `epoch`, `iteration`, `weights`, `method`, `score`,
       `metrics`, and `closing` for a final evaluation.
     - `tests`: each result of `test` and `compare`, with `path`, `split`, `key`, `score`, `metrics`,

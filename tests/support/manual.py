@@ -21,6 +21,8 @@ def blocks(page, language):
 def type_in(script):
     """Run each line, which must be one of mmavg's commands, in this process. None may warn."""
     for line in script.splitlines():
+        if line.startswith('#'):
+            continue
         program, *arguments = shlex.split(
             re.sub(r'^python tools/(\w+)\.py', r'mmavg \1', line), comments=True
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Callable
 
 from mmavg.commands.plots import COLOURS, GREY, picture
@@ -38,6 +38,7 @@ def headlines(found: Findings) -> list[str]:
         for epochs in lengths(task):
             at_every_length += minus(found.held_at(task, epochs), found.decay_of(task, epochs))
     high, decayed = (median(found.hook_gains('EMA', each)) for each in ('constant', 'decay'))
+    tuned, too_low = (mean(found.untuned_and_averaged(factor)) for factor in (1, 0.25))
     return [
         '**It helps while the learning rate is high.** At a constant learning rate, the EMA '
         f'gained a median of {high:.1f} AP over the raw weights.',
@@ -46,6 +47,8 @@ def headlines(found: Findings) -> list[str]:
         'advance. At each length, the average of one run with '
         '[`--hold-lr`](docs/choosing.md#a-constant-learning-rate) kept up with a separate decay '
         f'from the same peak, and led it by a median of {median(at_every_length):.1f} AP.',
+        '**It does not make up for a wrong learning rate.** With a quarter of the tuned one, '
+        f'`--hold-lr` lost {tuned - too_low:.1f} AP.',
         '**It adds a little to a converged detector.** Twelve more epochs with '
         '[`--swa 12`](docs/choosing.md#the-swa-phase) gained a median of '
         f'{median(found.default_phase_gains()):.1f} AP.',

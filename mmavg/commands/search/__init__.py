@@ -47,7 +47,7 @@ def search(
     as it did, to within 0.002 or 0.2%. That also shows a Scorer's own name for the run's key. If it
     has no such score, its own key ranks the run's files from then on.
 
-    The result has the `baseline`, the `winner`, their `difference` and the run's best file as
+    The result has the `baseline`, the `winner`, their `difference` and the run's best checkpoint as
     `deploy`.
 
     Args:
