@@ -65,7 +65,7 @@ test-oldest-hosts: $(HOSTS)/.installed
 # The README's path and a resume on OneDL's fork, and the tests of what that does differently.
 test-onedl: $(ONEDL)/.installed
 	$(ONEDL)/bin/python -m pytest -n 2 tests/demo tests/compat/test_torchvision_ops.py \
-		tests/checkpoint tests/hooks/test_resuming.py
+		tests/checkpoint tests/cli tests/hooks/test_resuming.py
 
 test-classic: $(CLASSIC)/.installed
 	$(CLASSIC)/bin/python -m pytest -n 2 $(SELECT)

@@ -1,7 +1,7 @@
 """What importing mmavg needs, and what it says when a part of the stack is missing."""
 
 import pytest
-from support import ROOT
+from support import ROOT, has_onedl_s_fork
 from support.commands import run
 
 import mmavg
@@ -42,7 +42,8 @@ def test_a_scoped_type_resolves_without_any_import():
 def test_the_demo_says_what_to_install(missing):
     script = HIDE.format(missing) + 'from mmavg.cli import main; sys.exit(main(["demo"]))'
     output = run('python', '-c', script, succeeds=False)
-    assert f'needs {missing[0]}' in output and '[det]' in output and 'Traceback' not in output
+    remedy = 'pip install onedl-' if has_onedl_s_fork() else '[det]'
+    assert f'needs {missing[0]}' in output and remedy in output and 'Traceback' not in output
 
 
 def test_beside_onedl_s_fork_it_names_that_fork_s_package(tmp_path):

@@ -1,8 +1,6 @@
-from importlib.metadata import distributions
-
 import pytest
 import torch
-from support import ops
+from support import has_onedl_s_fork, ops
 
 from mmavg.compat import use_torchvision_ops
 
@@ -40,8 +38,7 @@ def test_focal_loss_is_mmdetection_s_formula(stand_ins, device):
 def test_any_other_op_names_itself_and_the_mmcv_to_install(stand_ins):
     from mmcv.ops import soft_nms
 
-    is_the_fork = bool(list(distributions(name='onedl-mmcv')))
-    remedy = 'pip install .* onedl-mmcv$' if is_the_fork else 'full mmcv'
+    remedy = 'pip install .* onedl-mmcv$' if has_onedl_s_fork() else 'full mmcv'
     with pytest.raises(NotImplementedError, match=f'softnms.*{remedy}'):
         soft_nms(torch.rand(2, 4), torch.rand(2))
 
