@@ -73,7 +73,7 @@ def test_a_finished_run():
 
 @pytest.mark.slow
 def test_many_gpus():
-    """tests/hooks/test_distributed.py runs the launcher itself."""
+    """tests/gpu/test_ranks.py runs the launcher itself."""
     launcher, config, _, *flags = shlex.split(*blocks('docs/many-gpus.md', 'sh'))
     assert launcher == 'tools/dist_train.sh'
     on_two_ranks(ROOT / 'tools/train.py', Path(config).absolute(), *flags[:-1], Path.cwd() / 'run')

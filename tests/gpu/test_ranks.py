@@ -37,7 +37,9 @@ def test_two_ranks_train_resume_test_and_search_with_nccl_and_syncbn(
     info = averaged(folder / 'mean_model_4.pth')['meta']['mmavg']
     assert (info['n_averaged'], info['update_bn']) == (3, 4)
     deploy = as_json(capsys, 'report', folder)['deploy']
-    tested = run(ROOT / 'tools/dist_test.sh', config, folder, 2, **variables)
+    test = ROOT / 'tools/dist_test.sh', config, folder, 2, '--work-dir', tmp_path / 'test'
+    tested = run(*test, **variables)
+    assert list(tmp_path.glob('test/*/*.json'))
     score = float(tested.rpartition('coco/bbox_mAP: ')[2].split()[0])
     assert deploy['score'] > 0.1 and score == pytest.approx(deploy['score'], abs=0.003)
     searched = printed(capsys, 'search', config, folder, '--budget', 4, '--update-bn', 2)

@@ -1,11 +1,11 @@
-"""Two real processes, on gloo and loopback."""
+"""Two real processes, on gloo and loopback. tests/gpu/test_ranks.py runs the launch scripts."""
 
 import json
 
 import pytest
 import torch
 from support import ROOT, detectors
-from support.commands import free_port, mmavg, run, saved
+from support.commands import free_port, mmavg, saved
 from support.forking import forked, on_two_ranks
 from support.reference import assert_same, differs
 from support.runs import Case, averaged, toy_config
@@ -51,7 +51,7 @@ def test_a_detector_trains_on_two_ranks_and_goes_on_with_one(shapes, tmp_path):
     )
     config = saved(cfg, tmp_path / 'config.py')
     cfg.custom_hooks = [dict(type='RankProbe')]
-    run(ROOT / 'tools/dist_train.sh', saved(cfg, tmp_path / 'probed.py'), 2)
+    on_two_ranks(ROOT / 'tools/train.py', saved(cfg, tmp_path / 'probed.py'))
     assert_ranks_agree(folder, 2)
 
     last_line = max(folder.glob('*/vis_data/scalars.json')).read_text().splitlines()[-1]
@@ -103,6 +103,6 @@ def test_search_and_test_on_two_ranks_agree_with_one(swa, tmp_path):
     assert_same(*weights)
 
     best = tmp_path / 'two/swa_search_best.pth'
-    run(ROOT / 'tools/dist_test.sh', config, best, 2, '--work-dir', tmp_path / 'test')
+    on_two_ranks(ROOT / 'tools/test.py', config, best, '--work-dir', tmp_path / 'test')
     score = two['meta']['mmavg']['metrics']['toy/mAP']
     assert scores_in(tmp_path / 'test')['toy/mAP'] == pytest.approx(score)

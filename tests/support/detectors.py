@@ -20,9 +20,15 @@ def shapes(root):
 
 
 def learning_config(data, work_dir, epochs):
-    """The demo's detector, which scores above zero within a few epochs."""
+    """The first two stages of the demo's detector, which score above zero within two epochs."""
     cfg = demo_config(data, epochs)
     cfg.work_dir = str(work_dir)
+    stages = [[64, 128, 1, True, False], [128, 256, 1, True, False]]
+    cfg.model.backbone.update(arch_ovewrite=stages, out_indices=(2,))  # MMDetection's spelling.
+    cfg.model.neck = dict(type='ChannelMapper', in_channels=[32], out_channels=32, kernel_size=1)
+    cfg.model.bbox_head.anchor_generator.strides = [8]
+    for loader in (cfg.train_dataloader, cfg.val_dataloader):
+        loader.dataset.serialize_data = False  # That collects all garbage, which takes a second.
     cfg.test_dataloader, cfg.test_evaluator = cfg.val_dataloader, cfg.val_evaluator
     return cfg
 
