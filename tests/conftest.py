@@ -26,10 +26,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker('slow') is None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Trainers collect garbage often, and would search all libraries each time.
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker('cuda') and not torch.cuda.is_available():
         pytest.skip('needs a GPU')
@@ -45,6 +41,13 @@ def pytest_runtest_setup(item):
         folders = find_spec('mmcv').submodule_search_locations
         if PathFinder.find_spec('_ext', folders) is None:
             pytest.skip('needs compiled mmcv')
+
+
+@pytest.fixture(autouse=True, scope='module')
+def quick_collections():
+    """Trainers collect garbage often, and would search all imported libraries each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,6 @@ import torch
 from support.pretended_gpu import pretended_gpu
 
 
-@pytest.fixture(autouse=True, scope='module')
-def quick_collections():
-    """Keep what earlier tests imported out of the collections that precede a count of memory."""
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture
 def device():
     """Where a trainer puts the model by itself."""
