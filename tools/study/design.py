@@ -51,7 +51,7 @@ TASKS = {
 # The tasks of each question.
 SHORT_DETECTORS = ('fcos-bccd', 'fcos-cards', 'rtmdet-bccd')
 OTHER_MODELS = ('classifier', 'language')
-LONGEST_EPOCHS = {'fcos-bccd': 20, 'rtmdet-long': 48}  # The longest run of each.
+LONGEST_EPOCHS = {'fcos-bccd': 80, 'rtmdet-long': 48}  # The longest run of each.
 UNTUNED_DETECTOR = 'fcos-cards'
 # The peaks that the SWA phase tries after a task's decay, as shares of the decay's peak.
 PHASE_PEAKS = {'rtmdet-long': (1, 0.5, 0.25, 0.125, 0.0625), 'fcos-sgd': (1, 0.125)}
