@@ -77,18 +77,22 @@ class Findings:
         """Give the scores of separate decays of that length."""
         return _last_scores(self.runs(task, 'decay', epochs=epochs, seeds=FRESH_SEEDS))
 
-    def epochs_to_the_raw_best(self, task: str) -> list[tuple[int, int]]:
-        """Give the epoch of the best raw score, and the first at which the average had as much."""
+    def epochs_to_the_raw_best(self, task: str, length: int) -> list[tuple[int, int]]:
+        """Give the epoch of the best raw score, and the first at which the average had as much.
+
+        Only the raw scores of the first `length` epochs count.
+        """
         epochs = []
         for scores in self.held_runs(task):
-            best = max(curve(scores), key=lambda score: score.test)
+            raw = [each for each in curve(scores) if each.step <= length]
+            best = max(raw, key=lambda score: score.test)
             reached = [each.step for each in curve(scores, AUTOMATIC) if each.test >= best.test]
             epochs.append((best.step, reached[0]))
         return epochs
 
-    def shares_saved(self, task: str) -> list[float]:
+    def shares_saved(self, task: str, length: int) -> list[float]:
         """Give the shares of the epochs that the average saves in reaching the best raw score."""
-        return [1 - average / raw for raw, average in self.epochs_to_the_raw_best(task)]
+        return [1 - average / raw for raw, average in self.epochs_to_the_raw_best(task, length)]
 
     def untuned(self, schedule: str, rate_factor: float) -> list[float]:
         """Give the last raw scores at a multiple of the tuned peak."""

@@ -121,11 +121,13 @@ def every_length(found: Findings) -> Table:
 
 def epochs_saved(found: Findings) -> Table:
     """Tabulate when the average reached the score that the raw weights had at their best."""
-    rows = [['Detector', *(f'Seed {seed}' for seed in FRESH_SEEDS), 'Epochs saved']]
+    rows = [['Detector', 'Epochs', *(f'Seed {seed}' for seed in FRESH_SEEDS), 'Epochs saved']]
     for task in LONGEST_EPOCHS:
-        pairs = found.epochs_to_the_raw_best(task)
-        cells = [f'{average} instead of {raw}' for raw, average in pairs]
-        rows.append([TASKS[task].title, *cells, f'{mean(found.shares_saved(task)):.0%}'])
+        for epochs in lengths(task):
+            pairs = found.epochs_to_the_raw_best(task, epochs)
+            cells = [f'{average} instead of {raw}' for raw, average in pairs]
+            percent = round(100 * mean(found.shares_saved(task, epochs)))
+            rows.append([TASKS[task].title, str(epochs), *cells, f'{percent}%'])
     return rows
 
 
