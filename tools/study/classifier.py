@@ -14,7 +14,7 @@ from torchvision.transforms import RandomResizedCrop
 from mmavg.lightning import AutoAverage
 from study.design import TASKS, Run
 from study.precision import HAS_BFLOAT16
-from study.results import Score, recorded_scores
+from study.results import AUTOMATIC, Score, recorded_scores
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / 'examples'))
 
@@ -50,7 +50,7 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
     task = TASKS[run.task]
     root, is_constant = data / task.data, run.schedule == 'constant'
     pl.seed_everything(run.seed)
-    averaging = AutoAverage(KEYS[0], work_dir=folder, hold_lr=is_constant, prefix='auto_')
+    averaging = AutoAverage(KEYS[0], work_dir=folder, hold_lr=is_constant, prefix=AUTOMATIC)
     trainer = pl.Trainer(
         max_epochs=run.epochs,
         check_val_every_n_epoch=2,

@@ -90,10 +90,6 @@ class Findings:
             epochs.append((best.step, reached[0]))
         return epochs
 
-    def shares_saved(self, task: str, length: int) -> list[float]:
-        """Give the shares of the epochs that the average saves in reaching the best raw score."""
-        return [1 - average / raw for raw, average in self.epochs_to_the_raw_best(task, length)]
-
     def untuned(self, schedule: str, rate_factor: float) -> list[float]:
         """Give the last raw scores at a multiple of the tuned peak."""
         return _last_scores(self._untuned_runs(schedule, rate_factor))

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from mmavg.huggingface import auto_average
 from study.design import Run
 from study.precision import HAS_BFLOAT16
-from study.results import Score, recorded_scores
+from study.results import AUTOMATIC, Score, recorded_scores
 
 BASE, LENGTH = 'distilbert/distilgpt2', 48
 KEYS = 'eval_val_loss', 'eval_test_loss'
@@ -59,6 +59,6 @@ def train(run: Run, data: Path, folder: Path) -> list[Score]:
         steps, scores = trainer.train().global_step, trainer.evaluate()
         return [Score('raw', steps, '', *(round(scores[key], 5) for key in KEYS))]
     is_constant, own = run.schedule == 'constant', folder / 'averages'
-    auto_average(trainer, work_dir=own, hold_lr=is_constant, prefix='auto_')
+    auto_average(trainer, work_dir=own, hold_lr=is_constant, prefix=AUTOMATIC)
     trainer.train()
     return recorded_scores(own, KEYS)

@@ -126,7 +126,7 @@ def epochs_saved(found: Findings) -> Table:
         for epochs in lengths(task):
             pairs = found.epochs_to_the_raw_best(task, epochs)
             cells = [f'{average} instead of {raw}' for raw, average in pairs]
-            percent = round(100 * mean(found.shares_saved(task, epochs)))
+            percent = round(100 * mean(1 - average / raw for raw, average in pairs))
             rows.append([TASKS[task].title, str(epochs), *cells, f'{percent}%'])
     return rows
 
